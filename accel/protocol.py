@@ -1,0 +1,132 @@
+"""What accel asks of a backend, and what it hands one.
+
+A `Backend` is found through the `accel.backends` entry point. For each component it makes a
+`Compiler`, which turns a captured `Graph` into files, and those files into an `Executable`.
+Weights are never part of a build: they arrive with each call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+Precision = Literal["auto", "fp32", "int8"]
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Availability:
+    """Whether a backend can be used here and, if not, why and how to get it."""
+
+    available: bool
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for, and the device that the component is on."""
+
+    target: str | Mapping[str, Any] | None
+    device: torch.device
+    precision: Precision
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One call as a functional graph of ATen operators, with static shapes.
+
+    The placeholders of `module` are the weights, in the order of `weights`, and then the call's
+    tensor inputs. It returns a flat tuple of tensors. Each node has its fake value in
+    `meta["val"]`. It draws no random numbers and has no subgraphs.
+    """
+
+    module: torch.fx.GraphModule
+    weights: tuple[str, ...]
+
+
+class Weight(Protocol):
+    """A parameter, buffer or constant, with any LoRA folded in."""
+
+    @property
+    def version(self) -> Hashable:
+        """Differs from every earlier version once the values may have changed."""
+
+    def read(self) -> torch.Tensor:
+        """Return the values. Never write to them, keep them or export them through DLPack."""
+
+
+class Context(Protocol):
+    """The services that a build may use."""
+
+    def graph(self) -> Graph:
+        """Capture the call. This is slow, so a backend's `load` should do without it."""
+
+    def cached(self, kind: str, key: object, make: Callable[[Path], None]) -> Path:
+        """Return a verified store folder for a JSON-able key, filled by `make` if it is missing.
+
+        Builds share parts, such as kernels, this way. A build copies what it needs from the
+        folder, which may be pruned later.
+        """
+
+    def progress(self, items: Sequence[Item], description: str) -> Iterable[Item]:
+        """Iterate over `items`, with a progress bar if that takes long."""
+
+
+class Executable(Protocol):
+    """A loaded build. It may be called from several threads."""
+
+    @property
+    def kernels(self) -> frozenset[str]:
+        """Names for the computations that it does, apart from their sizes.
+
+        A build whose kernels have all passed the check on these weights is not checked again.
+        """
+
+    @property
+    def library_share(self) -> float | None:
+        """The fraction of FLOPs handed to PyTorch's kernels, for a backend with its own."""
+
+    def __call__(
+        self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Run the graph on inputs of any strides, and return tensors that the caller owns.
+
+        `weights` is never changed in place, so the same object means the same values.
+        """
+
+
+class Compiler(Protocol):
+    """Builds one component under one `Settings`, and owns what its builds share in memory."""
+
+    @property
+    def key(self) -> object:
+        """All that builds depend on besides the call: target, options and versions, as JSON."""
+
+    @property
+    def missing_hardware(self) -> str | None:
+        """What this machine lacks to run the builds, or None if it can run them."""
+
+    def build(self, context: Context, folder: Path) -> None:
+        """Write a build into an empty folder, or raise `UnsupportedError`."""
+
+    def load(self, context: Context, folder: Path) -> Executable:
+        """Load what `build` wrote, perhaps in another process or on another machine."""
+
+
+class Backend(Protocol):
+    """What an entry point names. Importing and creating it must be quick and never fail."""
+
+    def availability(self) -> Availability:
+        """Say whether the backend's dependencies are installed, without importing them."""
+
+    def rank(self, device: torch.device) -> int | None:
+        """How `backend="auto"` rates it on a device: the highest wins, and None never does."""
+
+    def compiler(self, settings: Settings) -> Compiler:
+        """Raise `AccelError` for a target, precision or option that the backend does not know."""

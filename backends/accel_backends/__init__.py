@@ -1,0 +1,1 @@
+"""The backends that ship with accel, each registered as an entry point."""
