@@ -1,0 +1,49 @@
+"""The instruction sets that the kernel templates are written over."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """A vector width, a register count and an int16 dot product."""
+
+    name: str
+    features: frozenset[str]
+    lanes: int
+    registers: int
+    dot: str
+    dot_accumulates: bool
+
+    @property
+    def tile_rows(self) -> int:
+        return 6
+
+    @property
+    def tile_vectors(self) -> int:
+        """As many as leave registers for one row of weights, a broadcast and a product."""
+        return (self.registers - 2) // (self.tile_rows + 1)
+
+    @property
+    def panel(self) -> int:
+        """The columns of one register tile."""
+        return self.tile_vectors * self.lanes
+
+
+# Kernels are built for a feature set and not for a processor, so that builds can be shared.
+_AVX2 = frozenset({"avx2", "fma", "bmi", "bmi2", "f16c"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+
+# Best first.
+INSTRUCTION_SETS = (
+    InstructionSet(
+        "avx512-vnni", _AVX512 | {"avx512vnni"}, 16, 32, "llvm.x86.avx512.vpdpwssd.512", True
+    ),
+    InstructionSet("avx512", _AVX512, 16, 32, "llvm.x86.avx512.pmaddw.d.512", False),
+    InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 8, 16, "llvm.x86.avx512.vpdpwssd.256", True),
+    InstructionSet("avx2", _AVX2, 8, 16, "llvm.x86.avx2.pmadd.wd", False),
+)
+
+
+def best_instruction_set(features: frozenset[str]) -> InstructionSet | None:
+    """None stands for a processor that the templates do not cover."""
+    return next((isa for isa in INSTRUCTION_SETS if isa.features <= features), None)

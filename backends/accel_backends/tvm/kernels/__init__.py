@@ -1,0 +1,1 @@
+"""TensorIR kernel templates for the CPU, written once over an `InstructionSet`."""

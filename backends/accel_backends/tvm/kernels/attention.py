@@ -1,0 +1,314 @@
+"""Flash attention: softmax(scale Q Kᵀ + mask) V, a block of keys at a time.
+
+Both products are transposed, so that queries lie along the vector lanes. The softmax then needs
+no sums across lanes, and any head size fills the registers:
+
+    scores[key][query] = K Qᵀ        out[channel][query] += Vᵀ weights[key][query]
+
+A block's weights are taken against its own largest score, so that they use int16's range, and are
+brought to the running maximum as they are added. Q, K, V and the result are (batch, token,
+head * channel). A first kernel packs each block of K by rows and of V by columns.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ..formats import NORM, VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ..isa import InstructionSet
+from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop
+from .functions import LOG2_E, exp2
+from .launch import Launch
+from .product import UNROLL, Product, row_words
+
+KEY_BLOCK = 192
+# Queries that share each block of keys while it is in the cache.
+QUERY_BLOCK = 64
+# The largest weight at which a block's weights and a column of V cannot overflow int32.
+TOP_WEIGHT = 0.99 * 2**31 / NORM / math.sqrt(KEY_BLOCK)
+LOWEST = float(np.finfo(np.float32).min)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """One packed block: K as [key][word, scale], then V as [word, scale][channel]."""
+
+    isa: InstructionSet
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+
+    @property
+    def key_words(self) -> int:
+        return row_words(self.isa, self.arithmetic, self.key_size)
+
+    @property
+    def key_stride(self) -> int:
+        return self.key_words + 1
+
+    @property
+    def used_key_words(self) -> int:
+        return round_up(ceil_div(self.key_size, VALUES_PER_WORD[self.arithmetic]), UNROLL)
+
+    @property
+    def value_stride(self) -> int:
+        return round_up(self.value_size, self.isa.lanes)
+
+    @property
+    def values(self) -> int:
+        return KEY_BLOCK * self.key_stride
+
+    @property
+    def value_scales(self) -> int:
+        return self.values + KEY_BLOCK // VALUES_PER_WORD[self.arithmetic] * self.value_stride
+
+    @property
+    def size(self) -> int:
+        return self.value_scales + self.value_stride
+
+
+@dataclass(frozen=True)
+class PackKeys:
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+
+    def emit(self, worker: Worker) -> None:
+        n, lanes, product = worker.sizes, worker.isa.lanes, Product(worker, self.arithmetic)
+        layout = _Layout(worker.isa, self.arithmetic, self.key_size, self.value_size)
+        with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
+            sequence, block = divide(task, n.blocks)
+            batch, head = divide(sequence, n.heads)
+            out, first = worker.tensors["out"].row(sequence, block), let(block * KEY_BLOCK)
+
+            def token(name: str, key: Expr, size: int) -> Pointer:
+                """The last key is repeated to fill its block. Its copies get no weight."""
+                return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
+
+            with loop(KEY_BLOCK) as key:
+                source, staged = token("k", key, self.key_size), worker.scratch["row"]
+                squares = Register(worker.splat(0.0))
+                with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
+                    value = let((source + at).load(mask))
+                    (staged + at).store(value)
+                    squares.value = value * value + squares.value
+                row = out + key * layout.key_stride
+                product.pack_rows([staged], [squares.value], [row], layout.key_words)
+            with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
+                scales = product.pack_columns(
+                    lambda key: (token("v", key, self.value_size) + at).load(mask),
+                    KEY_BLOCK // product.per_word,
+                    out + layout.values + at,
+                    layout.value_stride,
+                )
+                (out + layout.value_scales + at).store(scales)
+
+
+@dataclass(frozen=True)
+class _Queries:
+    """The state of one panel of queries, each part of it as [row][query]."""
+
+    packed: Pointer
+    sums: Pointer
+    scale: Pointer
+    maximum: Pointer
+    total: Pointer
+
+
+@dataclass(frozen=True)
+class Attention:
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+    scale: float
+    masked: bool
+
+    def emit(self, worker: Worker) -> None:
+        n, width = worker.sizes, worker.isa.panel
+        query_blocks = chunks(n.queries, QUERY_BLOCK)
+        with loop(*worker.share(n.batch * n.heads * query_blocks)) as task:
+            sequence, query_block = divide(task, query_blocks)
+            batch, head = divide(sequence, n.heads)
+            first = let(query_block * QUERY_BLOCK)
+            count = let(least(QUERY_BLOCK, n.queries - first))
+            with loop(0, count, width) as at:
+                self._start(worker, self._queries(worker, at), batch, head, first + at)
+            with loop(n.blocks) as block, loop(0, count, width) as at:
+                queries = self._queries(worker, at)
+                packed = worker.tensors["packed"].row(sequence, block)
+                keys = let(least(KEY_BLOCK, n.keys - block * KEY_BLOCK))
+                if self.masked:
+                    self._load_mask(worker, batch, head, first + at, block * KEY_BLOCK, keys)
+                maxima = self._score(worker, queries, packed, keys)
+                words = self._weigh(worker, queries, maxima, keys)
+                self._add_values(worker, queries, packed, words)
+            with loop(0, count, width) as at:
+                self._finish(worker, self._queries(worker, at), batch, head, first + at)
+
+    def layout(self, isa: InstructionSet) -> _Layout:
+        return _Layout(isa, self.arithmetic, self.key_size, self.value_size)
+
+    def state_rows(self, isa: InstructionSet) -> list[int]:
+        return [self.layout(isa).used_key_words, self.value_size, 1, 1, 1]
+
+    def _queries(self, worker: Worker, first: Expr) -> _Queries:
+        *starts, rows = np.cumsum([0, *self.state_rows(worker.isa)]).tolist()
+        state = (worker.scratch["state"] + first * rows).fixed()
+        return _Queries(*(state + start * worker.isa.panel for start in starts))
+
+    def _start(
+        self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
+    ) -> None:
+        """Transpose and pack a panel of Q, and clear its sums."""
+        isa, product = worker.isa, Product(worker, self.arithmetic)
+        words, staged = self.layout(isa).used_key_words, worker.scratch["transposed"]
+        with loop(self.key_size * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
+            (staged + at).store(worker.splat(0.0))
+        with loop(isa.panel) as query:
+            source = worker.tensors["q"].row(batch, least(first + query, worker.sizes.queries - 1))
+            with loop(self.key_size) as channel:
+                value = (source + head * self.key_size + channel).scalar()
+                (staged + channel * isa.panel + query).store(value * self.scale)
+        with loop(0, isa.panel, isa.lanes) as lane:
+            scale = product.pack_columns(
+                lambda row: (staged + row * isa.panel + lane).load(),
+                words,
+                queries.packed + lane,
+                isa.panel,
+            )
+            (queries.scale + lane).store(scale * LOG2_E)
+            (queries.maximum + lane).store(worker.splat(LOWEST))
+            (queries.total + lane).store(worker.splat(0.0))
+        with loop(0, self.value_size * isa.panel, isa.lanes) as at:
+            (queries.sums + at).store(worker.splat(0.0))
+
+    def _load_mask(
+        self, worker: Worker, batch: Expr, head: Expr, first: Expr, first_key: Expr, keys: Expr
+    ) -> None:
+        n, width = worker.sizes, worker.isa.panel
+        with loop(width) as query:
+            row = head * n.mask_head_rows + least(first + query, n.queries - 1) * n.mask_query_rows
+            source = worker.tensors["mask"].row(batch, row) + first_key
+            with loop(chunks(keys, worker.isa.tile_rows) * worker.isa.tile_rows) as key:
+                value = (source + least(key, keys - 1)).scalar()
+                (worker.scratch["scores"] + key * width + query).store(value)
+
+    def _score(self, worker: Worker, queries: _Queries, packed: Pointer, keys: Expr) -> list[Expr]:
+        """Fill the "scores" scratch, and return each query's largest."""
+        isa, product = worker.isa, Product(worker, self.arithmetic)
+        layout = self.layout(isa)
+        maxima = [Register(worker.splat(LOWEST)) for _ in range(isa.tile_vectors)]
+        with loop(0, keys, isa.tile_rows) as first:
+            start = (packed + first * layout.key_stride).fixed()
+            rows = [start + i * layout.key_stride for i in range(isa.tile_rows)]
+            scores = (worker.scratch["scores"] + first * isa.panel).fixed()
+            for i, sums in enumerate(product.tile(rows, queries.packed, layout.used_key_words)):
+                for j, (score, maximum) in enumerate(zip(sums, maxima, strict=True)):
+                    target = scores + (i * isa.panel + j * isa.lanes)
+                    if product.scaled:
+                        score *= (rows[i] + layout.key_words).splat()
+                    score = let(score + target.load() if self.masked else score)
+                    target.store(score)
+                    maximum.value = tirx.max(maximum.value, score)
+        return [let(maximum.value) for maximum in maxima]
+
+    def _weigh(self, worker: Worker, queries: _Queries, maxima: list[Expr], keys: Expr) -> Expr:
+        """Turn the scores into packed weights, and return how many words they take."""
+        isa, product, scratch = worker.isa, Product(worker, self.arithmetic), worker.scratch
+        degree, top = (3, TOP_WEIGHT) if product.scaled else (5, 1.0)
+        words = let(chunks(keys, UNROLL * product.per_word) * UNROLL)
+        with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
+            (scratch["scores"] + at).store(worker.splat(-math.inf))
+        for lane, maximum in zip(range(0, isa.panel, isa.lanes), maxima, strict=True):
+            scale, total = let((queries.scale + lane).load()), Register(worker.splat(0.0))
+            with loop(words) as word:
+                scores = scratch["scores"] + word * (product.per_word * isa.panel) + lane
+                weights = [
+                    exp2(worker, ((scores + i * isa.panel).load() - maximum) * scale, degree, top)
+                    for i in range(product.per_word)
+                ]
+                total.value += sum(weights[1:], weights[0])
+                (scratch["weights"] + word * isa.panel + lane).store(product.word(weights))
+            earlier = let((queries.maximum + lane).load())
+            running = let(tirx.max(earlier, maximum))
+            old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
+            (queries.maximum + lane).store(running)
+            (queries.total + lane).store((queries.total + lane).load() * old + total.value * new)
+            (scratch["old"] + lane).store(old)
+            (scratch["new"] + lane).store(new)
+        return words
+
+    def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, words: Expr) -> None:
+        isa, product, scratch = worker.isa, Product(worker, self.arithmetic), worker.scratch
+        layout = self.layout(isa)
+
+        def add(first: Expr, height: int) -> None:
+            rows = [packed + first + (layout.values + i) for i in range(height)]
+            tile = product.tile(rows, scratch["weights"], words, layout.value_stride)
+            for i, sums in enumerate(tile):
+                for lane, value in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
+                    if product.scaled:
+                        value *= (packed + first + (layout.value_scales + i)).splat()
+                    target = queries.sums + first * isa.panel + (i * isa.panel + lane)
+                    kept = target.load() * (scratch["old"] + lane).load()
+                    target.store(value * (scratch["new"] + lane).load() + kept)
+
+        whole = self.value_size - self.value_size % isa.tile_rows
+        with loop(0, whole, isa.tile_rows) as first:
+            add(first, isa.tile_rows)
+        if whole < self.value_size:
+            add(whole, self.value_size - whole)
+
+    def _finish(
+        self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
+    ) -> None:
+        width = worker.isa.panel
+        with loop(least(width, worker.sizes.queries - first)) as query:
+            # As in PyTorch, a query with every key masked gives zeros.
+            total = let((queries.total + query).scalar())
+            factor = let(tirx.Select(total == 0.0, total, 1.0 / total))
+            out = worker.tensors["out"].row(batch, first + query) + head * self.value_size
+            with loop(self.value_size) as channel:
+                (out + channel).store((queries.sums + channel * width + query).scalar() * factor)
+
+
+def attention(
+    isa: InstructionSet,
+    kernel: Attention,
+    shape: tuple[int, int, int, int],
+    mask_rows: tuple[int, int] = (1, 1),
+) -> tuple[Launch, Launch]:
+    """`shape` is (batch, heads, queries, keys). `mask_rows` is the mask's heads and queries."""
+    batch, heads, queries, keys = shape
+    layout, blocks = kernel.layout(isa), ceil_div(keys, KEY_BLOCK)
+    sizes = dict(batch=batch, heads=heads, queries=queries, keys=keys, blocks=blocks)
+    padded = round_up(kernel.key_size, isa.lanes)
+    pack = Launch(
+        PackKeys(kernel.arithmetic, kernel.key_size, kernel.value_size),
+        ("k", "v"),
+        (batch * heads, blocks, layout.size),
+        sizes,
+        dict(row=padded),
+    )
+    mask_heads, mask_queries = mask_rows
+    attend = Launch(
+        kernel,
+        ("packed", "q", "mask") if kernel.masked else ("packed", "q"),
+        (batch, queries, heads * kernel.value_size),
+        sizes
+        | dict(
+            mask_head_rows=mask_queries * (mask_heads > 1), mask_query_rows=int(mask_queries > 1)
+        ),
+        dict(
+            state=QUERY_BLOCK * sum(kernel.state_rows(isa)),
+            transposed=padded * isa.panel,
+            scores=KEY_BLOCK * isa.panel,
+            weights=KEY_BLOCK * isa.panel,
+            old=isa.panel,
+            new=isa.panel,
+        ),
+        flops=2 * batch * heads * queries * keys * (kernel.key_size + kernel.value_size),
+    )
+    return pack, attend

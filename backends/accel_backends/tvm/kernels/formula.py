@@ -1,0 +1,71 @@
+"""Pointwise formulas, which run alone or on the way into or out of a heavier kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import functions
+from .builder import Expr, Worker, let
+
+OPERATORS: dict[str, Callable[..., Expr]] = {
+    "add": lambda _, a, b: a + b,
+    "subtract": lambda _, a, b: a - b,
+    "multiply": lambda _, a, b: a * b,
+    "divide": lambda _, a, b: a / b,
+    "sigmoid": functions.sigmoid,
+    "nn.silu": functions.silu,
+    "nn.gelu": functions.gelu,
+    "nn.gelu_tanh": functions.gelu_tanh,
+    "nn.relu": lambda worker, x: functions.at_least(worker, 0.0, x),
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Steps in order, the last of which is the result. A step is one of:
+
+    ("operand", number, varies by row, varies by column): one of the kernel's tensors
+    ("product", part): a result of the kernel's own multiplication
+    ("constant", value)
+    (an operator, the positions of the steps that it takes)
+
+    Operand tensors are called `name` plus their number.
+    """
+
+    name: str
+    steps: tuple[tuple[Any, ...], ...]
+
+    @classmethod
+    def from_json(cls, name: str, steps: Sequence[Sequence[Any]]) -> Formula:
+        return cls(name, tuple(map(tuple, steps)))
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return tuple(f"{self.name}{step[1]}" for step in self.steps if step[0] == "operand")
+
+    def on_row(self, worker: Worker, batch: Expr, row: Expr) -> Callable[..., Expr]:
+        """Return a function of (column, mask, *products) that gives a vector of one row."""
+        rows = {
+            step[1]: worker.tensors[f"{self.name}{step[1]}"].row(batch, row if step[2] else 0)
+            for step in self.steps
+            if step[0] == "operand"
+        }
+
+        def evaluate(column: Expr, mask: Expr | None, *products: Expr) -> Expr:
+            values: list[Expr] = []
+            for kind, *args in self.steps:
+                if kind == "operand":
+                    start = rows[args[0]]
+                    value = (start + column).load(mask) if args[2] else start.splat()
+                elif kind == "product":
+                    value = products[args[0]]
+                elif kind == "constant":
+                    value = worker.splat(args[0])
+                else:
+                    value = OPERATORS[kind](worker, *(values[i] for i in args))
+                values.append(let(value))
+            return values[-1]
+
+        return evaluate

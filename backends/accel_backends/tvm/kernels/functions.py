@@ -1,0 +1,64 @@
+"""Vector forms of the exponential and of the activations that are built on it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from .builder import Expr, Worker, as_float, as_int, let
+
+LOG2_E = math.log2(math.e)
+# Adding this rounds a float to an integer, which is then in the sum's low bits.
+ROUNDER = 1.5 * 2**23
+# Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
+_ERFC_SLOPE = 0.3275911
+_ERFC_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def at_least(worker: Worker, floor: float, x: Expr) -> Expr:
+    """In this order of operands a NaN stays a NaN."""
+    return tirx.max(worker.splat(floor), x)
+
+
+def _polynomial(worker: Worker, coefficients: Sequence[float], x: Expr) -> Expr:
+    total = worker.splat(float(coefficients[-1]))
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + float(coefficient)
+    return total
+
+
+def exp2(worker: Worker, x: Expr, degree: int = 5, factor: float = 1.0) -> Expr:
+    """`factor` * 2**x for x <= 128. Degree 5 is exact to 2e-7, and degree 3 to 1e-4."""
+    x = let(at_least(worker, -127.0, x))
+    biased = let(x + (ROUNDER + 127))
+    fraction = let(x - (biased - (ROUNDER + 127)))
+    series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[-0.5, 0.5])
+    coefficients = series.convert(kind=np.polynomial.Polynomial).coef * factor
+    power = as_float(as_int(biased) << worker.splat(23, "int32"))
+    return let(_polynomial(worker, list(coefficients), fraction) * power)
+
+
+def _one_plus_exp_of_minus(worker: Worker, x: Expr) -> Expr:
+    return exp2(worker, tirx.min(worker.splat(128.0), x * -LOG2_E)) + 1.0
+
+
+def sigmoid(worker: Worker, x: Expr) -> Expr:
+    return worker.splat(1.0) / _one_plus_exp_of_minus(worker, x)
+
+
+def silu(worker: Worker, x: Expr) -> Expr:
+    return x / _one_plus_exp_of_minus(worker, x)
+
+
+def gelu_tanh(worker: Worker, x: Expr) -> Expr:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x / _one_plus_exp_of_minus(worker, x * (x * x * (0.044715 * slope) + slope))
+
+
+def gelu(worker: Worker, x: Expr) -> Expr:
+    """max(x, 0) - |x| erfc(|x| / √2) / 2."""
+    size = let(tirx.abs(x))
+    t = let(worker.splat(1.0) / (size * (_ERFC_SLOPE / math.sqrt(2)) + 1.0))
+    tail = _polynomial(worker, _ERFC_SERIES, t) * exp2(worker, x * x * (-LOG2_E / 2), factor=-0.5)
+    return size * tail + at_least(worker, 0.0, x)

@@ -1,0 +1,125 @@
+"""Linear layers, and direct convolution as an implicit matrix product.
+
+Each output pixel is one row, which holds the channels of every tap of its window. A block of
+rows goes through the prologue and is packed; it is multiplied by a strip of weights at a time;
+and the strip goes through the epilogue to memory. In between, all stays in one thread's cache.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..formats import Arithmetic, round_up
+from ..isa import InstructionSet
+from .builder import Expr, Pointer, Register, Worker, chunks, divide, let, loop, when
+from .formula import Formula
+from .launch import Launch
+from .layer import Layer
+from .product import Product, blocks_and_strips, even_block, row_stride, row_words
+
+BLOCK_WORDS = 48 * 1024
+MIN_BLOCK, MAX_BLOCK = 96, 192
+STRIP = 128
+
+
+@dataclass(frozen=True)
+class Gemm:
+    arithmetic: Arithmetic
+    prologue: Formula
+    epilogue: Formula
+    parts: int
+    windowed: bool
+    ragged_in: bool
+    ragged_out: bool
+
+    def emit(self, worker: Worker) -> None:
+        n, product = worker.sizes, Product(worker, self.arithmetic)
+
+        def pack_block(first: Expr, count: Expr) -> None:
+            with loop(count) as row:
+                squares = self._gather(worker, *divide(first + row, n.pixels))
+                packed = (worker.scratch["packed"] + row * n.row_stride).fixed()
+                product.pack_rows([worker.scratch["row"]], [squares], [packed], n.words)
+
+        with blocks_and_strips(worker, n.batch * n.pixels, pack_block) as task:
+            first, count, start, stop = task
+            self._multiply(worker, product, count, start, stop)
+            with loop(count) as row:
+                self._finish(worker, row, *divide(first + row, n.pixels), start, stop)
+
+    def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:
+        """Fill the "row" scratch with one output pixel's inputs, and return their squares."""
+        n, squares = worker.sizes, Register(worker.splat(0.0))
+
+        def copy(source: Expr, target: Pointer) -> None:
+            evaluate = self.prologue.on_row(worker, batch, source)
+            with worker.columns(0, n.channels, self.ragged_in) as (channel, mask):
+                value = let(worker.keep(mask, evaluate(channel, mask)))
+                (target + channel).store(value)
+                squares.value = value * value + squares.value
+
+        if not self.windowed:
+            copy(pixel, worker.scratch["row"])
+            return squares.value
+        out_y, out_x = divide(pixel, n.out_size_x)
+        padded = chunks(n.channels, worker.isa.lanes) * worker.isa.lanes
+        with loop(n.window_y) as tap_y, loop(n.window_x) as tap_x:
+            y = let(out_y * n.stride_y + tap_y * n.dilation_y - n.padding_y)
+            x = let(out_x * n.stride_x + tap_x * n.dilation_x - n.padding_x)
+            target = (worker.scratch["row"] + (tap_y * n.window_x + tap_x) * padded).fixed()
+            inside = let(tirx.all(y >= 0, y < n.in_size_y, x >= 0, x < n.in_size_x))
+            with when(inside):
+                copy(y * n.in_size_x + x, target)
+            with when(tirx.Not(inside)), loop(0, padded, worker.isa.lanes) as channel:
+                (target + channel).store(worker.splat(0.0))
+        return squares.value
+
+    def _multiply(
+        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+    ) -> None:
+        n, width, weights = worker.sizes, worker.isa.panel, worker.tensors["weights"]
+        with loop(start, stop, width) as column, loop(self.parts) as part:
+            panel = weights.row(divide(column, width)[0], part)
+            out = (worker.scratch["sums"] + part * n.strip + (column - start)).fixed()
+            upcoming = panel + (n.words + 1) * width
+            product.block(worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride)
+
+    def _finish(
+        self, worker: Worker, row: Expr, batch: Expr, pixel: Expr, start: Expr, stop: Expr
+    ) -> None:
+        n = worker.sizes
+        sums = (worker.scratch["sums"] + (row * n.sums_stride - start)).fixed()
+        evaluate = self.epilogue.on_row(worker, batch, pixel)
+        out = worker.tensors["out"].row(batch, pixel)
+        with worker.columns(start, stop, self.ragged_out) as (column, mask):
+            products = [(sums + part * n.strip + column).load() for part in range(self.parts)]
+            (out + column).store(evaluate(column, mask, *products), mask)
+
+
+def gemm(isa: InstructionSet, layer: Layer) -> Launch:
+    values = layer.taps * round_up(layer.channels, isa.lanes)
+    words = row_words(isa, layer.arithmetic, values)
+    stride = row_stride(words)
+    rows = layer.batch * layer.pixels
+    block = even_block(isa, rows, min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK))
+    strip = STRIP // layer.parts
+    sums_stride = row_stride(STRIP)
+    kernel = Gemm(
+        layer.arithmetic,
+        layer.prologue,
+        layer.epilogue,
+        layer.parts,
+        windowed=(layer.taps, layer.stride, layer.in_size) != (1, (1, 1), layer.out_size),
+        ragged_in=layer.channels % isa.lanes != 0,
+        ragged_out=layer.columns % isa.lanes != 0,
+    )
+    sizes = layer.sizes | dict(
+        pixels=layer.pixels,
+        words=words,
+        row_stride=stride,
+        block=block,
+        strip=strip,
+        sums_stride=sums_stride,
+    )
+    scratch = dict(row=values, packed=block * stride, sums=block * sums_stride)
+    return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)

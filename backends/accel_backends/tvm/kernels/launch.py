@@ -1,0 +1,82 @@
+"""A kernel, one call of it, and the TensorIR function that carries its arguments."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as ir
+
+from ..formats import round_up
+from ..isa import InstructionSet
+from .builder import Pointer, Tensor, Worker, index, let
+
+CACHE_LINE_WORDS = 16
+
+
+class Kernel(Protocol):
+    """A frozen dataclass whose fields are all that the machine code depends on."""
+
+    def emit(self, worker: Worker) -> None: ...
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of a kernel. `inputs` names its tensors in order; the result is called "out"."""
+
+    kernel: Kernel
+    inputs: tuple[str, ...]
+    shape: tuple[int, int, int]
+    sizes: dict[str, int]
+    scratch: dict[str, int] = field(default_factory=dict)
+    flops: int = 0
+
+    @property
+    def symbol(self) -> str:
+        digest = hashlib.sha256(repr(self.kernel).encode()).hexdigest()[:12]
+        return f"{type(self.kernel).__name__}_{digest}"
+
+    @property
+    def scratch_bounds(self) -> list[int]:
+        """Where each of a worker's scratch areas starts, and where the last one ends."""
+        bounds = [0]
+        for words in self.scratch.values():
+            bounds.append(bounds[-1] + round_up(words, CACHE_LINE_WORDS))
+        return bounds
+
+    @property
+    def numbers(self) -> list[int]:
+        """The kernel's integer arguments. Each tensor's two strides follow them."""
+        return [*self.sizes.values(), *self.scratch_bounds]
+
+    def function(self, isa: InstructionSet) -> tirx.PrimFunc:
+        """Write `symbol(*inputs, out, scratch, numbers, workers)`."""
+
+        def argument(name: str, dtype: str = "float32") -> Any:
+            extent = tirx.Var(f"{name}_extent", "int64")
+            return ir.arg(name, ir.buffer((extent,), dtype, align=4))
+
+        with IRBuilder() as builder, ir.prim_func(s_tir=True):
+            ir.func_attr({"global_symbol": self.symbol, "tirx.noalias": True})
+            starts = {
+                name: Pointer(argument(name), index(0), isa.lanes)
+                for name in (*self.inputs, "out", "scratch")
+            }
+            scratch, numbers = starts.pop("scratch"), argument("numbers", "int64")
+            workers = ir.arg("workers", tirx.Var("workers", "int64"))
+            with ir.parallel(index(0), workers) as worker:
+                values = (let(numbers[i]) for i in range(len(self.numbers) + 2 * len(starts)))
+                sizes = SimpleNamespace(**{name: next(values) for name in self.sizes})
+                offsets = {name: next(values) for name in self.scratch}
+                scratch += worker * next(values)
+                areas = {name: (scratch + offset).fixed() for name, offset in offsets.items()}
+                tensors = {
+                    name: Tensor(start, next(values), next(values))
+                    for name, start in starts.items()
+                }
+                self.kernel.emit(Worker(isa, tensors, sizes, areas, worker, workers))
+        return builder.get()

@@ -1,0 +1,205 @@
+"""The register-tiled matrix product under GEMM, Winograd and attention, in int16 or fp32.
+
+The left operand is packed by rows, whose words are broadcast. The right one is packed by columns,
+which lie along the vector lanes. `formats` describes both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..formats import NORM, SQUARES_FLOOR, VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ..isa import InstructionSet
+from .builder import (
+    Expr,
+    Pointer,
+    Register,
+    Worker,
+    as_float,
+    as_int,
+    chunks,
+    divide,
+    index,
+    intrinsic,
+    lane_sum,
+    least,
+    let,
+    loop,
+    when,
+)
+from .functions import ROUNDER
+from .launch import CACHE_LINE_WORDS
+
+UNROLL = 4
+TAIL_ROWS = 2
+
+
+def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
+    """The words that `values` take, padded with zeros to whole vectors."""
+    return round_up(values, isa.lanes) // VALUES_PER_WORD[arithmetic]
+
+
+def row_stride(words: int) -> int:
+    """Room for a packed row and its scale. An odd count of cache lines avoids set conflicts."""
+    return (ceil_div(words + 1, CACHE_LINE_WORDS) | 1) * CACHE_LINE_WORDS
+
+
+def even_block(isa: InstructionSet, rows: int, limit: int) -> int:
+    """The size, near `limit` at most, that cuts `rows` into equal blocks of whole tiles."""
+    return round_up(ceil_div(rows, ceil_div(rows, limit)), isa.tile_rows)
+
+
+@contextmanager
+def blocks_and_strips(
+    worker: Worker, rows: Expr, pack_block: Callable[[Expr, Expr], None]
+) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+    """Share out the (block of rows, strip of columns) pairs, packing each block when first met.
+
+    Threads so divide tall products by rows and wide ones by columns. Yields the block's first
+    row and row count, and the strip's first and last column.
+    """
+    n = worker.sizes
+    strips = chunks(n.columns, n.strip)
+    start, stop = worker.share(chunks(rows, n.block) * strips)
+    with loop(start, stop) as task:
+        block, strip = divide(task, strips)
+        first_row, first_column = let(block * n.block), let(strip * n.strip)
+        count = let(least(n.block, rows - first_row))
+        with when(tirx.any(task == start, strip == 0)):
+            pack_block(first_row, count)
+        yield first_row, count, first_column, let(least(first_column + n.strip, n.columns))
+
+
+@dataclass(frozen=True)
+class Product:
+    worker: Worker
+    arithmetic: Arithmetic
+
+    @property
+    def per_word(self) -> int:
+        return VALUES_PER_WORD[self.arithmetic]
+
+    @property
+    def scaled(self) -> bool:
+        return self.arithmetic == "int16"
+
+    def word(self, values: Sequence[Expr]) -> Expr:
+        """Join `per_word` vectors, already scaled, into one vector of words."""
+        if not self.scaled:
+            return values[0]
+        low, high = (as_int(value + ROUNDER) for value in values)
+        splat = self.worker.splat
+        return as_float((low & splat(0xFFFF, "int32")) | (high << splat(16, "int32")))
+
+    def pack_rows(
+        self,
+        sources: Sequence[Pointer],
+        squares: Sequence[Expr],
+        rows: Sequence[Pointer],
+        words: Expr,
+    ) -> None:
+        """Pack rows of floats, given each one's squares summed lane by lane."""
+        lanes = self.worker.isa.lanes
+        factors = []
+        if self.scaled:
+            for row, total in zip(rows, squares, strict=True):
+                scale = let(tirx.sqrt(lane_sum(total) + SQUARES_FLOOR) * (1 / NORM))
+                (row + words).store(scale)
+                factors.append(let(self.worker.splat(1.0 / scale)))
+        with loop(0, words, lanes // self.per_word) as word:
+            for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
+                value = (source + word * self.per_word).load()
+                if self.scaled:
+                    rounded = as_int(value * factors[i] + ROUNDER)
+                    value = as_float(tirx.Cast(f"int16x{lanes}", rounded))
+                (row + word).store(value)
+
+    def pack_columns(
+        self, read: Callable[[Expr], Expr], words: Expr, panel: Pointer, stride: Expr
+    ) -> Expr:
+        """Pack one vector of columns, whose rows `read` gives, and return their scales."""
+        scale = self.worker.splat(1.0)
+        if self.scaled:
+            squares = Register(self.worker.splat(SQUARES_FLOOR))
+            with loop(words * self.per_word) as row:
+                value = let(read(row))
+                squares.value = value * value + squares.value
+            scale = let(tirx.sqrt(squares.value) * (1 / NORM))
+        factor = let(self.worker.splat(1.0) / scale)
+        with loop(words) as word:
+            values = [read(word * self.per_word + i) * factor for i in range(self.per_word)]
+            (panel + word * stride).store(self.word(values))
+        return scale
+
+    def tile(
+        self,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        words: Expr,
+        word_stride: int = 1,
+        prefetch: Callable[[Expr], None] = lambda word: None,
+    ) -> list[list[Expr]]:
+        """Multiply a few rows by a panel in registers. The sums come back as unscaled floats."""
+        isa = self.worker.isa
+        zero = self.worker.splat(0, "int32" if self.scaled else "float32")
+        sums = [[Register(zero) for _ in range(isa.tile_vectors)] for _ in rows]
+        with loop(0, words, UNROLL) as first:
+            prefetch(first)
+            for word in (first + i for i in range(UNROLL)):
+                right = [
+                    let((panel + word * isa.panel + lane).load())
+                    for lane in range(0, isa.panel, isa.lanes)
+                ]
+                for row, totals in zip(rows, sums, strict=True):
+                    left = let((row + word * word_stride).splat())
+                    for total, vector in zip(totals, right, strict=True):
+                        total.value = self._accumulate(total.value, left, vector)
+        return [[tirx.Cast(f"float32x{isa.lanes}", s.value) for s in totals] for totals in sums]
+
+    def block(
+        self,
+        rows: Pointer,
+        count: Expr,
+        panel: Pointer,
+        upcoming: Pointer,
+        out: Pointer,
+        stride: Expr,
+    ) -> None:
+        """Multiply `count` packed rows by a panel of weights, while fetching the upcoming panel."""
+        isa, n = self.worker.isa, self.worker.sizes
+        whole, _ = divide(count, isa.tile_rows)
+        # Each tile fetches its own part of the upcoming panel, so memory is never idle or swamped.
+        pace = chunks(isa.panel, tirx.max(whole, index(1)))
+        lines = max(1, isa.panel * UNROLL // CACHE_LINE_WORDS // 4)
+
+        def run(start: Expr, stop: Expr, height: int) -> None:
+            with loop(start, stop, height) as row:
+                ahead = (upcoming + divide(row, isa.tile_rows)[0] * n.words * pace).fixed()
+
+                def prefetch(word: Expr) -> None:
+                    for line in range(lines):
+                        (ahead + word * pace + line * CACHE_LINE_WORDS).prefetch()
+
+                starts = [(rows + (row + i) * n.row_stride).fixed() for i in range(height)]
+                for i, sums in enumerate(self.tile(starts, panel, n.words, prefetch=prefetch)):
+                    for lane, total in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
+                        if self.scaled:
+                            total *= (panel + n.words * isa.panel + lane).load()
+                            total *= (starts[i] + n.words).splat()
+                        (out + (row + i) * stride + lane).store(total)
+
+        run(0, whole * isa.tile_rows, isa.tile_rows)
+        run(whole * isa.tile_rows, count, TAIL_ROWS)
+
+    def _accumulate(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        isa = self.worker.isa
+        if not self.scaled:
+            return left * right + total
+        dtype, pairs = f"int32x{isa.lanes}", (as_int(left, 16), as_int(right, 16))
+        if isa.dot_accumulates:
+            return intrinsic(dtype, isa.dot, total, *pairs)
+        return total + intrinsic(dtype, isa.dot, *pairs)

@@ -1,0 +1,205 @@
+"""3x3 convolution by Winograd's method: Y = Aᵀ[Σ_channels (G g Gᵀ) ⊙ (Bᵀ d B)]A.
+
+The picture is cut into tiles. For a block of tiles, one thread transforms the input and packs
+it as [point][tile][channel]; does one matrix product for each point and strip of output channels;
+and transforms the strip back. The prologue runs as pixels are read and the epilogue as they are
+written, so each activation crosses memory once.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..formats import Arithmetic, ceil_div, round_up
+from ..isa import InstructionSet
+from ..schemes import SCHEMES
+from .builder import (
+    Expr,
+    Pointer,
+    Register,
+    Worker,
+    as_float,
+    as_int,
+    divide,
+    index,
+    least,
+    let,
+    loop,
+)
+from .formula import Formula
+from .launch import Launch
+from .layer import Layer
+from .product import Product, blocks_and_strips, even_block, row_stride, row_words
+
+# Neighbouring tiles overlap, so their transformed columns are kept in a ring.
+RING = 8
+STRIP = 64
+BLOCK = 48
+
+
+@dataclass(frozen=True)
+class Winograd:
+    scheme: str
+    arithmetic: Arithmetic
+    prologue: Formula
+    epilogue: Formula
+    ragged_in: bool
+    ragged_out: bool
+
+    def emit(self, worker: Worker) -> None:
+        n, product, scheme = worker.sizes, Product(worker, self.arithmetic), SCHEMES[self.scheme]
+
+        def locate(tile: Expr) -> tuple[Expr, Expr, Expr]:
+            line, tile_x = divide(tile, n.tiles_x)
+            return *divide(line, n.tiles_y), tile_x
+
+        def pack_block(first: Expr, count: Expr) -> None:
+            with loop(count) as tile:
+                batch, tile_y, tile_x = locate(first + tile)
+                left = let(tile_x * scheme.step)
+                overlap = index(scheme.span - scheme.step)
+                known = tirx.Select(tirx.any(tile == 0, tile_x == 0), index(0), overlap)
+                with loop(left + known, left + scheme.span) as x:
+                    self._transform_column(worker, batch, tile_y * scheme.step, x)
+                with loop(scheme.points) as point_y:
+                    self._transform_row(worker, product, tile, left, point_y)
+
+        with blocks_and_strips(worker, n.batch * n.tiles_y * n.tiles_x, pack_block) as task:
+            first, count, start, stop = task
+            self._multiply(worker, product, count, start, stop)
+            with loop(count) as tile:
+                self._transform_back(worker, tile, stop - start)
+                self._finish(worker, *locate(first + tile), start, stop)
+
+    def _ring(self, worker: Worker, x: Expr, point_y: Expr) -> Pointer:
+        slot = (x & index(RING - 1)) * SCHEMES[self.scheme].points + point_y
+        return (worker.scratch["ring"] + slot * worker.sizes.ring_stride).fixed()
+
+    def _transform_column(self, worker: Worker, batch: Expr, top: Expr, padded_x: Expr) -> None:
+        """Bᵀ d for one column of a tile. Pixels in the padding read a real one and are zeroed."""
+        n, scheme = worker.sizes, SCHEMES[self.scheme]
+
+        def clamp(position: Expr, size: Expr) -> Expr:
+            return let(least(tirx.max(position, index(0)), size - 1))
+
+        x = padded_x - n.padding_x
+        safe_x, pixels = clamp(x, n.in_size_x), []
+        for y in (top + i - n.padding_y for i in range(scheme.span)):
+            safe_y = clamp(y, n.in_size_y)
+            inside = tirx.Cast("int32", tirx.all(y == safe_y, x == safe_x))
+            evaluate = self.prologue.on_row(worker, batch, let(safe_y * n.in_size_x + safe_x))
+            pixels.append((evaluate, let(worker.splat(0 - inside))))
+        targets = [self._ring(worker, padded_x, point) for point in range(scheme.points)]
+        with worker.columns(0, n.channels, self.ragged_in) as (channel, mask):
+            column = [
+                let(worker.keep(mask, as_float(as_int(evaluate(channel, mask)) & inside)))
+                for evaluate, inside in pixels
+            ]
+            for weights, target in zip(scheme.input_transform, targets, strict=True):
+                (target + channel).store(worker.mix(weights, column))
+
+    def _transform_row(
+        self, worker: Worker, product: Product, tile: Expr, left: Expr, point_y: Expr
+    ) -> None:
+        """(Bᵀ d) B for one row of a tile, packed."""
+        n, scheme = worker.sizes, SCHEMES[self.scheme]
+        sources = [self._ring(worker, left + x, point_y) for x in range(scheme.span)]
+        points = range(scheme.points)
+        staged = [(worker.scratch["row"] + point * n.ring_stride).fixed() for point in points]
+        squares = [Register(worker.splat(0.0)) for _ in points]
+        with loop(0, n.channels, worker.isa.lanes) as channel:
+            row = [let((source + channel).load()) for source in sources]
+            for point in points:
+                value = worker.mix(scheme.input_transform[point], row)
+                (staged[point] + channel).store(value)
+                squares[point].value = value * value + squares[point].value
+        packed = [
+            (self._packed(worker, point_y * scheme.points + point) + tile * n.row_stride).fixed()
+            for point in points
+        ]
+        product.pack_rows(staged, [total.value for total in squares], packed, n.words)
+
+    def _packed(self, worker: Worker, point: Expr) -> Pointer:
+        return worker.scratch["packed"] + point * worker.sizes.point_stride
+
+    def _multiply(
+        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+    ) -> None:
+        weights, width = worker.tensors["weights"], worker.isa.panel
+        points = SCHEMES[self.scheme].points ** 2
+        first = divide(start, width)[0]
+        with loop(points) as point, loop(start, stop, width) as column:
+            number = divide(column, width)[0]
+            last = column + width >= stop
+            upcoming = weights.row(
+                tirx.Select(last, first, number + 1), tirx.Select(last, point + 1, point)
+            )
+            out = (worker.scratch["sums"] + point * STRIP + (column - start)).fixed()
+            rows, panel = self._packed(worker, point).fixed(), weights.row(number, point)
+            product.block(rows, count, panel, upcoming, out, row_stride(points * STRIP))
+
+    def _transform_back(self, worker: Worker, tile: Expr, width: Expr) -> None:
+        """Aᵀ m A for one tile's strip, into the "tile" scratch."""
+        scheme = SCHEMES[self.scheme]
+        size = scheme.points
+        sums = (worker.scratch["sums"] + tile * row_stride(size**2 * STRIP)).fixed()
+        with loop(0, width, worker.isa.lanes) as lane:
+            columns = []
+            for x in range(size):
+                column = [let((sums + lane + (y * size + x) * STRIP).load()) for y in range(size)]
+                columns.append([worker.mix(weights, column) for weights in scheme.output_transform])
+            for y, row in enumerate(zip(*columns, strict=True)):
+                for x, weights in enumerate(scheme.output_transform):
+                    target = worker.scratch["tile"] + lane + (y * scheme.outputs + x) * STRIP
+                    target.store(worker.mix(weights, row))
+
+    def _finish(
+        self, worker: Worker, batch: Expr, tile_y: Expr, tile_x: Expr, start: Expr, stop: Expr
+    ) -> None:
+        n, size = worker.sizes, SCHEMES[self.scheme].outputs
+        top, left = let(tile_y * size), let(tile_x * size)
+        with (
+            loop(least(size, n.out_size_y - top)) as y,
+            loop(least(size, n.out_size_x - left)) as x,
+        ):
+            pixel = let((top + y) * n.out_size_x + left + x)
+            evaluate = self.epilogue.on_row(worker, batch, pixel)
+            out = worker.tensors["out"].row(batch, pixel)
+            sums = (worker.scratch["tile"] + ((y * size + x) * STRIP - start)).fixed()
+            with worker.columns(start, stop, self.ragged_out) as (column, mask):
+                (out + column).store(evaluate(column, mask, (sums + column).load()), mask)
+
+
+def winograd(isa: InstructionSet, layer: Layer, scheme_name: str) -> Launch:
+    scheme = SCHEMES[scheme_name]
+    tiles_y, tiles_x = (ceil_div(size, scheme.outputs) for size in layer.out_size)
+    words = row_words(isa, layer.arithmetic, layer.channels)
+    block = even_block(isa, layer.batch * tiles_y * tiles_x, BLOCK)
+    ring_stride = row_stride(round_up(layer.channels, isa.lanes))
+    point_stride = row_stride(block * row_stride(words))
+    kernel = Winograd(
+        scheme_name,
+        layer.arithmetic,
+        layer.prologue,
+        layer.epilogue,
+        ragged_in=layer.channels % isa.lanes != 0,
+        ragged_out=layer.columns % isa.lanes != 0,
+    )
+    sizes = layer.sizes | dict(
+        tiles_y=tiles_y,
+        tiles_x=tiles_x,
+        words=words,
+        row_stride=row_stride(words),
+        point_stride=point_stride,
+        ring_stride=ring_stride,
+        block=block,
+        strip=STRIP,
+    )
+    scratch = dict(
+        ring=RING * scheme.points * ring_stride,
+        row=scheme.points * ring_stride,
+        packed=scheme.points**2 * point_stride,
+        sums=block * row_stride(scheme.points**2 * STRIP),
+        tile=scheme.outputs**2 * STRIP,
+    )
+    return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)

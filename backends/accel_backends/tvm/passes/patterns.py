@@ -1,0 +1,37 @@
+"""Questions that several passes ask of a node."""
+
+import math
+
+from ..ir import Emitter, Node, Shape
+
+Rows = tuple[int, int, int]
+
+
+def as_rows(shape: Shape) -> Rows:
+    """A shape as the kernels see it: (batch, rows, columns)."""
+    if len(shape) < 2:
+        return 1, 1, math.prod(shape)
+    return shape[0], math.prod(shape[1:-1]), shape[-1]
+
+
+def with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def to_rows(emit: Emitter, x: Node) -> Node:
+    return emit.reshape(x, as_rows(x.shape))
+
+
+def is_dense(node: Node) -> bool:
+    """Whether this multiplies an activation by a matrix of weights."""
+    return node.op == "matmul" and not node.fixed and node.args[1].fixed
+
+
+def bias_addition(product: Node) -> Node | None:
+    """The node that adds a bias to a dense layer's product, if nothing else uses that."""
+    user = product.only_user
+    if user and user.op == "add" and user.args[0] is product:
+        bias = user.args[1]
+        if bias.fixed and bias.shape == product.shape[-1:]:
+            return user
+    return None

@@ -1,0 +1,1 @@
+"""Runs a built plan. Nothing here needs the compiler."""

@@ -1,0 +1,90 @@
+"""What a build stores beside its kernels: the calls to make, and where each value lives."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Part of a recipe. Its arguments are the positions of earlier operations."""
+
+    op: str
+    attrs: dict[str, Any]
+    args: list[int]
+
+
+@dataclass
+class Buffer:
+    """`size` elements of one `kind`:
+
+    input:   the caller's tensor number `at`
+    output:  made afresh for each call
+    arena:   `at` bytes into the arena
+    packed:  made from weights by `recipe`, in memory of our own, for a kernel
+    fixed:   made from weights by `recipe`, for PyTorch
+    """
+
+    kind: str
+    dtype: str
+    size: int
+    at: int = 0
+    recipe: list[Operation] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def steps(self) -> list[int]:
+        """The strides, with 0 for an axis of one element so that it broadcasts."""
+        return [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
+
+    def same_place(self, other: View) -> bool:
+        return (self.buffer, self.offset, self.steps) == (other.buffer, other.offset, other.steps)
+
+    def narrowed(self, axis: int, begin: int, shape: tuple[int, ...]) -> View:
+        return replace(self, offset=self.offset + begin * self.strides[axis], shape=shape)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of one of our kernels, if `op` is "kernel", or else of an operator in `library`."""
+
+    op: str
+    attrs: dict[str, Any]
+    args: list[View]
+    out: View
+
+
+@dataclass(frozen=True)
+class Plan:
+    buffers: list[Buffer]
+    steps: list[Step]
+    outputs: list[View]
+    arena_bytes: int
+    library_share: float
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> Plan:
+        plan = json.loads(path.read_bytes())
+        buffers = [
+            Buffer(**buffer | {"recipe": [Operation(**op) for op in buffer["recipe"]]})
+            for buffer in plan["buffers"]
+        ]
+        steps = [
+            Step(step["op"], step["attrs"], [View(**v) for v in step["args"]], View(**step["out"]))
+            for step in plan["steps"]
+        ]
+        outputs = [View(**view) for view in plan["outputs"]]
+        return cls(buffers, steps, outputs, plan["arena_bytes"], plan["library_share"])

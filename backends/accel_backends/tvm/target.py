@@ -1,0 +1,66 @@
+"""From the user's `target` to an instruction set."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from accel.errors import AccelError
+
+_EXAMPLES = 'None for this processor, or a string such as "llvm -mcpu=cascadelake"'
+
+
+def host_features() -> frozenset[str]:
+    """What this processor has, which in a virtual machine may be less than its name implies."""
+    flags = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return frozenset(str(name) for name, present in flags.items() if int(present))
+
+
+def target_features(target: str | Mapping[str, Any] | None) -> frozenset[str]:
+    if target is None:
+        return host_features()
+    description = _describe(target)
+    if description["kind"] != "llvm":
+        raise AccelError(
+            f"The tvm backend builds only for CPUs so far, and target {target!r} is of kind "
+            f'"{description["kind"]}". Pass {_EXAMPLES}.'
+        )
+    if not {"mcpu", "mattr", "mtriple"} & description.keys() or description.get("mcpu") == "native":
+        return host_features()
+    triple = description.get("mtriple", codegen.llvm_get_system_triple())
+    processors = codegen.llvm_get_cpu_archlist(_target({"kind": "llvm", "mtriple": triple}, target))
+    if description.get("mcpu", "generic") not in (*processors, "generic"):
+        raise AccelError(
+            f"Unknown processor {description['mcpu']!r} in target {target!r}. "
+            f"Choose one of: {', '.join(sorted(processors))}."
+        )
+    return frozenset(codegen.llvm_get_cpu_features(_target(description, target)))
+
+
+def _describe(target: str | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(target, Mapping) and "kind" in target:
+        return dict(target)
+    if not isinstance(target, str) or not target.strip():
+        raise AccelError(f"Unknown target {target!r}. Pass {_EXAMPLES}.")
+    kind, *flags = target.split()
+    if kind in tvm.target.list_tags():
+        return dict(_target(kind, target).export())
+    if kind not in tvm.target.Target.list_kinds():
+        raise AccelError(f"Unknown target {target!r}. Pass {_EXAMPLES}.")
+    # TVM no longer reads this form, but it is the one that people know.
+    description: dict[str, Any] = {"kind": kind}
+    for flag in flags:
+        name, _, value = flag.lstrip("-").partition("=")
+        number_or_text = int(value) if value.isdigit() else value
+        description[name] = value.split(",") if name == "mattr" else number_or_text
+    _target(description, target)
+    return description
+
+
+def _target(description: object, given: object) -> tvm.target.Target:
+    try:
+        return tvm.target.Target(description)
+    except (ValueError, TypeError, RuntimeError) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise AccelError(f"TVM rejects target {given!r}: {cause} Pass {_EXAMPLES}.") from error
