@@ -25,7 +25,13 @@ STANDARD: dict[str, tuple[str, ...]] = {
     "astype": ("dtype",),
     "broadcast_to": ("shape",),
     "concat": ("axis",),
-    "image.resize2d": ("size", "layout", "method", "coordinate_transformation_mode", "rounding_method"),
+    "image.resize2d": (
+        "size",
+        "layout",
+        "method",
+        "coordinate_transformation_mode",
+        "rounding_method",
+    ),
     "matmul": (),
     "nn.attention": ("scale",),
     "nn.attention_bias": ("scale",),
@@ -37,7 +43,7 @@ STANDARD: dict[str, tuple[str, ...]] = {
     "permute_dims": ("axes",),
     "reshape": ("shape",),
     "strided_slice": ("axes", "begin", "end"),
-}  # fmt: skip
+}
 
 
 @dataclass(eq=False)

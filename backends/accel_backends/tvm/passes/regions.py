@@ -46,7 +46,8 @@ def grow_forward(seeds: list[Node], position: dict[Node, int], taken: set[Node])
 
 def grow_backward(last: Node, position: dict[Node, int], taken: set[Node]) -> list[Node]:
     """`last` and the operators before it that nothing else needs."""
-    region, rejected = [last], set()
+    region = [last]
+    rejected: set[Node] = set()
     while len(region) < MAX_NODES:
         args = {arg for node in region for arg in node.args if is_pointwise(arg)}
         node = max(args - {*region, *rejected}, key=position.__getitem__, default=None)
