@@ -1,0 +1,28 @@
+"""Make a diffusers pipeline fast with one line, and change nothing else about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from accel.errors import AccelError, FallbackWarning
+
+if TYPE_CHECKING:
+    from accel.api import compile, report, restore
+    from accel.registry import backends
+
+__all__ = ["AccelError", "FallbackWarning", "backends", "compile", "report", "restore"]
+
+# Loaded on first use, so that `import accel` does not wait for torch.
+_HOMES = {"backends": "registry", "compile": "api", "report": "api", "restore": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    import importlib
+
+    if name not in _HOMES:
+        raise AttributeError(f"module 'accel' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"accel.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

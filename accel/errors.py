@@ -7,3 +7,13 @@ class AccelError(Exception):
 
 class UnsupportedError(AccelError):
     """A call cannot be compiled. Unless `strict` is set, it runs eagerly instead."""
+
+
+class FallbackWarning(UserWarning):
+    """A component ran eagerly. It is issued once for each component and reason."""
+
+
+def summarise(error: BaseException) -> str:
+    """One line for an error that becomes the cause of one of ours."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:300]}"

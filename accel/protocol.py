@@ -43,7 +43,8 @@ class Graph:
 
     The placeholders of `module` are the weights, in the order of `weights`, and then the call's
     tensor inputs. It returns a flat tuple of tensors. Each node has its fake value in
-    `meta["val"]`. It draws no random numbers and has no subgraphs.
+    `meta["val"]`. It draws no random numbers and has no subgraphs, and autocast's
+    conversions are explicit.
     """
 
     module: torch.fx.GraphModule
@@ -55,10 +56,13 @@ class Weight(Protocol):
 
     @property
     def version(self) -> Hashable:
-        """Differs from every earlier version once the values may have changed."""
+        """Equal versions mean equal values."""
 
     def read(self) -> torch.Tensor:
-        """Return the values. Never write to them, keep them or export them through DLPack."""
+        """Return the values, in a wider dtype than the graph's if a LoRA is folded in.
+
+        Never write to them or export them through DLPack, and keep them no longer than `version`.
+        """
 
 
 class Context(Protocol):

@@ -1,0 +1,114 @@
+"""`compile`, `restore` and `report`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar, get_args
+
+import torch
+from torch import nn
+
+from accel import registry, swap
+from accel.components import find_components, is_pipeline, select_components
+from accel.errors import AccelError
+from accel.protocol import Precision
+from accel.records import Report
+from accel.rehearsal import as_examples, rehearse
+from accel.runner import Choices, Runner
+from accel.store import Store
+
+Model = TypeVar("Model")
+
+
+def compile(
+    model: Model,
+    backend: str = "auto",
+    target: str | Mapping[str, Any] | None = None,
+    *,
+    precision: Precision = "auto",
+    components: str | Iterable[str] | None = None,
+    example: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Make a diffusers pipeline or a module fast, in place, and return it.
+
+    Args:
+        backend: a name from `accel.backends()`, or "auto" for the fastest that is installed.
+        target: the hardware to build for, such as "llvm -mcpu=cascadelake". None is this machine.
+        precision: "auto" uses 16-bit arithmetic where it is faster, and "fp32" never does.
+        components: the names to compile, such as "unet" or "vae.decoder". None is all of them.
+        example: one call's keyword arguments, or a list of such, to build now and not on first use.
+        work_dir: where builds are kept. None is `$ACCEL_WORK_DIR`, else the user's cache folder.
+        strict: raise instead of running a component eagerly.
+        options: the backend's own settings.
+
+    Raises:
+        AccelError: for any bad argument. The model is then as it was.
+    """
+    modules = select_components(find_components(model), components)
+    if precision not in get_args(Precision):
+        known = ", ".join(get_args(Precision))
+        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
+    if not isinstance(options, Mapping | None):
+        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
+    examples = [] if example is None else as_examples(example)
+    store = Store(work_dir)
+
+    runners, missing = {}, None
+    for name, module in modules.items():
+        device = _device(module)
+        chosen = registry.choose(backend, device)
+        choices = Choices(name, *chosen, target, precision, dict(options or {}), store, strict)
+        runner = swap.handler_of(module)
+        if not isinstance(runner, Runner) or runner.choices != choices:
+            runner = Runner(module, choices)
+        missing = runner.compiler(device, precision).missing_hardware or missing
+        runners[module] = runner
+    if missing and not examples:
+        if not is_pipeline(model):
+            raise AccelError(
+                f"Target {target!r} needs {missing}, so the model must be built now. Pass "
+                "`example` with the keyword arguments of one call."
+            )
+        examples = [{}]
+    store.require_writable()
+
+    earlier = {module: swap.handler_of(module) for module in runners}
+    try:
+        for module, runner in runners.items():
+            swap.intercept(module, runner)
+        for each in examples:
+            rehearse(model, each)
+    except BaseException:
+        for module, handler in earlier.items():
+            swap.intercept(module, handler)
+        raise
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `compile`, free the builds in memory, and return the model."""
+    for module in find_components(model).values():
+        swap.intercept(module, None)
+    return model
+
+
+def report(model: object) -> Report:
+    """Map each compiled component's name to a record of what it has done so far."""
+    runners = {name: swap.handler_of(module) for name, module in find_components(model).items()}
+    return Report(
+        {
+            name: copy.deepcopy(each.record)
+            for name, each in runners.items()
+            if isinstance(each, Runner)
+        }
+    )
+
+
+def _device(module: nn.Module) -> torch.device:
+    devices = (parameter.device for parameter in module.parameters() if not parameter.is_meta)
+    return next(devices, torch.device("cpu"))

@@ -1,0 +1,1 @@
+"""Turning a real call into a graph."""

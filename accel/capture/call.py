@@ -1,0 +1,73 @@
+"""One real call, flattened, with the ambient settings that decide its result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from accel.capture.structure import flatten
+from accel.capture.timesteps import with_float_timestep
+from accel.errors import UnsupportedError
+from accel.guard import lora
+from accel.guard.snapshot import Snapshot
+from accel.guard.versions import require_plain
+
+DEVICE_TYPES = ("cpu", "cuda")
+
+
+def require_unobserved() -> None:
+    """Whatever watches or transforms PyTorch's operators must see them run."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise UnsupportedError("a global forward hook is registered")
+    if (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or _get_current_dispatch_mode_stack()
+        or not all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+    ):
+        raise UnsupportedError("it is being traced or transformed, or a torch mode is active")
+
+
+def is_leaf(value: object) -> bool:
+    return isinstance(value, torch.Tensor | int | float) and not isinstance(value, bool)
+
+
+class Call:
+    """`leaves` are its tensors and Python numbers, followed by the adapters' scales."""
+
+    def __init__(self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any]) -> None:
+        if snapshot.folds_adapters and lora.has_unapplied_scale((*args, *kwargs.values())):
+            raise UnsupportedError("it is given a LoRA scale in a way that accel cannot follow")
+        self.args, self.kwargs = args, kwargs
+        self.leaves: list[Any] = []
+        arguments = with_float_timestep(snapshot.root.module, args, kwargs)
+        self.structure = flatten((*arguments, snapshot.scales()), self.leaves, is_leaf)
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        for tensor in self.tensors:
+            require_plain(tensor, "an input")
+        if torch.is_grad_enabled() and (
+            any(tensor.requires_grad for tensor in self.tensors) or snapshot.requires_grad()
+        ):
+            raise UnsupportedError(
+                "gradients are being recorded; if you need none, call it under `torch.no_grad()`"
+            )
+        self.autocast = {
+            device: torch.get_autocast_dtype(device)
+            for device in DEVICE_TYPES
+            if torch.is_autocast_enabled(device)
+        }
+        ambient = (*self.autocast.items(), torch.get_default_dtype(), torch.get_default_device())
+        self.form = (self.structure, tuple(map(_kind, self.leaves)), ambient)
+        self.shapes = tuple(tensor.shape for tensor in self.tensors)
+
+
+def _kind(leaf: Any) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.device
+    return "float" if isinstance(leaf, float) else "int"

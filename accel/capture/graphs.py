@@ -1,0 +1,85 @@
+"""From an exported program to the protocol's `Graph`, in a form that equal calls share."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from accel.errors import UnsupportedError
+from accel.protocol import Graph
+
+aten = torch.ops.aten
+
+
+def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
+    """Remove in-place operators and subgraphs, and spell out what autocast does."""
+    for node in program.graph.find_nodes(op="call_function", target=aten.detach_.default):
+        node.target = aten.detach.default
+    if autocast or any(map(_is_impure, program.graph.nodes)):  # This pass is as slow as exporting.
+        program.graph_module.recompile()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = program.run_decompositions({})
+    if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+        raise UnsupportedError("a call changes an input, a weight or a buffer in place")
+    for node in program.graph.nodes:
+        if _is_impure(node):
+            raise UnsupportedError(f"it uses {node.target}, which has a subgraph or side effects")
+        if _is_random(node):
+            raise UnsupportedError(f"it draws random numbers, in {node.target}")
+    return program
+
+
+def live_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that the results need, in order, with each placeholder just before its first use."""
+    needed = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    ordered: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node in needed and node.op != "placeholder":
+            ordered |= dict.fromkeys([*node.all_input_nodes, node])
+    return list(ordered)
+
+
+def assemble(nodes: Sequence[fx.Node], weights: dict[fx.Node, str]) -> Graph:
+    inputs = [node for node in nodes if node.op == "placeholder" and node not in weights]
+    graph, copies = fx.Graph(), {}
+    for node in (*weights, *inputs, *(node for node in nodes if node.op != "placeholder")):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return Graph(fx.GraphModule(torch.nn.Module(), graph), tuple(weights.values()))
+
+
+def fingerprint(graph: Graph) -> str:
+    numbers = {node: number for number, node in enumerate(graph.module.graph.nodes)}
+    hashed = hashlib.sha256(repr(graph.weights).encode())
+    for node in numbers:
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}")
+        value = node.meta.get("val")
+        result = (value.shape, value.stride(), value.dtype) if torch.is_tensor(value) else None
+        target = node.op if node.op == "placeholder" else str(node.target)
+        hashed.update(repr((target, arguments, result)).encode())
+    return hashed.hexdigest()
+
+
+def _is_impure(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {argument.name: argument.default_value for argument in schema}
+    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    chance = given.get("p") if "dropout" in str(node.target) else None
+    switches = [chance, *map(given.get, ("train", "training", "dropout", "dropout_p"))]
+    return not any(switch is not None and not switch for switch in switches)

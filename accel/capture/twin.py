@@ -1,0 +1,59 @@
+"""A copy of a component's module tree to trace, so that tracing never touches the user's."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel.errors import UnsupportedError
+from accel.guard import modules
+from accel.guard.snapshot import Layer, Snapshot
+
+
+class Twin:
+    """The same layers over other weights and scales. Values that are not modules are shared."""
+
+    def __init__(
+        self, snapshot: Snapshot, weights: Mapping[str, torch.Tensor], scales: Sequence[Any]
+    ) -> None:
+        self._weights = weights
+        self._scales = dict(zip(snapshot.scaled_layers, scales, strict=True))
+        self._copies: dict[Layer, nn.Module] = {}
+        self.root = self._copy(snapshot.root)
+        self._initial = {layer: _state(module) for layer, module in self._copies.items()}
+
+    def require_unchanged(self) -> None:
+        for layer, module in self._copies.items():
+            before, after = self._initial[layer], _state(module)
+            for name in before | after:
+                if before.get(name) is not after.get(name):
+                    owner = type(module).__name__
+                    raise UnsupportedError(f"a call sets the attribute {owner}.{name}")
+
+    def _copy(self, layer: Layer) -> nn.Module:
+        if layer in self._copies:
+            return self._copies[layer]
+        module = self._copies[layer] = object.__new__(type(layer.module))
+        state = vars(module)
+        state.update(vars(layer.module))
+        for name in ("forward", "_compiled_call_impl"):
+            state.pop(name, None)
+        for name, table in list(state.items()):
+            if name in modules.TABLES or name.startswith("_forward_hooks"):
+                state[name] = copy.copy(table)
+        for attribute, name in layer.weights.items():
+            tables = (module._parameters, module._buffers, state)
+            next(table for table in tables if attribute in table)[attribute] = self._weights[name]
+        for name, child in layer.children.items():
+            module._modules[name] = self._copy(child)
+        if layer.scale_attribute:
+            state[layer.scale_attribute] = self._scales[layer]
+        return module
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    return modules.attributes(module) | module._parameters | module._buffers | module._modules

@@ -1,0 +1,147 @@
+"""Comparing a build with eager fp32, and remembering the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from accel.builds import Job
+from accel.capture.call import DEVICE_TYPES, is_leaf
+from accel.capture.structure import flatten, unflatten
+from accel.capture.trace import flatten_result
+from accel.protocol import Compiler, Executable, Precision
+from accel.recent import Recent
+
+# Relative L2 error of the worst result. "auto" is about what eager bf16 has on a UNet.
+TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
+# A model in a 16-bit dtype is allowed this many of that dtype's epsilons more.
+ROUNDING_ALLOWANCE = 8
+_HALVES = (torch.float16, torch.bfloat16)
+_VERDICT = "verdict.json"
+
+
+def tolerance(job: Job, precision: Precision) -> float:
+    rounding = max((torch.finfo(dtype).eps for dtype in _halves(job)), default=0.0)
+    return TOLERANCES[precision] + ROUNDING_ALLOWANCE * rounding
+
+
+@contextlib.contextmanager
+def without_autocast(job: Job) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in filter(job.call.autocast.__contains__, DEVICE_TYPES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def reference(job: Job) -> list[torch.Tensor]:
+    """Run the real module eagerly in fp32, widening a 16-bit one an operator at a time."""
+    module, leaves = job.state.snapshot.root.module, []  # type: ignore[var-annotated]
+    # Lists are copied, since the module may use them up.
+    structure = flatten((job.call.args, job.call.kwargs), leaves, is_leaf)
+    args, kwargs = unflatten(structure, iter(leaves))
+    widening = _Widening() if _halves(job) else contextlib.nullcontext()
+    with torch.no_grad(), without_autocast(job), widening:
+        return flatten_result(type(module).forward(module, *args, **kwargs))[1]
+
+
+def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    # A sum is much quicker than `isfinite`, and overflows only where that is worth asking.
+    return all(
+        math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
+        for tensor in tensors
+        if tensor.is_floating_point()
+    )
+
+
+def relative_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The worst result's. Infinities and NaNs must be in the same places, and integers equal."""
+    if [result.shape for result in results] != [tensor.shape for tensor in expected]:
+        return math.inf
+    return max(map(_error, results, expected))
+
+
+def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return 0.0 if torch.equal(result, expected) else math.inf
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    finite = expected.to(result.dtype).isfinite()
+    odd = result[~finite], expected.to(result.dtype)[~finite]
+    if not torch.allclose(*odd, equal_nan=True):
+        return math.inf
+    result, expected = result[finite].to(wide), expected[finite].to(wide)
+    difference, size = float((result - expected).norm()), float(expected.norm())
+    if difference == 0:
+        return 0.0
+    return difference / size if size and math.isfinite(difference) else math.inf
+
+
+def _halves(job: Job) -> set[torch.dtype]:
+    inputs = {tensor.dtype for tensor in job.call.tensors}
+    return {*job.state.dtypes, *inputs, *job.call.autocast.values()}.intersection(_HALVES)
+
+
+class _Widening(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+
+@dataclass
+class Verdict:
+    """What the checks found for one checkpoint, Python state and form of call, at any size."""
+
+    key: object
+    error: float | None = None  # The worst so far.
+    checked: set[frozenset[str]] = field(default_factory=set)
+
+    def covers(self, job: Job, executable: Executable) -> bool:
+        """Whether all of a build's kernels have been checked, by this process or another."""
+        kernels = executable.kernels
+        if kernels not in self.checked:
+            if folder := job.store.find("checks", [self.key, sorted(kernels)]):
+                with contextlib.suppress(OSError):  # It may have just been pruned.
+                    self._note(kernels, json.loads((folder / _VERDICT).read_bytes()))
+            elif self.error is not None and kernels <= frozenset().union(*self.checked):
+                self.add(job, executable, self.error)
+        return kernels in self.checked
+
+    def add(self, job: Job, executable: Executable, error: float) -> None:
+        def write(folder: Path) -> None:
+            (folder / _VERDICT).write_text(json.dumps(error), encoding="utf-8")
+
+        self._note(executable.kernels, error)
+        with contextlib.suppress(OSError):  # Then the next process checks again.
+            job.cached("checks", [self.key, sorted(executable.kernels)], write)
+
+    def _note(self, kernels: frozenset[str], error: float) -> None:
+        self.checked.add(kernels)
+        self.error = max(error, self.error or 0.0)
+
+
+class Verdicts:
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._verdicts: Recent[Verdict] = Recent(64)
+
+    def of(self, job: Job, compiler: Compiler) -> Verdict:
+        subject = (job.state.key, job.state.checkpoint, job.call.form)
+        return self._verdicts.fetch(
+            (subject, compiler), lambda: Verdict([self._backend, compiler.key, repr(subject)])
+        )

@@ -1,0 +1,63 @@
+"""Finding the parts of a model that are worth compiling."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from accel.errors import AccelError
+
+# It works on NumPy pictures, which no graph can hold.
+_NEVER_COMPILED = ("safety_checker",)
+
+
+def is_pipeline(model: object) -> bool:
+    diffusers = sys.modules.get("diffusers")
+    return (
+        diffusers is not None
+        and not isinstance(model, nn.Module)
+        and isinstance(model, diffusers.DiffusionPipeline)
+    )
+
+
+def find_components(model: object) -> dict[str, nn.Module]:
+    """Map attribute paths to modules. A bare module is its own component, named "model"."""
+    if isinstance(model, nn.Module):
+        return dict(_halves(model, "")) or {"model": model}
+    if not is_pipeline(model):
+        raise AccelError(
+            f"Expected a model, not {type(model).__name__}. Pass a loaded diffusers pipeline or a "
+            "torch.nn.Module, such as the result of `DiffusionPipeline.from_pretrained(name)`."
+        )
+    found: dict[str, nn.Module] = {}
+    for name in model.config:  # type: ignore[attr-defined]
+        module = vars(model).get(name)
+        if isinstance(module, nn.Module) and name not in _NEVER_COMPILED:
+            found |= dict(_halves(module, f"{name}.")) or {name: module}
+    return found
+
+
+def select_components(
+    found: dict[str, nn.Module], names: str | Iterable[str] | None
+) -> dict[str, nn.Module]:
+    """Keep the named components. "vae" names both "vae.encoder" and "vae.decoder"."""
+    if names is None:
+        return found
+    wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    selected = {}
+    for name in wanted:
+        matches = [path for path in found if name in (path, path.partition(".")[0])]
+        if not matches:
+            raise AccelError(f"Unknown component {name!r}. This model has: {', '.join(found)}.")
+        selected |= {path: found[path] for path in matches}
+    return selected
+
+
+def _halves(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Autoencoders are used through `encode` and `decode`, which never reach their `forward`."""
+    if hasattr(type(module), "decode"):
+        for name, half in module.named_children():
+            if name in ("encoder", "decoder") and type(half).forward is not nn.Module.forward:
+                yield prefix + name, half

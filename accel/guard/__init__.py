@@ -1,0 +1,1 @@
+"""Noticing what has changed in a component since its last call."""

@@ -1,0 +1,84 @@
+"""The guard that runs before each call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from accel.errors import UnsupportedError
+from accel.guard import lora
+from accel.guard.snapshot import Snapshot, Source
+from accel.guard.versions import version
+from accel.protocol import Weight
+from accel.store import digest
+
+
+@dataclass(frozen=True)
+class LiveWeight:
+    version: tuple[Hashable, ...]
+    source: Source
+
+    def read(self) -> torch.Tensor:
+        tensor, adapters = self.source.tensor, self.source.adapters
+        return lora.fold(tensor, adapters) if adapters else tensor.detach()
+
+
+class State:
+    """A component's code, Python state and weights, for as long as none of them changes."""
+
+    def __init__(self, snapshot: Snapshot, versions: list[tuple]) -> None:
+        self.snapshot = snapshot
+        self.versions = versions
+        self.weights = {
+            name: LiveWeight(each, source)
+            for (name, source), each in zip(snapshot.sources.items(), versions, strict=True)
+        }
+        self.devices = {each[0][-1] for each in versions}
+        self.dtypes = frozenset(each[0][-2] for each in versions)
+        self.key = digest([snapshot.key, repr([each[0][-3:] for each in versions])])
+        self._merged: tuple[object, Mapping[str, Weight]] = (None, {})
+
+    def weights_with(self, constants: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        """The same object while nothing changes, which spares a backend comparing versions."""
+        if self._merged[0] is not constants:
+            self._merged = constants, {**self.weights, **constants}
+        return self._merged[1]
+
+    @functools.cached_property
+    def checkpoint(self) -> str:
+        """Names the weights' values, without any folded LoRA."""
+        return digest([each[0][0] for each in self.versions])
+
+
+class Guard:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._snapshot: Snapshot | None = None
+        self._state: State | None = None
+
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None or self._snapshot.watch.changed():
+            self._snapshot = self._state = None
+            try:
+                self._snapshot = Snapshot(self._module)
+            except RecursionError:
+                raise UnsupportedError("its Python state is nested too deeply to follow") from None
+        return self._snapshot
+
+    def state(self, snapshot: Snapshot) -> State:
+        """Return the same object as last time unless something has changed."""
+        versions = list(map(_version, snapshot.sources.values()))
+        if self._state is None or self._state.versions != versions:
+            self._state = State(snapshot, versions)
+        return self._state
+
+
+def _version(source: Source) -> tuple:
+    if not source.adapters:
+        return (version(source.tensor),)
+    adapters = ((version(each.down), version(each.up), each.scale) for each in source.adapters)
+    return (version(source.tensor), *adapters)

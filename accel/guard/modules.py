@@ -1,0 +1,47 @@
+"""The parts of an `nn.Module` that decide what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from accel import swap
+from accel.errors import UnsupportedError
+from accel.guard.watch import Watch
+
+TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+
+# Bookkeeping. Where one of these stands for a hook, the hook also shows as a patched `forward`.
+_IGNORED = frozenset(
+    (vars(nn.Module()).keys() - {"training"})
+    | {"forward", "_compiled_call_impl", "_old_forward", "_hf_hook", "_diffusers_hook"}
+    | {"peft_config", "_hf_peft_config_loaded", "_prepare_peft_config_and_adapter"}
+    | {"name_or_path", "_is_hf_initialized", "_output_capturing_hooks_installed"}
+    | {"hf_device_map", "_weight_conversions"}
+)
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in sorted(vars(module).items()) if name not in _IGNORED}
+
+
+def watch_module(watch: Watch, module: nn.Module) -> None:
+    watch.type_of(module)
+    for table in (vars(module), *(vars(module)[name] for name in TABLES)):
+        watch.namespace(table)
+
+
+def require_unhooked(module: nn.Module, name: str) -> None:
+    """A hook must run on every call, so no graph can stand in for it."""
+    if not swap.is_unpatched(module, vars(module).get("forward")):
+        cause = "offloaded" if "_hf_hook" in vars(module) else "given another `forward`"
+        raise UnsupportedError(f"{name} has been {cause}")
+    if module._forward_pre_hooks or not all(map(_gathers_outputs, module._forward_hooks.values())):
+        raise UnsupportedError(f"{name} has a forward hook")
+
+
+def _gathers_outputs(hook: Callable[..., Any]) -> bool:
+    """transformers returns hidden states through permanent hooks, which a graph does capture."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -1,0 +1,131 @@
+"""A component's structure and Python state at one moment, with its weights found by name."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel.guard import lora, modules
+from accel.guard.state import Describer
+from accel.guard.versions import require_plain
+from accel.guard.watch import Watch
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a weight's values come from."""
+
+    tensor: torch.Tensor
+    adapters: tuple[lora.Adapter, ...] = ()
+
+
+@dataclass(eq=False)
+class Layer:
+    """A module as a graph sees it: a foldable PEFT layer appears as the layer that it wraps."""
+
+    module: nn.Module
+    weights: dict[str, str] = field(default_factory=dict)  # By attribute.
+    children: dict[str, Layer] = field(default_factory=dict)
+    scale_attribute: str | None = None
+
+
+class Snapshot:
+    """`key` is equal for components that compute the same function of their weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.watch = Watch()
+        self.sources: dict[str, Source] = {}
+        self.scaled_layers: list[Layer] = []
+        self.folds_adapters = False
+        self._describer = Describer(self.watch)
+        self._layers: dict[int, tuple[str, Layer]] = {}
+        self._names: dict[int, str] = {}
+        self._hash = hashlib.sha256()
+        self._may_fold = lora.may_fold_within(module)
+
+        self._note(self._describer.describe(nn.functional))
+        self.root = self._visit(module, "")
+        self.key = self._hash.hexdigest()
+        self._tensors = [
+            tensor
+            for source in self.sources.values()
+            for tensor in (source.tensor, *(t for a in source.adapters for t in (a.down, a.up)))
+        ] + self._describer.constants
+        self.watch.start()
+
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self._tensors)
+
+    def scales(self) -> list[Any]:
+        """The current strengths of the adapters that are not folded."""
+        return [_floats(getattr(x.module, x.scale_attribute or "")) for x in self.scaled_layers]
+
+    def _note(self, *facts: object) -> None:
+        self._hash.update(repr(facts).encode())
+
+    def _visit(
+        self, module: nn.Module, path: str, adapters: tuple[lora.Adapter, ...] = ()
+    ) -> Layer:
+        if id(module) in self._layers and not adapters:
+            first_path, layer = self._layers[id(module)]
+            self._note(path, "is", first_path)
+            return layer
+        layer = Layer(module, scale_attribute=lora.scale_attribute(module))
+        if not adapters:
+            self._layers[id(module)] = path, layer
+        modules.watch_module(self.watch, module)
+        if path:  # The component's own hooks run around us.
+            modules.require_unhooked(module, f"the layer {path.rstrip('.')}")
+        self._note(path, self._describer.describe(type(module)))
+
+        for name, value in (
+            modules.attributes(module) | module._parameters | module._buffers
+        ).items():
+            if isinstance(value, torch.Tensor):
+                folded = adapters if name == "weight" else ()
+                layer.weights[name] = self._weight(path + name, value, folded)
+                self._note(name, "is", layer.weights[name])
+            elif name == layer.scale_attribute:
+                self.scaled_layers.append(layer)
+            else:
+                self._note(name, self._describer.describe(value))
+        for name, child in module._modules.items():
+            if child is not None:
+                layer.children[name] = self._visit_child(module, child, f"{path}{name}.")
+        return layer
+
+    def _visit_child(self, parent: nn.Module, child: Any, path: str) -> Layer:
+        may_fold = self._may_fold and lora.may_fold_within(parent)
+        adapters = lora.foldable_adapters(child) if may_fold else None
+        if adapters is None:
+            return self._visit(child, path)
+        self.folds_adapters = True
+        for name, part in child.named_modules(prefix=path.rstrip(".")):
+            modules.watch_module(self.watch, part)
+            modules.require_unhooked(part, f"the layer {name}")
+        for switch in (child.merged_adapters, child.active_adapters, child.lora_variant):
+            self.watch.container(switch)
+        return self._visit(child.base_layer, path, tuple(adapters))
+
+    def _weight(self, name: str, tensor: torch.Tensor, adapters: tuple[lora.Adapter, ...]) -> str:
+        require_plain(tensor, f"the weight {name}")
+        if not adapters:
+            name = self._names.setdefault(id(tensor), name)  # Tied weights share a name.
+        self.sources[name] = Source(tensor, adapters)
+        return name
+
+
+def _floats(scale: Any) -> Any:
+    """So that a scale of 1 and one of 0.5 share a graph."""
+    match scale:
+        case list():
+            return list(map(_floats, scale))
+        case dict():
+            return {name: _floats(value) for name, value in scale.items()}
+        case int():
+            return float(scale)
+    return scale

@@ -1,0 +1,100 @@
+"""Names a tensor's values without reading them on every call.
+
+A storage is hashed once and then marked copy-on-write. PyTorch clears that mark on any write, also
+one through `.data`, which `Tensor._version` misses. Memory that can be written behind PyTorch's
+back, as by NumPy or another process, is hashed every time.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import threading
+import weakref
+from pathlib import Path
+
+import torch
+import xxhash
+
+from accel.errors import UnsupportedError
+
+Version = tuple[int, int, tuple[int, ...], torch.Size, torch.dtype, torch.device]
+
+# One table for all components: two that share a tensor also share its mark.
+_hashes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_marking = threading.Lock()
+_PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ [1-9]", re.MULTILINE)
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def require_plain(tensor: torch.Tensor, what: str) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise UnsupportedError(f"{what} is a {type(tensor).__name__}, not a plain tensor")
+    if tensor.is_meta:
+        raise UnsupportedError(f"{what} is offloaded or not loaded (it is on the meta device)")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnsupportedError(f"{what} is a sparse, quantised or nested tensor")
+
+
+def version(tensor: torch.Tensor) -> Version:
+    """Equal versions mean equal values. The last three items are shape, dtype and device."""
+    hashed = _hashes.get(tensor.untyped_storage()) if _is_marked(tensor) else None
+    if hashed is None:
+        with _marking:
+            hashed = _hash_and_mark(tensor)
+    offset = tensor.storage_offset()
+    return hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device
+
+
+def _hash_and_mark(tensor: torch.Tensor) -> int:
+    require_plain(tensor, "a weight")
+    # A storage stops being resizable once NumPy sees it, and never is if PyTorch does not own it.
+    if not tensor.untyped_storage().resizable():
+        if _has_aliases(tensor):
+            return _hash_values(tensor)
+        if _maps_a_file(tensor):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.detach().clone()
+    storage = tensor.untyped_storage()
+    _hashes.pop(storage, None)
+    if not _mark(tensor):
+        return _hash_values(tensor)
+    hashed = _hash(storage.cpu())
+    _mark(tensor)  # Taking the address to hash cleared it.
+    _hashes[storage] = hashed
+    return hashed
+
+
+def _mark(tensor: torch.Tensor) -> bool:
+    try:
+        tensor.detach()._lazy_clone()  # type: ignore[attr-defined]
+    except RuntimeError:  # The memory is not PyTorch's own.
+        return False
+    return True
+
+
+def _has_aliases(tensor: torch.Tensor) -> bool:
+    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return users > 2  # This tensor, and the storage's Python object.
+
+
+def _maps_a_file(tensor: torch.Tensor) -> bool:
+    """Whether it is a private mapping of a file, as `from_pretrained` leaves weights."""
+    maps, address = Path("/proc/self/maps"), tensor.untyped_storage().data_ptr()
+    if not tensor.is_cpu or not maps.exists():
+        return False
+    for start, end in _PRIVATE_FILE_MAPPING.findall(maps.read_bytes()):
+        if int(start, 16) <= address < int(end, 16):
+            return True
+    return False
+
+
+def _hash_values(tensor: torch.Tensor) -> int:
+    values = tensor.detach().cpu().contiguous()
+    return _hash(values.untyped_storage(), values.storage_offset() * values.itemsize, values.nbytes)
+
+
+def _hash(storage: torch.UntypedStorage, start: int = 0, size: int | None = None) -> int:
+    size = storage.nbytes() if size is None else size
+    memory = (ctypes.c_char * size).from_address(storage.data_ptr() + start) if size else b""
+    return xxhash.xxh3_128_intdigest(memory)  # type: ignore[arg-type]

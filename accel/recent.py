@@ -1,0 +1,25 @@
+"""A bounded cache."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Recent(OrderedDict[Hashable, Value], Generic[Value]):
+    """Keeps the `limit` most recently fetched values."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def fetch(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        if key not in self:
+            self[key] = make()
+            if len(self) > self._limit:
+                self.popitem(last=False)
+        self.move_to_end(key)
+        return self[key]

@@ -1,0 +1,204 @@
+"""One call's way through a compiled component: guard, look up, run, check, or fall back."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel import check, rehearsal, swap
+from accel.builds import Builds, Job
+from accel.capture.call import Call, require_unobserved
+from accel.errors import AccelError, FallbackWarning, UnsupportedError, summarise
+from accel.guard import lora
+from accel.guard.current import Guard
+from accel.guard.snapshot import Snapshot
+from accel.protocol import Backend, Compiler, Precision, Settings
+from accel.records import Record
+from accel.store import Store
+
+# Set while a component is traced or checked, when the compiled ones inside it must stay eager.
+_within_another = contextvars.ContextVar("within_another", default=False)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The arguments of `accel.compile`, for one component."""
+
+    name: str
+    backend_name: str
+    backend: Backend = field(compare=False)
+    target: str | Mapping[str, Any] | None
+    precision: Precision
+    options: Mapping[str, Any]
+    store: Store
+    strict: bool
+
+
+class Runner:
+    def __init__(self, module: nn.Module, choices: Choices) -> None:
+        self.choices = choices
+        self.record = Record(choices.backend_name, choices.precision)
+        self._module = module
+        self._guard = Guard(module)
+        self._builds = Builds(self.record)
+        self._verdicts = check.Verdicts(choices.backend_name)
+        self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
+        self._lock = threading.RLock()
+        self._warned: set[str] = set()
+        self._snapshot: Snapshot | None = None
+        self._changes_itself = False
+
+    def for_copy(self, module: nn.Module) -> Runner:
+        return Runner(module, self.choices)
+
+    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+        if (device, precision) not in self._compilers:
+            settings = Settings(self.choices.target, device, precision, self.choices.options)
+            self._compilers[device, precision] = self.choices.backend.compiler(settings)
+        return self._compilers[device, precision]
+
+    def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _within_another.get():
+            return original(*args, **kwargs)
+        if (under_way := rehearsal.current.get()) is not None:
+            run = functools.partial(self._dispatch, original, args, kwargs, under_way)
+            return under_way.once(self, (args, kwargs), run)
+        return self._dispatch(original, args, kwargs, None)
+
+    def _dispatch(
+        self,
+        original: Callable[..., Any],
+        args: tuple,
+        kwargs: dict[str, Any],
+        rehearsing: rehearsal.Rehearsal | None,
+    ) -> Any:
+        try:
+            with self._lock, self._job(original, args, kwargs) as job:
+                result = job.capture.result(self._outputs(job, rehearsing is not None))
+                self.record.compiled_calls += not rehearsing
+                return result
+        except UnsupportedError as error:
+            reason = str(error).rstrip(".")
+            if self.choices.strict:
+                self.record.reason = reason
+                raise UnsupportedError(
+                    f"{self.choices.name} cannot run compiled: {reason}. Without strict=True it "
+                    "would run eagerly."
+                ) from error
+        snapshot = self._snapshot
+        # The call comes first: if the fault is the caller's, its own error is the one to see.
+        result = None if rehearsing and rehearsing.bare else original(*args, **kwargs)
+        with self._lock:
+            self._changes_itself = snapshot is not None and snapshot.watch.changed()
+            self.record.eager_calls += not rehearsing
+            self._warn_once(reason)
+        return result
+
+    @contextlib.contextmanager
+    def _job(self, original: Callable[..., Any], args: tuple, kwargs: dict) -> Iterator[Job]:
+        start, self._snapshot = time.perf_counter(), None
+        require_unobserved()
+        if not swap.is_unpatched(self._module, original):
+            raise UnsupportedError("it had been given another `forward` before it was compiled")
+        snapshot = self._snapshot = self._guard.snapshot()
+        if self._changes_itself:  # Each call would be a new state, and be traced in vain.
+            raise UnsupportedError(self.record.reason)
+        token = _within_another.set(True)
+        try:
+            with lora.scaled_for_call(self._module, kwargs) as kwargs:
+                call = Call(snapshot, args, kwargs)
+                job = Job(self.choices.name, self.choices.store, self._guard.state(snapshot), call)
+                self.record.guard_seconds += time.perf_counter() - start
+                self._builds.find_capture(job)
+                yield job
+        finally:
+            _within_another.reset(token)
+
+    def _outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
+        """Run at the chosen precision or, if that is off, in fp32."""
+        expected = functools.cache(lambda: check.reference(job))
+        precisions: list[Precision] = [self.choices.precision, "fp32"]
+        allowed = check.tolerance(job, self.choices.precision)
+        for precision in dict.fromkeys(precisions):
+            compiler = self._compiler_for(job, precision)
+            if compiler.missing_hardware:
+                return self._build_ahead(job, compiler, rehearsing)
+            verdict = self._verdicts.of(job, compiler)
+            if (verdict.error or 0.0) <= allowed:
+                outputs = self._run_checked(job, compiler, verdict, expected, allowed)
+                self.record.precision, self.record.error = precision, verdict.error
+                if outputs is not None:
+                    return outputs
+                self._builds.unload(compiler)
+        raise UnsupportedError(
+            f"its build differs from eager fp32 by {verdict.error:.1e}, over the limit of "
+            f"{allowed:.1e}"
+        )
+
+    def _run_checked(
+        self,
+        job: Job,
+        compiler: Compiler,
+        verdict: check.Verdict,
+        expected: Callable[[], list[torch.Tensor]],
+        allowed: float,
+    ) -> list[torch.Tensor] | None:
+        executable = self._builds.find_build(job, compiler)
+        self.record.library_share = executable.library_share
+        trusted = verdict.covers(job, executable)
+        if (verdict.error or 0.0) > allowed:
+            return None
+        try:
+            if not trusted:
+                expected()  # First, so that its memory is free again before the build's is used.
+            with check.without_autocast(job), torch.no_grad():
+                outputs = executable(job.weights(), job.capture.gather_inputs(job.call.leaves))
+            if trusted and check.is_finite(outputs):
+                return outputs
+            error = check.relative_error(outputs, expected())
+        except Exception as fault:
+            raise UnsupportedError(f"running it failed ({summarise(fault)})") from fault
+        if not check.is_finite(expected()) and error > allowed:
+            # The model itself gives NaN here, which says nothing about the build.
+            raise UnsupportedError("its result is not finite even in eager fp32")
+        if error > allowed or any(
+            tensor.isfinite().logical_and(tensor).any() for tensor in outputs
+        ):
+            verdict.add(job, executable, error)  # A result of zeros and NaNs would prove nothing.
+        return outputs if error <= allowed else None
+
+    def _compiler_for(self, job: Job, precision: Precision) -> Compiler:
+        devices = job.state.devices or {tensor.device for tensor in job.call.tensors[:1]}
+        if len(devices) != 1:
+            raise UnsupportedError("its weights are not on one device")
+        try:
+            return self.compiler(next(iter(devices)), precision)
+        except AccelError as error:  # The model has moved since it was compiled.
+            raise UnsupportedError(str(error)) from error
+
+    def _build_ahead(self, job: Job, compiler: Compiler, rehearsing: bool) -> list[torch.Tensor]:
+        if not rehearsing:
+            raise AccelError(
+                f"{self.choices.name} is built for {self.choices.target!r}, which needs "
+                f"{compiler.missing_hardware}. Copy {self.choices.store.work_dir} to a machine "
+                "that has it, or undo with `accel.restore(model)`."
+            )
+        self._builds.build_ahead(job, compiler)
+        return job.capture.blank_outputs()
+
+    def _warn_once(self, reason: str) -> None:
+        self.record.reason = reason
+        if reason not in self._warned:
+            self._warned.add(reason)
+            message = f"accel: {self.choices.name} runs eagerly: {reason}."
+            warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -1,0 +1,180 @@
+"""The work folder: immutable entries, each made under a lock and verified before use.
+
+An entry is the folder `<kind>/<hash of its key>`, with a manifest of its files' hashes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from accel.errors import AccelError
+
+_CACHE, _MANIFEST, _PARTIAL = "cache", "manifest.json", ".partial"
+_ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(_PARTIAL)})?")
+
+
+def default_work_dir() -> Path:
+    chosen = os.environ.get("ACCEL_WORK_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("accel")
+
+
+def digest(key: object) -> str:
+    """Name a JSON-able value."""
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    path: Path
+    size: int
+    last_used: float
+    description: str
+
+
+class Store:
+    def __init__(self, work_dir: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(work_dir, str | os.PathLike | None) or work_dir == "":
+            raise AccelError(f"work_dir must be the path of a folder, not {work_dir!r}.")
+        self.work_dir = Path(work_dir or default_work_dir()).expanduser().absolute()
+        self._cache = self.work_dir / _CACHE
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and other.work_dir == self.work_dir
+
+    def require_writable(self) -> None:
+        try:
+            self._create()
+            tempfile.TemporaryFile(dir=self._cache).close()
+        except OSError as error:
+            raise AccelError(self.cannot_write(error)) from error
+
+    def cannot_write(self, error: OSError) -> str:
+        return (
+            f"Cannot write to the work folder {self.work_dir}: {error.strerror or error}. Make "
+            "room with `accel cache prune`, or choose another with work_dir or ACCEL_WORK_DIR."
+        )
+
+    @contextlib.contextmanager
+    def open(
+        self, kind: str, key: object, make: Callable[[Path], None], description: str = ""
+    ) -> Iterator[Path]:
+        """Hold an entry, which `make` writes first if it is missing or damaged."""
+        folder = self._folder(kind, key)
+        self._create()
+        folder.parent.mkdir(exist_ok=True)
+        with _lock(folder):
+            if not _is_intact(folder):
+                _write(folder, make, description)
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+            yield folder
+
+    def find(self, kind: str, key: object) -> Path | None:
+        folder = self._folder(kind, key)
+        return folder if _is_intact(folder) else None
+
+    def discard(self, kind: str, key: object) -> None:
+        folder = self._folder(kind, key)
+        with _lock(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def entries(self) -> list[Entry]:
+        """List the entries, least recently used first, with what killed builds left behind."""
+        entries = []
+        for folder in self._cache.glob("*/*"):
+            if _ENTRY_NAME.fullmatch(folder.name):
+                with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
+                    size = sum(path.stat().st_size for path in _files(folder))
+                    description = _manifest(folder).get("description", "unfinished or damaged")
+                    used = folder.stat().st_mtime
+                    entries.append(Entry(folder.parent.name, folder, size, used, description))
+        return sorted(entries, key=lambda entry: entry.last_used)
+
+    def prune(self, max_bytes: int) -> list[Entry]:
+        """Remove the least recently used entries that are not in use, until the rest fit."""
+        entries, removed = self.entries(), []
+        total = sum(entry.size for entry in entries)
+        for entry in entries:
+            if total <= max_bytes and _manifest(entry.path):
+                continue
+            try:
+                with _lock(entry.path, timeout=0):
+                    shutil.rmtree(entry.path)
+            except (Timeout, FileNotFoundError):
+                continue
+            except OSError as error:
+                raise AccelError(
+                    f"Cannot remove {entry.path}: {error.strerror}. Prune as the folder's owner."
+                ) from error
+            total -= entry.size
+            removed.append(entry)
+        return removed
+
+    def _folder(self, kind: str, key: object) -> Path:
+        return self._cache / kind / digest(key)
+
+    def _create(self) -> None:
+        # Private, because whoever can write here chooses the machine code that we run.
+        for folder in (self.work_dir, self._cache):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _lock(folder: Path, timeout: float = -1) -> FileLock:
+    return FileLock(folder.with_suffix(".lock"), timeout=timeout)
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    hashes = {}
+    for path in _files(folder):
+        if path != folder / _MANIFEST:
+            with path.open("rb") as file:
+                name = path.relative_to(folder).as_posix()
+                hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
+
+
+def _manifest(folder: Path) -> dict:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _is_intact(folder: Path) -> bool:
+    manifest = _manifest(folder)
+    try:
+        return manifest.get("key") == folder.name and manifest.get("files") == _hashes(folder)
+    except OSError:
+        return False
+
+
+def _write(folder: Path, make: Callable[[Path], None], description: str) -> None:
+    partial = folder.with_suffix(_PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        make(partial)
+        manifest = {"key": folder.name, "description": description, "files": _hashes(partial)}
+        (partial / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,88 @@
+"""Intercepting a module's `forward` while the module itself stays in place."""
+
+from __future__ import annotations
+
+import copy
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import nn
+
+
+class Handler(Protocol):
+    def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict) -> Any: ...
+
+    def for_copy(self, module: nn.Module) -> Handler: ...
+
+
+class Interceptor:
+    """Stands in for `forward`. Without a handler, it only passes calls on."""
+
+    def __init__(self, module: nn.Module, patch: Callable[..., Any] | None) -> None:
+        self.module = module
+        self.patch = patch
+        self.handler: Handler | None = None
+        self.__name__, self.__doc__ = "forward", self.__wrapped__.__doc__
+        _interceptors[id(module)] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """What would run without accel. `inspect.signature` reads this too."""
+        return self.patch or types.MethodType(type(self.module).forward, self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries read a method's `__code__`, `__func__` and `__self__`.
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (handler := self.handler) is None:
+            return self.__wrapped__(*args, **kwargs)
+        return handler(self.__wrapped__, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Interceptor:
+        module = copy.deepcopy(self.module, memo)
+        if id(self) not in memo:
+            memo[id(self)] = twin = Interceptor(module, copy.deepcopy(self.patch, memo))
+            twin.handler = self.handler and self.handler.for_copy(module)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle as the plain `forward`, so that the file opens without accel."""
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+
+# Others may wrap an interceptor in turn, so it cannot always be found on its module.
+_interceptors: weakref.WeakValueDictionary[int, Interceptor] = weakref.WeakValueDictionary()
+
+
+def handler_of(module: nn.Module) -> Handler | None:
+    interceptor = _interceptors.get(id(module))
+    return interceptor.handler if interceptor else None
+
+
+def intercept(module: nn.Module, handler: Handler | None) -> None:
+    """Send the module's calls to `handler`, or with None put the module back as it was."""
+    slot = "_old_forward" if "_hf_hook" in vars(module) else "forward"  # Inside accelerate's hook.
+    interceptor = _interceptors.get(id(module))
+    if interceptor is None and handler is not None:
+        found = vars(module).get(slot)
+        interceptor = Interceptor(module, None if is_unpatched(module, found) else found)
+        vars(module)[slot] = interceptor
+    if interceptor is None:
+        return
+    interceptor.handler = handler
+    if handler is None and vars(module).get(slot) is interceptor:
+        del _interceptors[id(module)]
+        if interceptor.patch or slot != "forward":
+            vars(module)[slot] = interceptor.__wrapped__
+        else:
+            del vars(module)[slot]
+
+
+def is_unpatched(module: nn.Module, forward: object) -> bool:
+    """Whether a `forward` found on an instance, if any, does just what its class's does."""
+    if isinstance(forward, Interceptor):
+        return forward.module is module and forward.patch is None
+    return forward is None or forward == types.MethodType(type(module).forward, module)
