@@ -1,0 +1,44 @@
+"""The `accel` command.
+
+Each command's module has `register` and `run`. They import torch and diffusers only inside `run`,
+so that help and mistakes in the arguments are answered at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from accel.cli import cache, compile, doctor, generate
+from accel.errors import AccelError
+
+_COMMANDS = (generate, compile, doctor, cache)
+_INTERRUPTED = 130
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="accel",
+        description="Compile diffusers pipelines, and draw pictures with them.",
+        epilog="examples:\n  accel generate google/ddpm-cifar10-32 --steps 50 --out cifar.png",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(commands)
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args = parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (AccelError, OSError) as error:
+        print(f"accel: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("accel: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    return 0

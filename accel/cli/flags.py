@@ -1,0 +1,89 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from accel.cli import values
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_group(
+    commands: Commands, name: str, summary: str | None, *examples: str
+) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog="\n  ".join(["examples:", *examples]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], None], *examples: str
+) -> argparse.ArgumentParser:
+    """Add a command whose help is the docstring of `run`, followed by its examples."""
+    parser = add_group(commands, name, run.__doc__, *examples)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_work_dir(add: Callable[..., object]) -> None:
+    add(
+        "--work-dir",
+        type=Path,
+        metavar="DIR",
+        help="where builds are kept (default: $ACCEL_WORK_DIR, else your cache folder)",
+    )
+
+
+def work_dir(args: argparse.Namespace) -> Path:
+    from accel.store import default_work_dir
+
+    return args.work_dir or default_work_dir()
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the model").add_argument
+    add("model", metavar="MODEL", help="a hub name, a folder or a single checkpoint file")
+    add(
+        "--config",
+        metavar="MODEL",
+        help="for a checkpoint file: a hub name or folder with its pipeline's configuration "
+        "(default: inferred from the file, and downloaded)",
+    )
+    add("--device", default="cpu", help="such as cpu or cuda (default: cpu)")
+    add("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32")
+
+    add = parser.add_argument_group("compiling").add_argument
+    add("--backend", default="auto", help="one that `accel doctor` lists (default: auto)")
+    add("--target", help="such as 'llvm -mcpu=cascadelake' (default: the device)")
+    add("--precision", default="auto", help="fp32 forbids 16-bit arithmetic (default: auto)")
+    add(
+        "--components",
+        type=values.names,
+        metavar="A,B",
+        help="such as unet,vae.decoder (default: all)",
+    )
+    add(
+        "--option",
+        type=values.option,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="one of the backend's own settings; may be repeated",
+    )
+    add("--strict", action="store_true", help="fail instead of running a component eagerly")
+    add_work_dir(add)
+
+    add = parser.add_argument_group("the picture (defaults are the pipeline's)").add_argument
+    add("--size", type=values.size, metavar="WxH", help="in pixels, each a multiple of 8")
+    add("--batch", type=values.positive_int, metavar="N", help="pictures drawn at once")
+    add("--steps", type=values.positive_int, metavar="N", help="denoising steps")
+    add("--guidance", type=values.number, metavar="SCALE", help="classifier-free guidance")
+    add("--seed", type=values.seed, metavar="N", help="default: random, and recorded in a PNG")

@@ -1,0 +1,77 @@
+"""Where pictures go. Their names come from --out and a counter, never from a prompt."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from accel.errors import AccelError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp"}
+_SUFFIX_LIST = ".png, .jpg or .webp"
+
+
+class Output:
+    """A picture file, or a folder of numbered PNGs. Creating it proves that it can be written."""
+
+    def __init__(self, path: Path, count: int, overwrite: bool) -> None:
+        self._file = path if path.suffix.lower() in _SUFFIXES and not path.is_dir() else None
+        self._folder = path.parent if self._file else path
+        self._overwrite = overwrite
+        if not self._file and path.suffix[1:].isalpha() and not path.is_dir():
+            raise AccelError(
+                f"Cannot save pictures as {path.suffix}. End --out in {_SUFFIX_LIST}, "
+                "or create it first if it is meant to be a folder."
+            )
+        if self._file and count > 1:
+            raise AccelError(f"{path} is one file, but there are {count} pictures. Give a folder.")
+        if self._file and path.exists() and not overwrite:
+            raise AccelError(f"{path} exists. Choose another --out, or add --overwrite.")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # Permission bits alone do not tell.
+            tempfile.TemporaryFile(dir=self._folder).close()
+            if self._file and path.exists():
+                path.open("ab").close()
+        except OSError as error:
+            raise AccelError(
+                f"Cannot write to {path}: {error.strerror}. Give --out a folder that you can "
+                f"write to, or a file in one that ends in {_SUFFIX_LIST}."
+            ) from error
+
+    def save(self, picture: Image, settings: Mapping[str, object]) -> Path:
+        """Save the picture, with its settings inside it if it is a PNG, and return its path."""
+        from PIL.PngImagePlugin import PngInfo
+
+        info = PngInfo()
+        info.add_text("accel", json.dumps(settings))
+        # Writing aside first means that a full disk or Ctrl-C leaves no half picture behind.
+        with tempfile.TemporaryDirectory(prefix=".accel-", dir=self._folder) as aside:
+            partial = Path(aside, self._file.name if self._file else "picture.png")
+            picture.save(partial, pnginfo=info)
+            return partial.replace(self._claim_path())
+
+    def _claim_path(self) -> Path:
+        """Create the file exclusively, since another run may be writing to the same folder."""
+        if self._file and self._overwrite:
+            return self._file
+        path = self._file or self._next_number()
+        while True:
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                path = self._next_number()
+            else:
+                return path
+
+    def _next_number(self) -> Path:
+        taken = (re.fullmatch(r"(\d+)\.png", p.name.lower()) for p in self._folder.iterdir())
+        last = max((int(match[1]) for match in taken if match), default=0)
+        return self._folder / f"{last + 1:04}.png"
