@@ -1,0 +1,64 @@
+"""Draw a grid of CIFAR-10 pictures eagerly and compiled, and compare the times and the pixels."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import DDIMPipeline
+from diffusers.utils import make_image_grid, numpy_to_pil
+from PIL import Image, ImageOps
+
+import accel
+
+ZOOM = 4
+
+
+def draw(pipe: DDIMPipeline, count: int, steps: int) -> tuple[np.ndarray, float]:
+    """Return the pictures, from 0 to 1, and the seconds that they took."""
+    generator = torch.Generator().manual_seed(0)
+    start = time.perf_counter()
+    pictures = pipe(count, generator, num_inference_steps=steps, output_type="np").images
+    return pictures, time.perf_counter() - start
+
+
+def grid(pictures: np.ndarray, side: int) -> Image.Image:
+    tiles = make_image_grid(numpy_to_pil(pictures), side, side)
+    return ImageOps.expand(ImageOps.scale(tiles, ZOOM, Image.Resampling.NEAREST), 8, "white")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="google/ddpm-cifar10-32", help="default: %(default)s")
+    parser.add_argument("--backend", default="tvm", help="default: %(default)s")
+    parser.add_argument("--side", type=int, default=3, help="pictures in a row (default: 3)")
+    parser.add_argument("--steps", type=int, default=40, help="DDIM steps (default: 40)")
+    parser.add_argument("--out", type=Path, default=Path("work_dirs/demo.png"))
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    count = args.side**2
+
+    pipe = DDIMPipeline.from_pretrained(args.model)
+    draw(pipe, count, steps=1)  # Keeps paging in the weights out of eager's time.
+    eager, eager_seconds = draw(pipe, count, args.steps)
+
+    accel.compile(pipe, backend=args.backend, strict=True)
+    _, build_seconds = draw(pipe, count, steps=1)
+    compiled, compiled_seconds = draw(pipe, count, args.steps)
+
+    make_image_grid([grid(eager, args.side), grid(compiled, args.side)], 1, 2).save(args.out)
+    difference = compiled - eager
+    print(accel.report(pipe))
+    print(f"eager       {eager_seconds:.1f} s")
+    print(f"compiled    {compiled_seconds:.1f} s, after a first step of {build_seconds:.1f} s")
+    print(f"speed-up    {eager_seconds / compiled_seconds:.2f}x")
+    print(
+        f"difference  {np.linalg.norm(difference) / np.linalg.norm(eager):.1e} relative L2, "
+        f"at most {np.abs(difference).max() * 255:.1f} of 255 in any pixel"
+    )
+    print(f"saved       {args.out} (eager on the left, compiled on the right)")
+
+
+if __name__ == "__main__":
+    main()

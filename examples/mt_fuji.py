@@ -1,0 +1,40 @@
+"""Draw "Mt. Fuji in the style of Gauguin" in 50 steps, with any text-to-image checkpoint.
+
+python examples/mt_fuji.py stable-diffusion-v1-5/stable-diffusion-v1-5
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import accel
+from accel.cli.loading import load_pipeline
+
+PROMPT = "Mt. Fuji in the style of Gauguin"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub name, a folder or a single checkpoint file")
+    parser.add_argument("--backend", default="auto", help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=50, help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=Path("work_dirs/mt_fuji.png"))
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+
+    # This only chooses between diffusers' own from_pretrained and from_single_file.
+    pipe = load_pipeline(args.model)
+    accel.compile(pipe, backend=args.backend)
+
+    generator = torch.Generator().manual_seed(0)
+    pipe(PROMPT, num_inference_steps=args.steps, generator=generator).images[0].save(args.out)
+    print(accel.report(pipe))
+    print(f"Saved {args.out}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except accel.AccelError as error:
+        raise SystemExit(error) from None
