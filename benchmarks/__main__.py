@@ -1,0 +1,74 @@
+"""Time accel beside OpenVINO, Inductor and eager PyTorch on Stable Diffusion 1.5.
+
+sections:
+  compare   time, error, first call and peak memory of each contender on each workload
+  startup   what a first picture adds: empty store, warm store, and a second size
+  guards    the share of a picture spent on noticing changes
+  lora      loading and switching a LoRA, and a step with one against a step without
+  quality   error on trained weights beside eager bf16's, with the pictures saved
+
+examples:
+  python -m benchmarks
+  python -m benchmarks --sections compare --contenders accel openvino --workloads unet --repeats 3
+  python -m benchmarks --sections startup guards lora quality
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from accel.cli.values import positive_int, size
+from benchmarks.plan import CONTENDERS, SECTIONS, WORKLOADS, Plan
+from benchmarks.results import Results
+from benchmarks.runner import run
+
+
+def parse(argv: list[str] | None) -> Plan:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS, help="default: all")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
+    add("--backend", default="tvm", help="accel's backend (default: tvm)")
+    add("--tiny", action="store_true", help="use toy models, to try the benchmark itself")
+    add("--size", type=size, metavar="WxH", help="default: 512x512, or 32x32 with --tiny")
+    add("--steps", type=positive_int, default=4, help="of the compared picture (default: 4)")
+    add("--repeats", type=positive_int, default=1, help="timed calls after the first (default: 1)")
+    add("--work-dir", type=Path, default=Path("work_dirs/benchmarks"), help="default: %(default)s")
+    add("--out", type=Path, help="folder for the results (default: a new one in the work folder)")
+    args = parser.parse_args(argv)
+    args.size = args.size or ((32, 32) if args.tiny else (512, 512))
+    args.out = args.out or args.work_dir / time.strftime("%Y-%m-%d-%H%M%S")
+    if "picture" in args.workloads:
+        # A picture is too long to repeat, so its parts run before it and warm it up.
+        wanted = {*args.workloads, "unet", "vae-decode", "clip"}
+        args.workloads = [name for name in WORKLOADS if name in wanted]
+    return Plan(**vars(args))
+
+
+def main(argv: list[str] | None = None) -> int:
+    plan = parse(argv)
+    try:
+        results = Results(plan)
+    except OSError as error:
+        sys.exit(f"Cannot write the results: {error}. Choose another --out or --work-dir.")
+    for job in plan.jobs():
+        start = time.perf_counter()
+        for figure in run(job, plan):
+            print(figure, file=sys.stderr)
+            results.add(figure)
+        print(f"Finished {job.label} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    print(results.markdown())
+    print(f"Saved in {plan.out}", file=sys.stderr)
+    return int(results.has_failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Time, memory and error, and the references that error is taken against."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from benchmarks.plan import Plan
+
+Result = TypeVar("Result")
+
+
+def timed(call: Callable[[], Result]) -> tuple[Result, float]:
+    start = time.perf_counter()
+    result = call()
+    return result, time.perf_counter() - start
+
+
+def best_seconds(call: Callable[[], object], repeats: int) -> float:
+    """Return the best of `repeats` calls. Short calls are noisy, so they get up to 20."""
+    times: list[float] = []
+    while len(times) < repeats or (len(times) < 20 and sum(times) < 1.5):
+        times.append(timed(call)[1])
+    return min(times)
+
+
+def peak_gib() -> float:
+    """Return the most memory that this process has had resident, mapped weights included."""
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+
+
+def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((result.double() - reference.double()).norm() / reference.double().norm())
+
+
+def remembered(plan: Plan, name: str, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Return an eager result that is slow to compute, from the work folder if it is there."""
+    path = plan.model_dir / "references" / f"{plan.size[0]}x{plan.size[1]}" / f"{name}.pt"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        torch.save(compute().contiguous(), partial)
+        partial.replace(path)
+    return torch.load(path, weights_only=True)

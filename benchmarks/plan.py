@@ -1,0 +1,65 @@
+"""What a run measures, and the jobs that this takes. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SECTIONS = ("compare", "startup", "guards", "lora", "quality")
+WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
+# Eager goes first because its outputs are the references, which then cost nothing more.
+CONTENDERS = ("eager", "accel", "openvino", "inductor", "eager-bf16", "accel-fp32")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call, in a process of its own, of a function in `sections` that yields figures."""
+
+    label: str
+    function: str
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    sections: list[str]
+    contenders: list[str]
+    workloads: list[str]
+    backend: str
+    tiny: bool
+    size: tuple[int, int]
+    steps: int
+    repeats: int
+    work_dir: Path
+    out: Path
+
+    @property
+    def model_dir(self) -> Path:
+        """Holds the seeded weights, and the references that were computed from them."""
+        return self.work_dir / ("tiny" if self.tiny else "sd15")
+
+    @property
+    def store(self) -> Path:
+        return self.model_dir / "store"
+
+    def jobs(self) -> list[Job]:
+        comparison = [
+            Job(name, "compare:measure", (name,)) for name in CONTENDERS if name in self.contenders
+        ]
+        # After eager, which leaves most references behind, and outside any contender's memory.
+        comparison.insert("eager" in self.contenders, Job("references", "prepare:references"))
+        startup = [Job("warm store", "startup:warm")]
+        # Comparing accel's picture starts from an empty store too, and building is slow.
+        compared = "compare" in self.sections and "accel" in self.contenders
+        if not (compared and "picture" in self.workloads):
+            startup.insert(0, Job("empty store", "startup:cold"))
+        by_section = {
+            "compare": comparison,
+            "startup": startup,
+            "guards": [Job("guards", "guards:measure")],
+            "lora": [Job("LoRA", "lora:measure")],
+            "quality": [Job("DDIM", "quality:ddim"), Job("photograph", "quality:photograph")],
+        }
+        jobs = [job for name in SECTIONS if name in self.sections for job in by_section[name]]
+        needs_weights = set(self.sections) != {"quality"}
+        return [Job("weights", "prepare:weights"), *jobs] if needs_weights else jobs

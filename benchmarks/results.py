@@ -1,0 +1,79 @@
+"""Keeps a run's figures on disk as they arrive, as Markdown and as JSON."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+from benchmarks import machine
+from benchmarks.figures import FAILURES, TIME, Figure
+from benchmarks.plan import Plan
+
+SCHEMA_VERSION = 1
+
+
+class Results:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._processor = machine.processor()
+        self._versions = machine.versions()
+        self._measured: list[Figure] = []
+        plan.out.mkdir(parents=True, exist_ok=True)
+        # Ratios count only within a run, so runs are never merged, and never replace each other.
+        (plan.out / "results.json").touch(exist_ok=False)
+        self._save()
+
+    @property
+    def has_failures(self) -> bool:
+        return any(figure.table == FAILURES for figure in self._measured)
+
+    def add(self, figure: Figure) -> None:
+        self._measured.append(figure)
+        self._save()
+
+    def markdown(self) -> str:
+        plan, figures = self._plan, self._figures()
+        heading = (
+            f"{'Toy models' if plan.tiny else 'SD 1.5'} at {plan.size[0]}x{plan.size[1]} on "
+            f"{self._processor}. accel's backend is {plan.backend}, and peers compute in "
+            f"{'bf16' if machine.has_bf16() else 'fp32'}. A component's time is the best of at "
+            f"least {plan.repeats} after its first call, and a picture is timed once.\n\n"
+            + ", ".join(f"{name} {version}" for name, version in self._versions.items())
+        )
+        titles = dict.fromkeys(figure.table for figure in figures)
+        return "\n\n".join([heading, *(_table(title, figures) for title in titles)]) + "\n"
+
+    def _figures(self) -> list[Figure]:
+        times = [figure for figure in self._measured if figure.table == TIME]
+        ours = {figure.column: float(figure.value) for figure in times if figure.row == "accel"}
+        ratios = [
+            Figure(
+                "accel's speed-up", f"over {f.row}", f.column, float(f.value) / ours[f.column], "x"
+            )
+            for f in times
+            if f.row != "accel" and f.column in ours
+        ]
+        return times + ratios + [figure for figure in self._measured if figure.table != TIME]
+
+    def _save(self) -> None:
+        document = {
+            "schema_version": SCHEMA_VERSION,
+            "processor": self._processor,
+            "versions": self._versions,
+            "plan": asdict(self._plan),
+            "figures": [asdict(figure) for figure in self._figures()],
+        }
+        (self._plan.out / "results.json").write_text(json.dumps(document, indent=1, default=str))
+        (self._plan.out / "results.md").write_text(self.markdown(), encoding="utf-8")
+
+
+def _table(title: str, figures: list[Figure]) -> str:
+    cells = {(f.row, f.column): f.text for f in figures if f.table == title}
+    rows = dict.fromkeys(row for row, _ in cells)
+    columns = dict.fromkeys(column for _, column in cells)
+    lines = [
+        [title, *columns],
+        ["---"] * (len(columns) + 1),
+        *([row, *(cells.get((row, column), "") for column in columns)] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

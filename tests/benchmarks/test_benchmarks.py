@@ -1,0 +1,94 @@
+"""Runs the benchmark on toy models. Their times mean nothing, but counts and errors do."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from benchmarks.__main__ import main, parse
+from benchmarks.machine import has_bf16
+
+ERROR = "Error against eager fp32"
+
+
+def benchmark(folder, arguments, status=0):
+    command = [sys.executable, "-m", "benchmarks", "--tiny", "--work-dir", folder]
+    command += ["--out", folder / "out", *arguments.split()]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == status
+    document = json.loads((folder / "out" / "results.json").read_text())
+    assert document["schema_version"] == 1
+    return {(f["table"], f["row"], f["column"]): f["value"] for f in document["figures"]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("benchmark")
+
+
+@pytest.fixture(scope="module")
+def figures(folder):
+    return benchmark(folder, "--contenders eager accel openvino eager-bf16 accel-fp32")
+
+
+def test_contenders_are_compared_on_the_same_work(figures, folder):
+    for workload in ("UNet step", "VAE decode", "VAE encode", "CLIP", "4-step picture"):
+        ratio = figures["Time", "openvino", workload] / figures["Time", "accel", workload]
+        assert figures["accel's speed-up", "over openvino", workload] == pytest.approx(ratio)
+        assert 0 < figures[ERROR, "accel", workload] < 1e-2
+        assert 0 < figures[ERROR, "openvino", workload] < 5e-2
+    assert figures["Report of accel", "unet", "builds"] == 1
+    assert "| over openvino |" in (folder / "out" / "results.md").read_text()
+
+
+def test_a_warm_store_builds_nothing_and_a_second_size_does(figures):
+    assert figures["First picture (2 steps)", "warm store, new process", "builds"] == 0
+    assert figures["First picture (2 steps)", "then at 40x56", "builds"] > 0
+
+
+def test_guards_take_a_share_of_the_picture(figures):
+    assert 0 < figures["Guards", "4-step picture", "share"] < 1
+
+
+def test_lower_precision_shows_as_more_error(figures):
+    bf16 = "eager-bf16" if has_bf16() else "eager-bf16 (emulated)"
+    for workload in ("UNet step", "VAE decode", "VAE encode", "CLIP"):
+        assert figures[ERROR, "accel-fp32", workload] < 1e-4 < figures[ERROR, bf16, workload]
+
+
+def test_a_switched_lora_changes_the_picture_without_a_build(figures):
+    row = "Next picture (2 steps)", "after switching to another"
+    assert figures[*row, "builds"] == 0
+    assert figures[*row, "change"] > 1e-3
+
+
+def test_quality_is_measured_and_its_pictures_saved(figures, folder):
+    for row in ("2 DDIM steps", "vae encode", "vae decode"):
+        assert 0 < figures[f"{ERROR}, trained weights", row, "accel"] < 1e-2
+    assert Image.open(folder / "out" / "vae.png").size == (3 * 32, 32)
+    assert Image.open(folder / "out" / "ddim.png").size == (3 * 32, 4 * 32)
+
+
+def test_a_failure_is_recorded_and_the_run_goes_on(tmp_path):
+    arguments = "--sections compare --workloads clip --contenders accel inductor --backend absent"
+    figures = benchmark(tmp_path, arguments, status=1)
+    assert "absent" in figures["Failures", "accel", "cause"]
+    assert figures[ERROR, "inductor", "CLIP"] < 5e-2
+
+
+def test_earlier_results_are_not_replaced(tmp_path):
+    (tmp_path / "results.json").write_text("earlier")
+    with pytest.raises(SystemExit, match="Choose another --out"):
+        main(["--out", str(tmp_path)])
+    assert (tmp_path / "results.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("arguments", ["", "--sections startup", "--workloads clip"])
+def test_one_job_fills_an_empty_store_with_a_picture_before_the_warm_start(arguments):
+    plan = parse(arguments.split())
+    labels = [job.label for job in plan.jobs()]
+    filler = "empty store" if arguments else "accel"
+    assert labels.index(filler) < labels.index("warm store")
+    assert ("empty store" in labels) == bool(arguments)
