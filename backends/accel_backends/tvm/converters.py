@@ -91,6 +91,12 @@ def _matrix_transpose(call: Call) -> Node:
     return call.emit.permute(call.x, range(len(call.shape))[::-1])
 
 
+@converts("mT", any_dtype=True)
+def _batched_transpose(call: Call) -> Node:
+    axes = list(range(len(call.shape)))
+    return call.emit.permute(call.x, axes[:-2] + axes[-2:][::-1])
+
+
 @converts("transpose", any_dtype=True)
 def _transpose(call: Call) -> Node:
     swap = {call.axis("dim0"): call.axis("dim1"), call.axis("dim1"): call.axis("dim0")}

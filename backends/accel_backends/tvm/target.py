@@ -9,6 +9,7 @@ from tvm.target import codegen
 from accel.errors import AccelError
 
 _EXAMPLES = 'None for this processor, or a string such as "llvm -mcpu=cascadelake"'
+_ARCHITECTURES = ("x86_64", "aarch64", "arm64", "riscv64")
 
 
 def host_features() -> frozenset[str]:
@@ -26,6 +27,8 @@ def target_features(target: str | Mapping[str, Any] | None) -> frozenset[str]:
             f"The tvm backend builds only for CPUs so far, and target {target!r} is of kind "
             f'"{description["kind"]}". Pass {_EXAMPLES}.'
         )
+    _check_architecture(description, target)
+    _target(description, target)
     if not {"mcpu", "mattr", "mtriple"} & description.keys() or description.get("mcpu") == "native":
         return host_features()
     triple = description.get("mtriple", codegen.llvm_get_system_triple())
@@ -54,8 +57,17 @@ def _describe(target: str | Mapping[str, Any]) -> dict[str, Any]:
         name, _, value = flag.lstrip("-").partition("=")
         number_or_text = int(value) if value.isdigit() else value
         description[name] = value.split(",") if name == "mattr" else number_or_text
-    _target(description, target)
     return description
+
+
+def _check_architecture(description: Mapping[str, Any], given: object) -> None:
+    """LLVM crashes the process when it is asked about an architecture that it lacks."""
+    architecture = str(description.get("mtriple", "x86_64")).partition("-")[0]
+    if architecture not in _ARCHITECTURES:
+        raise AccelError(
+            f"Unknown architecture {architecture!r} in target {given!r}. Begin mtriple with one "
+            f"of: {', '.join(_ARCHITECTURES)}."
+        )
 
 
 def _target(description: object, given: object) -> tvm.target.Target:
