@@ -11,11 +11,13 @@ from accel.errors import AccelError
 
 from .isa import InstructionSet
 from .kernels.launch import Launch
+from .threads import LAUNCHER
 
 
 def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
     """The templates are already scheduled and flat, so they skip most of TVM's lowering."""
-    features = [f"+{feature}" for feature in sorted(isa.features)]
+    # Without this tuning flag LLVM splits each vpdpwssd into a multiplication and an addition.
+    features = [f"+{feature}" for feature in (*sorted(isa.features), "fast-dpwssd")]
     description = {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64", "mattr": features}
     target = tvm.target.Target({"kind": "llvm", **description})
     module = tvm.IRModule({launch.symbol: launch.function(isa)})
@@ -31,14 +33,9 @@ def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
 
 
 def link(objects: Sequence[Path], library: Path) -> None:
-    command = [
-        "cc",
-        "-shared",
-        "-o",
-        str(library.absolute()),
-        *(str(o.absolute()) for o in objects),
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    paths = [str(path.absolute()) for path in (library, *objects)]
+    command = ["cc", "-shared", "-fPIC", "-O2", "-o", *paths, "-x", "c", "-"]
+    result = subprocess.run(command, input=LAUNCHER, capture_output=True, text=True, check=False)
     if result.returncode:
         raise AccelError(
             f"Linking the kernels failed: {result.stderr.strip()} Check that `cc` works and that "

@@ -21,7 +21,7 @@ from ..isa import InstructionSet
 from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop
 from .functions import LOG2_E, exp2
 from .launch import Launch
-from .product import UNROLL, Product, row_words
+from .product import Product, row_words
 
 KEY_BLOCK = 192
 # Queries that share each block of keys while it is in the cache.
@@ -50,7 +50,7 @@ class _Layout:
 
     @property
     def used_key_words(self) -> int:
-        return round_up(ceil_div(self.key_size, VALUES_PER_WORD[self.arithmetic]), UNROLL)
+        return ceil_div(self.key_size, VALUES_PER_WORD[self.arithmetic])
 
     @property
     def value_stride(self) -> int:
@@ -218,7 +218,7 @@ class Attention:
         """Turn the scores into packed weights, and return how many words they take."""
         isa, product, scratch = worker.isa, Product(worker, self.arithmetic), worker.scratch
         degree, top = (3, TOP_WEIGHT) if product.scaled else (5, 1.0)
-        words = let(chunks(keys, UNROLL * product.per_word) * UNROLL)
+        words = chunks(keys, product.per_word)
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
             (scratch["scores"] + at).store(worker.splat(-math.inf))
         for lane, maximum in zip(range(0, isa.panel, isa.lanes), maxima, strict=True):

@@ -45,6 +45,12 @@ class Formula:
     def operands(self) -> tuple[str, ...]:
         return tuple(f"{self.name}{step[1]}" for step in self.steps if step[0] == "operand")
 
+    @property
+    def streams(self) -> tuple[str, ...]:
+        """The operands that vary by row and by column, which are worth fetching ahead."""
+        operands = (step for step in self.steps if step[0] == "operand")
+        return tuple(f"{self.name}{step[1]}" for step in operands if step[2] and step[3])
+
     def on_row(self, worker: Worker, batch: Expr, row: Expr) -> Callable[..., Expr]:
         """Return a function of (column, mask, *products) that gives a vector of one row."""
         rows = {

@@ -34,7 +34,6 @@ from .builder import (
 from .functions import ROUNDER
 from .launch import CACHE_LINE_WORDS
 
-UNROLL = 4
 TAIL_ROWS = 2
 
 
@@ -147,17 +146,17 @@ class Product:
         isa = self.worker.isa
         zero = self.worker.splat(0, "int32" if self.scaled else "float32")
         sums = [[Register(zero) for _ in range(isa.tile_vectors)] for _ in rows]
-        with loop(0, words, UNROLL) as first:
-            prefetch(first)
-            for word in (first + i for i in range(UNROLL)):
-                right = [
-                    let((panel + word * isa.panel + lane).load())
-                    for lane in range(0, isa.panel, isa.lanes)
-                ]
-                for row, totals in zip(rows, sums, strict=True):
-                    left = let((row + word * word_stride).splat())
-                    for total, vector in zip(totals, right, strict=True):
-                        total.value = self._accumulate(total.value, left, vector)
+        # If this is unrolled, LLVM interleaves the steps and spills the sums.
+        with loop(words) as word:
+            prefetch(word)
+            right = [
+                let((panel + word * isa.panel + lane).load())
+                for lane in range(0, isa.panel, isa.lanes)
+            ]
+            for row, totals in zip(rows, sums, strict=True):
+                left = let((row + word * word_stride).splat())
+                for total, vector in zip(totals, right, strict=True):
+                    total.value = self._accumulate(total.value, left, vector)
         return [[tirx.Cast(f"float32x{isa.lanes}", s.value) for s in totals] for totals in sums]
 
     def block(
@@ -174,15 +173,13 @@ class Product:
         whole, _ = divide(count, isa.tile_rows)
         # Each tile fetches its own part of the upcoming panel, so memory is never idle or swamped.
         pace = chunks(isa.panel, tirx.max(whole, index(1)))
-        lines = max(1, isa.panel * UNROLL // CACHE_LINE_WORDS // 4)
 
         def run(start: Expr, stop: Expr, height: int) -> None:
             with loop(start, stop, height) as row:
                 ahead = (upcoming + divide(row, isa.tile_rows)[0] * n.words * pace).fixed()
 
                 def prefetch(word: Expr) -> None:
-                    for line in range(lines):
-                        (ahead + word * pace + line * CACHE_LINE_WORDS).prefetch()
+                    (ahead + word * pace).prefetch()
 
                 starts = [(rows + (row + i) * n.row_stride).fixed() for i in range(height)]
                 for i, sums in enumerate(self.tile(starts, panel, n.words, prefetch=prefetch)):

@@ -34,7 +34,10 @@ from .product import Product, blocks_and_strips, even_block, row_stride, row_wor
 # Neighbouring tiles overlap, so their transformed columns are kept in a ring.
 RING = 8
 STRIP = 64
-BLOCK = 48
+PIXELS_AHEAD = 2
+# Each block reads all the weights, so blocks are larger where those outgrow the last-level cache.
+BLOCK, LARGE_BLOCK = 48, 96
+CACHED_WEIGHT_BYTES = 24 * 2**20
 
 
 @dataclass(frozen=True)
@@ -83,14 +86,20 @@ class Winograd:
             return let(least(tirx.max(position, index(0)), size - 1))
 
         x = padded_x - n.padding_x
-        safe_x, pixels = clamp(x, n.in_size_x), []
+        safe_x, pixels, upcoming = clamp(x, n.in_size_x), [], []
         for y in (top + i - n.padding_y for i in range(scheme.span)):
             safe_y = clamp(y, n.in_size_y)
             inside = tirx.Cast("int32", tirx.all(y == safe_y, x == safe_x))
-            evaluate = self.prologue.on_row(worker, batch, let(safe_y * n.in_size_x + safe_x))
-            pixels.append((evaluate, let(worker.splat(0 - inside))))
+            pixel = let(safe_y * n.in_size_x + safe_x)
+            pixels.append(
+                (self.prologue.on_row(worker, batch, pixel), let(worker.splat(0 - inside)))
+            )
+            for name in self.prologue.streams:
+                upcoming.append(worker.tensors[name].row(batch, pixel + PIXELS_AHEAD))
         targets = [self._ring(worker, padded_x, point) for point in range(scheme.points)]
         with worker.columns(0, n.channels, self.ragged_in) as (channel, mask):
+            for stream in upcoming:
+                (stream + channel).prefetch()
             column = [
                 let(worker.keep(mask, as_float(as_int(evaluate(channel, mask)) & inside)))
                 for evaluate, inside in pixels
@@ -166,7 +175,12 @@ class Winograd:
             evaluate = self.epilogue.on_row(worker, batch, pixel)
             out = worker.tensors["out"].row(batch, pixel)
             sums = (worker.scratch["tile"] + ((y * size + x) * STRIP - start)).fixed()
+            # A strip is too short for the processor to fetch the next tile's by itself.
+            streams = ("out", *self.epilogue.streams)
+            upcoming = [worker.tensors[name].row(batch, pixel + size) for name in streams]
             with worker.columns(start, stop, self.ragged_out) as (column, mask):
+                for stream in upcoming:
+                    (stream + column).prefetch()
                 (out + column).store(evaluate(column, mask, (sums + column).load()), mask)
 
 
@@ -174,7 +188,8 @@ def winograd(isa: InstructionSet, layer: Layer, scheme_name: str) -> Launch:
     scheme = SCHEMES[scheme_name]
     tiles_y, tiles_x = (ceil_div(size, scheme.outputs) for size in layer.out_size)
     words = row_words(isa, layer.arithmetic, layer.channels)
-    block = even_block(isa, layer.batch * tiles_y * tiles_x, BLOCK)
+    cached = 4 * scheme.points**2 * words * layer.columns <= CACHED_WEIGHT_BYTES
+    block = even_block(isa, layer.batch * tiles_y * tiles_x, BLOCK if cached else LARGE_BLOCK)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
     point_stride = row_stride(block * row_stride(words))
     kernel = Winograd(

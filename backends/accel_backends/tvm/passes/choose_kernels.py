@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import tvm
 
-from ..formats import VALUES_PER_WORD, ceil_div, round_up
+from ..formats import VALUES_PER_WORD
 from ..ir import Emitter, Function, Node, rewrite
 from ..kernels.attention import Attention, attention
 from ..kernels.formula import Formula
 from ..kernels.gemm import gemm
 from ..kernels.launch import Launch
 from ..kernels.layer import Layer
+from ..kernels.pack_weights import pack_weights
 from ..kernels.pointwise import pointwise
 from ..kernels.statistics import group_statistics, row_statistics
 from ..kernels.winograd import winograd
@@ -26,11 +27,13 @@ MIB = 2**20
 # Larger tiles multiply less but enlarge the weights, so each has a limit on one layer's bytes.
 # The choice ignores the picture's size, so that all sizes share the packed weights.
 WEIGHT_LIMITS = {
-    "int16": {"f4": 64 * MIB, "f2": 128 * MIB},
+    "int16": {"f4": 96 * MIB, "f2": 128 * MIB},
     "fp32": {"f4": 40 * MIB, "f2": 64 * MIB},
 }
 # Below this the transforms cost more than they save.
 MIN_WINOGRAD_CHANNELS = 16
+# Work this small is done sooner than other threads can be woken.
+MAX_SERIAL_VALUES, MAX_SERIAL_FLOPS = 2**15, 2**21
 
 
 def _scheme(layer: Layer, upsampled: bool) -> str | None:
@@ -51,16 +54,21 @@ class _Chooser:
     emit: Emitter
     job: Job
 
-    def launch(self, launch: Launch, args: Sequence[Node]) -> Node:
+    def register(self, launch: Launch, args: Sequence[Node]) -> dict[str, object]:
+        """Have the kernel built, and return what the runtime needs to call it."""
         self.job.launches.setdefault(launch.symbol, launch)
-        attrs = {
+        values = max(math.prod(shape) for shape in (launch.shape, *(arg.shape for arg in args)))
+        return {
             "symbol": launch.symbol,
             "numbers": launch.numbers,
             "scratch": launch.scratch_bounds[-1],
             "flops": launch.flops,
+            "parallel": values > MAX_SERIAL_VALUES or launch.flops > MAX_SERIAL_FLOPS,
         }
+
+    def launch(self, launch: Launch, args: Sequence[Node]) -> Node:
         rows = [to_rows(self.emit, arg) for arg in args]
-        return self.emit.packed("kernel", rows, attrs, launch.shape)
+        return self.emit.packed("kernel", rows, self.register(launch, args), launch.shape)
 
     def layer(self, node: Node, weight: Node, *operands: Node) -> Node:
         isa, attrs = self.job.isa, dict(node.attrs)
@@ -81,19 +89,11 @@ class _Chooser:
         )
         scheme = _scheme(layer, upsampled)
         launch = winograd(isa, layer, scheme) if scheme else gemm(isa, layer)
-        packing = {
-            "arithmetic": arithmetic,
-            "scheme": scheme,
-            "parts": parts,
-            "panel": isa.panel,
-            "channels": round_up(layer.channels, isa.lanes),
-        }
-        shape = (
-            ceil_div(layer.columns, isa.panel),
-            SCHEMES[scheme].points ** 2 if scheme else parts,
-            (launch.sizes["words"] + 1) * isa.panel,
-        )
-        return self.launch(launch, [self.emit.packed("pack", [weight], packing, shape), *operands])
+        packing = pack_weights(isa, layer, scheme)
+        form = {"arithmetic": arithmetic, "scheme": scheme, "parts": parts, "shape": packing.shape}
+        form |= self.register(packing, [weight])
+        packed = self.emit.packed("pack", [weight], form, packing.shape)
+        return self.launch(launch, [packed, *operands])
 
     def attention(self, node: Node, q: Node, k: Node, v: Node, mask: Node | None = None) -> Node:
         batch, queries, heads, key_size = q.shape

@@ -1,57 +1,32 @@
-"""Packs a layer's weights as `formats` describes."""
+"""Runs the kernels that pack weights."""
 
-import numpy as np
+from collections.abc import Mapping
+from typing import Any
+
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from ..formats import NORM, SQUARES_FLOOR, VALUES_PER_WORD, Arithmetic
-from ..schemes import SCHEMES
-
-# Few enough to stay in the cache through the steps below.
-CHUNK_VALUES = 2**19
+from ..layout import dense_strides
+from .kernels import Kernels
+from .memory import Memory
 
 
-def pack(
-    weight: Tensor,
-    out: Tensor,
-    arithmetic: Arithmetic,
-    scheme: str | None,
-    parts: int,
-    panel: int,
-    channels: int,
-) -> None:
-    """Write (columns, channels, height, width) weights to `out`, padded to `channels`."""
-    per_word, taps = VALUES_PER_WORD[arithmetic], weight[0, 0].numel()
-    transform = None
-    if scheme:
-        filters = SCHEMES[scheme].filter_transform
-        transform = torch.from_numpy(np.kron(filters, filters)).float()
-    points = 1 if transform is None else len(transform)
-    words = channels // per_word * (1 if scheme else taps)
-    packed = out.view(-1, parts, points, words + 1, panel)
-    at_once = max(1, CHUNK_VALUES // (points * words * per_word * panel))
-    for part, columns in enumerate(weight.flatten(2).chunk(parts)):
-        for source, target in zip(
-            columns.split(at_once * panel), packed[:, part].split(at_once), strict=True
-        ):
-            count = len(target)
-            missing = channels - source.shape[1], count * panel - len(source)
-            if any(missing):
-                source = functional.pad(source, (0, 0, 0, missing[0], 0, missing[1]))
-            values = source.reshape(count, panel, -1, per_word, taps).permute(0, 4, 2, 1, 3)
-            values = values.clone(memory_format=torch.contiguous_format).view(count, taps, -1)
-            if transform is not None:
-                values = transform @ values
-            _store(values.view(count, points, words, panel * per_word), target, arithmetic)
+class Packer:
+    """Packs one layer after another through one buffer, since fresh pages are slow to get."""
 
+    def __init__(self, kernels: Kernels, workers: int) -> None:
+        self._kernels, self._workers = kernels, workers
+        self._floats = torch.empty(0, device="cpu")
 
-def _store(values: Tensor, target: Tensor, arithmetic: Arithmetic) -> None:
-    if arithmetic == "fp32":
-        target[:, :, :-1] = values
-        return
-    squares = values.square().sum(2).unflatten(-1, (-1, 2)).sum(-1)
-    scales = (squares + SQUARES_FLOOR).sqrt() / NORM
-    target[:, :, -1] = scales
-    values *= scales.reciprocal().repeat_interleave(2, -1).unsqueeze(2)
-    target.view(torch.int16)[:, :, :-1] = values.round_()
+    def __call__(self, launch: Mapping[str, Any], weight: torch.Tensor, out: torch.Tensor) -> None:
+        needed = weight.numel() + launch["scratch"] * self._workers
+        if len(self._floats) < needed:
+            self._floats = Memory(4 * needed).bytes.view(torch.float32)
+        scratch, staged = self._floats[:needed].split([needed - weight.numel(), weight.numel()])
+        # A kernel gets a copy, because the model's own weights must not cross DLPack.
+        staged.view(weight.shape).copy_(weight)
+        columns = len(weight) // launch["parts"]
+        operands = [
+            (staged, dense_strides((launch["parts"], columns, weight[0].numel()))[:2]),
+            (out, dense_strides(launch["shape"])[:2]),
+        ]
+        self._kernels.bind(launch, operands, scratch, self._workers)()

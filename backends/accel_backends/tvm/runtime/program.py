@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import shutil
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
-import tvm_ffi
 
 from accel.protocol import Weight
 
 from .dtypes import torch_dtype
+from .kernels import Kernels
 from .library import OPERATORS
 from .memory import Memory
+from .packing import Packer
 from .plan import Plan, Step, View
-from .threads import worker_count
 from .weights import PreparedWeights
 
 # An arena larger than this goes back to the system after each call.
 KEPT_ARENA_BYTES = 32 * 2**20
-
-
-def _load_library(path: Path) -> tvm_ffi.Module:
-    """Load a private copy: a library that changes on disk while mapped crashes the process."""
-    with tempfile.TemporaryDirectory() as folder:
-        return tvm_ffi.load_module(shutil.copy(path, folder), keep_module_alive=False)
 
 
 class Program:
@@ -36,7 +27,7 @@ class Program:
         self.plan = plan
         self.library_share = plan.library_share
         self._shared = shared
-        self._library = _load_library(library) if library.exists() else None
+        self._library = Kernels(library) if library.exists() else None
         self._arena = Memory(plan.arena_bytes)
         self._scratch = Memory(0)
         with shared.lock, torch.inference_mode(False):
@@ -59,8 +50,9 @@ class Program:
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            self._shared.refresh(list(self._prepared.values()), weights)
-            if (workers := worker_count() if self._library else 1) != self._workers:
+            workers = torch.get_num_threads()
+            self._refresh(weights, workers)
+            if workers != self._workers:
                 self._bind_all(workers)
             try:
                 self._passing = self._inputs_and_outputs(inputs)
@@ -72,6 +64,10 @@ class Program:
                 if self.plan.arena_bytes > KEPT_ARENA_BYTES:
                     self._arena.release()
                     self._scratch.release()
+
+    def _refresh(self, weights: Mapping[str, Weight], workers: int) -> None:
+        packer = Packer(self._library, workers) if self._library else None
+        self._shared.refresh(list(self._prepared.values()), weights, packer)
 
     def _name(self, step: Step) -> str:
         """A kernel with the weights that it reads, which decide how exact it is."""
@@ -111,15 +107,12 @@ class Program:
             args, out = [self._tensor(view) for view in step.args], self._tensor(step.out)
             return lambda: out.copy_(OPERATORS[step.op](*args, **step.attrs))
         assert self._library
-        views = [*step.args, step.out]
-        numbers = step.attrs["numbers"] + [stride for view in views for stride in view.steps[:2]]
-        tensors = [
-            *(self._flat(view.buffer)[view.offset :] for view in views),
-            self._scratch.bytes.view(torch.float32),
-            torch.tensor(numbers, device="cpu"),
+        operands = [
+            (self._flat(view.buffer)[view.offset :], view.steps[:2])
+            for view in (*step.args, step.out)
         ]
-        kernel = self._library[step.attrs["symbol"]]
-        return functools.partial(kernel, *map(tvm_ffi.from_dlpack, tensors), workers)
+        scratch = self._scratch.bytes.view(torch.float32)
+        return self._library.bind(step.attrs, operands, scratch, workers)
 
     def _flat(self, number: int) -> torch.Tensor:
         buffer = self.plan.buffers[number]

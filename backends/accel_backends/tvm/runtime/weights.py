@@ -13,7 +13,7 @@ from accel.protocol import Weight
 from .dtypes import torch_dtype
 from .library import OPERATORS
 from .memory import Memory
-from .packing import pack
+from .packing import Packer
 from .plan import Buffer
 
 
@@ -30,19 +30,20 @@ class Prepared:
         size = buffer.size * dtype.itemsize
         self.tensor = Memory(size).bytes[:size].view(dtype) if self._packed else torch.empty(0)
 
-    def refresh(self, weights: Mapping[str, Weight]) -> None:
+    def refresh(self, weights: Mapping[str, Weight], pack: Packer | None) -> None:
         versions = [weights[name].version for name in self._names]
         if versions != self._versions:
             self._versions = None  # in case the work is interrupted
-            self._make(weights)
+            self._make(weights, pack)
             self._versions = versions
 
-    def _make(self, weights: Mapping[str, Weight]) -> None:
+    def _make(self, weights: Mapping[str, Weight], pack: Packer | None) -> None:
         values: list[torch.Tensor] = []
         for step in self._recipe:
             args = [values[i] for i in step.args]
             if step.op == "pack":
-                pack(args[0], self.tensor, **step.attrs)
+                assert pack
+                pack(step.attrs, args[0], self.tensor)
                 return
             if step.op == "weight":
                 values.append(weights[step.attrs["name"]].read().detach().cpu())
@@ -69,11 +70,13 @@ class PreparedWeights:
         self._values[key] = value
         return value
 
-    def refresh(self, values: Sequence[Prepared], weights: Mapping[str, Weight]) -> None:
+    def refresh(
+        self, values: Sequence[Prepared], weights: Mapping[str, Weight], pack: Packer | None
+    ) -> None:
         if weights is not self._weights:
             self._generation += 1
             self._weights = weights
         for value in values:
             if value.generation != self._generation:
-                value.refresh(weights)
+                value.refresh(weights, pack)
                 value.generation = self._generation
