@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from accel.builds import Job
@@ -89,12 +89,15 @@ def _halves(job: Job) -> set[torch.dtype]:
     return {*job.state.dtypes, *inputs, *job.call.autocast.values()}.intersection(_HALVES)
 
 
-class _Widening(TorchDispatchMode):
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+class _Widening(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if getattr(function, "__name__", "") == "__get__":  # `weight.dtype` need not copy it.
+            return function(*args)
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
-        return operator(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return _widen(result) if isinstance(result, torch.Tensor) else result
 
 
 def _widen(value: Any) -> Any:

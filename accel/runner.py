@@ -56,7 +56,7 @@ class Runner:
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self._snapshot: Snapshot | None = None
-        self._changes_itself = False
+        self._left_by_call: Snapshot | None = None
 
     def for_copy(self, module: nn.Module) -> Runner:
         return Runner(module, self.choices)
@@ -99,7 +99,10 @@ class Runner:
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         result = None if rehearsing and rehearsing.bare else original(*args, **kwargs)
         with self._lock:
-            self._changes_itself = snapshot is not None and snapshot.watch.changed()
+            self._left_by_call = None
+            if snapshot is not None and snapshot.watch.changed():
+                with contextlib.suppress(UnsupportedError):
+                    self._left_by_call = self._guard.snapshot()
             self.record.eager_calls += not rehearsing
             self._warn_once(reason)
         return result
@@ -111,7 +114,7 @@ class Runner:
         if not swap.is_unpatched(self._module, original):
             raise UnsupportedError("it had been given another `forward` before it was compiled")
         snapshot = self._snapshot = self._guard.snapshot()
-        if self._changes_itself:  # Each call would be a new state, and be traced in vain.
+        if snapshot is self._left_by_call:  # Each call makes a new state, to be traced in vain.
             raise UnsupportedError(self.record.reason)
         token = _within_another.set(True)
         try:

@@ -36,7 +36,7 @@ def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
 
 
 def live_nodes(graph: fx.Graph) -> list[fx.Node]:
-    """The nodes that the results need, in order, with each placeholder just before its first use."""
+    """The nodes that the results need, in order, each placeholder just before its first use."""
     needed = {graph.output_node()}
     for node in reversed(graph.nodes):
         if node in needed:

@@ -1,8 +1,8 @@
 """Python numbers as run-time inputs, so that a scale that changes each step needs one graph.
 
-While tracing, a `Symbol` stands in for each number. Arithmetic on it enters the graph. A comparison,
-or any other use of its value, is recorded as a `Condition`: the graph then serves only the numbers
-that give the same outcomes.
+While tracing, a `Symbol` stands in for each number. Arithmetic on it enters the graph. A
+comparison, or any other use of its value, is recorded as a `Condition`: the graph then serves only
+the numbers that give the same outcomes.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.fx import config as fx_config
 
 from accel.capture import graphs
 from accel.capture.call import Call, is_leaf
@@ -76,7 +77,7 @@ class _Tracing:
         kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in real]
         with FakeTensorMode():
             fakes = tuple(torch.empty(s, dtype=dtype, device=device) for s, dtype, device in kinds)
-        with _no_side_effects(self._snapshot):
+        with _no_side_effects(self._snapshot), _without_stack_traces():
             program = torch.export.export(_Function(self._forward), fakes, strict=False)
         return self._capture(graphs.functional(program, bool(self._call.autocast)))
 
@@ -139,6 +140,16 @@ class _Tracing:
 def _constant(value: Any) -> Constant:
     tensor = value.detach().clone(memory_format=torch.contiguous_format)
     return Constant(f"constant {digest(repr(version(tensor)))}", tensor)
+
+
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Nothing reads them, and they take a fifth of the time."""
+    before, fx_config.do_not_emit_stack_traces = fx_config.do_not_emit_stack_traces, True
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager

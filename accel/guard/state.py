@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
+import inspect
 import logging
 import pathlib
 import re
@@ -59,7 +60,7 @@ class Describer:
         if isinstance(value, _ATOMS):
             return repr(value)
         if isinstance(value, tuple):
-            return ("tuple", *map(self.describe, value))
+            return (getattr(value, "_fields", "tuple"), *map(self.describe, value))
         if isinstance(value, logging.Logger):
             return None
         if id(value) in self._seen:
@@ -129,7 +130,8 @@ class Describer:
         members = {
             key: member
             for key, member in vars(cls).items()
-            if key in _RUNS_IN_A_CALL or not key.startswith(("__", "_abc_"))
+            if (key in _RUNS_IN_A_CALL or not key.startswith(("__", "_abc_")))
+            and (isinstance(member, property) or not inspect.isdatadescriptor(member))
         }
         return name, bases, self._items(members)
 

@@ -1,0 +1,186 @@
+"""Small programs, each of which a careless tracer would get wrong."""
+
+import collections
+import dataclasses
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import accel
+
+Pair = collections.namedtuple("Pair", "first second")
+LOG = []
+
+
+@dataclasses.dataclass
+class Result:
+    value: torch.Tensor
+    notes: dict
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def loads(model):
+    record = accel.report(model)["model"]
+    return record.builds + record.cache_hits
+
+
+@pytest.mark.parametrize(
+    ("function", "builds"),
+    [
+        (lambda x, s: x * s + s - x / (s + 9), 1),
+        (lambda x, s: (1 - s) * x - (-s) / (x + 9), 1),
+        (lambda x, s: x.half() * s, 1),
+        (lambda x, s: x.long() * s, 1),
+        (lambda x, s: x.sum() * s, 1),
+        (lambda x, s: x + torch.tensor([s], dtype=torch.long), 1),
+        (lambda x, s: x * s if isinstance(s, float) and not torch.is_tensor(s) else -x, 1),
+        (lambda x, s: x * s if s > 1 else x - s, 2),
+        (lambda x, s: x * s if s else x + 1, 2),
+        (lambda x, s: x * math.exp(s), 5),
+        (lambda x, s: x * 2**s, 5),
+        (lambda x, s: x * np.float32(s).item(), 5),
+        (lambda x, s: x.clamp(max=s), 5),
+        (lambda x, s: x * round(s), 4),
+        (lambda x, s: x * (2 if s * 2 > 1 else 3), 2),
+        (lambda x, s: (x + 1, s), 1),
+    ],
+)
+def test_a_python_float_that_changes(function, builds):
+    model, x = accel.compile(Applying(function), "eager", strict=True), torch.linspace(-3, 3, 7)
+    for scale in (0.5, 0.0, 1.0, 2.25, -1.5, 0.5, 2.25):
+        torch.testing.assert_close(model(x, scale), function(x, scale))
+    assert loads(model) == builds
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x[:n],
+        lambda x, n: x.view(n, -1),
+        lambda x, n: sum(x**power for power in range(n)),
+        lambda x, n: x.long() * n / n + n // 2,
+        lambda x, n: functional.interpolate(x[None, None], size=n),
+        lambda x, n: x * [5, 6, 7, 8][n] * {1: 2, 2: 3, 3: 4}[n],
+    ],
+)
+def test_a_python_int_that_changes(function):
+    model, x = accel.compile(Applying(function), "eager", strict=True), torch.arange(6.0)
+    for number in (2, 3, 1, 2):
+        torch.testing.assert_close(model(x, number), function(x, number))
+
+
+@pytest.mark.parametrize("backend", ["eager", "tvm"])
+def test_results_keep_their_types_and_never_alias(backend):
+    def function(given, flag=None):
+        x = given["x"][0]
+        doubled = x * 2
+        return Result(x, {1: Pair(doubled, [doubled, None]), "shape": x.shape, "flag": flag})
+
+    x = torch.ones(3)
+    result = accel.compile(Applying(function), backend, strict=True)({"x": [x]}, flag="on")
+    assert type(result) is Result and type(result.notes[1]) is Pair
+    assert repr(result) == repr(function({"x": [x]}, "on"))
+    result.value.zero_()
+    assert x.all()
+
+
+def count(x):
+    LOG.append(x)
+    return x * len(LOG)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (count, "changes Python state"),
+        (lambda x: x.add_(1), "in place"),
+        (lambda x: x + torch.rand(3), "random numbers"),
+        (lambda x: x + random.random(), "random numbers"),
+        (lambda x: x + np.random.rand(), "random numbers"),
+        (lambda x: x if x.sum() > 0 else -x, "cannot trace"),
+        (lambda x: x[x > 0], "depends on a tensor's values"),
+        (lambda x: (x, object)[:1] + (x.numpy().sum(),), "cannot trace|no graph can hold"),
+    ],
+)
+def test_what_no_graph_can_hold_runs_eagerly(function, reason):
+    def program(model):
+        LOG.clear(), torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        x = torch.tensor([1.0, -2.0, 3.0])
+        return [model(x), model(x), x, list(LOG)]
+
+    model = accel.compile(Applying(function), "eager")
+    with pytest.warns(accel.FallbackWarning, match=reason) as caught:
+        result = program(model)
+    torch.testing.assert_close(result, program(function))
+    assert [type(warning.message) for warning in caught].count(accel.FallbackWarning) == 1
+
+
+def test_a_list_that_the_call_fills_is_filled():
+    model, kept = accel.compile(Applying(lambda x, to: to.append(x + 1) or x * 2), "eager"), []
+    with pytest.warns(accel.FallbackWarning, match="changes a list"):
+        model(torch.ones(1), kept)
+    assert kept == [2]
+
+
+def test_a_module_that_fills_a_cache_once_is_compiled_afterwards():
+    class Lazy(nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(3.0)
+            return x + self.table
+
+    model = accel.compile(Lazy(), "eager")
+    with pytest.warns(accel.FallbackWarning, match="sets the attribute Lazy.table"):
+        results = [model(torch.ones(3)).tolist() for _ in range(4)]
+    assert results == [[1, 2, 3]] * 4
+    assert accel.report(model)["model"].compiled_calls == 2
+
+
+def test_state_that_cannot_be_watched_runs_eagerly():
+    numbers = iter([1, 2])
+    model = accel.compile(Applying(lambda x: x * next(numbers)), "eager")
+    with pytest.warns(accel.FallbackWarning, match="list_iterator"):
+        assert [model(torch.ones(1)).item() for _ in range(2)] == [1, 2]
+
+
+def test_arrays_closures_and_unregistered_modules_are_watched():
+    array, layers, offset = np.ones(3, np.float32), [nn.Linear(3, 3)], 1
+
+    def function(x):
+        return layers[0](x) * torch.tensor(array) + offset
+
+    model, x = accel.compile(Applying(function), "eager", strict=True), torch.ones(3)
+    for step in range(4):
+        array *= 2 if step == 1 else 1
+        layers[0].weight.data += step == 2
+        offset += step == 3
+        torch.testing.assert_close(model(x), function(x))
+
+
+def test_a_class_that_is_defined_again_does_not_reuse_the_old_build():
+    for operator in "+*":
+        cell = {"nn": nn, "__name__": "notebook"}
+        exec(f"class Net(nn.Module):\n def forward(self, x): return x {operator} 3", cell)
+        model = accel.compile(cell["Net"](), "eager", strict=True)
+        assert model(torch.full([1], 2.0)) == eval(f"2 {operator} 3")

@@ -1,0 +1,63 @@
+import os
+import stat
+
+import pytest
+
+from accel.store import Store, default_work_dir
+
+
+def put(store, key, size=1000, used=0):
+    with store.open(
+        "builds", key, lambda to: (to / "code").write_bytes(bytes(size)), key
+    ) as folder:
+        pass
+    os.utime(folder, (used, used))
+    return folder
+
+
+def test_the_default_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCEL_WORK_DIR", str(tmp_path / "chosen"))
+    assert default_work_dir() == tmp_path / "chosen"
+    monkeypatch.delenv("ACCEL_WORK_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert default_work_dir() == tmp_path / "accel"
+
+
+def test_builds_are_private_even_in_an_open_folder(tmp_path):
+    tmp_path.chmod(0o777)
+    folder = put(Store(tmp_path), "a")
+    assert stat.S_IMODE(folder.parents[1].stat().st_mode) == 0o700
+
+
+def test_an_entry_under_another_name_is_not_trusted(tmp_path):
+    store = Store(tmp_path)
+    first, second = put(store, "a"), put(store, "b")
+    store.discard("builds", "b")
+    first.rename(second)
+    assert store.find("builds", "b") is None
+
+
+def test_prune_removes_the_least_recently_used_and_nothing_that_is_not_a_build(tmp_path):
+    store = Store(tmp_path)
+    for used, key in enumerate("abc"):
+        folder = put(store, key, used=used)
+    others = [tmp_path / "tuning" / folder.name / "records.json", folder.parent / "mine" / "notes"]
+    for path in others:
+        path.parent.mkdir(parents=True)
+        path.write_text("kept")
+    with store.open("builds", "a", pytest.fail):
+        pass
+    assert [entry.description for entry in store.prune(2500)] == ["b"]
+    with store.open("builds", "c", pytest.fail):
+        assert [entry.description for entry in store.prune(0)] == ["a"]
+    store.prune(0)
+    assert store.entries() == []
+    assert [path.read_text() for path in others] == ["kept", "kept"]
+
+
+def test_prune_always_removes_what_a_killed_build_left(tmp_path):
+    store = Store(tmp_path)
+    folder = put(store, "a")
+    folder.with_suffix(".partial").mkdir()
+    assert [entry.path.suffix for entry in store.prune(10**9)] == [".partial"]
+    assert store.find("builds", "a") == folder
