@@ -204,7 +204,7 @@ class Attention:
             start = (packed + first * layout.key_stride).fixed()
             rows = [start + i * layout.key_stride for i in range(isa.tile_rows)]
             scores = (worker.scratch["scores"] + first * isa.panel).fixed()
-            for i, sums in enumerate(product.tile(rows, queries.packed, layout.used_key_words)):
+            for i, sums in enumerate(product.tile(rows, queries.packed, worker.sizes.key_words)):
                 for j, (score, maximum) in enumerate(zip(sums, maxima, strict=True)):
                     target = scores + (i * isa.panel + j * isa.lanes)
                     if product.scaled:
@@ -284,6 +284,8 @@ def attention(
     batch, heads, queries, keys = shape
     layout, blocks = kernel.layout(isa), ceil_div(keys, KEY_BLOCK)
     sizes = dict(batch=batch, heads=heads, queries=queries, keys=keys, blocks=blocks)
+    # As a constant, LLVM would unroll a short product and spill its sums.
+    sizes["key_words"] = layout.used_key_words
     padded = round_up(kernel.key_size, isa.lanes)
     pack = Launch(
         PackKeys(kernel.arithmetic, kernel.key_size, kernel.value_size),
