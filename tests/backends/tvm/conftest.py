@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+import torch
+from accel_backends.tvm import isa
+from accel_backends.tvm.kernels import builder, product
+from accel_backends.tvm.target import host_features
+from tvm import tirx
+
+from tests.backends.tvm.harness import Harness
+
+HOST = isa.best_instruction_set(host_features())
+
+
+@pytest.fixture(scope="session")
+def any_harness(tmp_path_factory: pytest.TempPathFactory) -> Harness:
+    """One kernel cache serves the whole run."""
+    return Harness(tmp_path_factory.mktemp("tvm"))
+
+
+@pytest.fixture
+def harness(any_harness: Harness) -> Harness:
+    if HOST is None:
+        pytest.skip("the kernel templates need AVX2")
+    return any_harness
+
+
+@pytest.fixture(autouse=True)
+def _seeded() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.fixture(params=["fp32", "auto"])
+def precision(request: pytest.FixtureRequest) -> str:
+    return request.param
+
+
+def _spelled_out_dot(dtype: str, name: str, total: builder.Expr, *pairs: builder.Expr) -> object:
+    """vpdpwssd in shifts and multiplications, which LLVM can lower at any width."""
+    left, right = (builder.let(builder.as_int(builder.as_float(pair))) for pair in pairs)
+    half = tirx.Broadcast(tirx.const(16, "int32"), builder.lanes_of(left))
+    low = ((left << half) >> half) * ((right << half) >> half)
+    return total + low + (left >> half) * (right >> half)
+
+
+@pytest.fixture
+def other_width(harness: Harness, monkeypatch: pytest.MonkeyPatch) -> int:
+    """Build for the vector width that this processor would not choose, and return its panel."""
+    assert HOST
+    widest, *_, narrowest = isa.INSTRUCTION_SETS
+    chosen = narrowest
+    if HOST.lanes == narrowest.lanes:
+        chosen = replace(widest, name="16 lanes on avx2", features=narrowest.features)
+        monkeypatch.setattr(product, "intrinsic", _spelled_out_dot)
+    monkeypatch.setattr(isa, "INSTRUCTION_SETS", (chosen,))
+    return chosen.panel

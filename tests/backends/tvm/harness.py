@@ -1,0 +1,152 @@
+"""Drives the backend through the protocol alone, so these tests do not depend on accel's core."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from accel_backends.tvm import TvmBackend
+from accel_backends.tvm.runtime.program import Program
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves
+
+from accel.protocol import Graph, Precision, Settings
+
+NO_TEMPLATES = "llvm -mcpu=x86-64"
+# Relative L2 against eager fp32, for one layer. Eager bf16 is near 3e-3.
+TOLERANCE = {"fp32": 1e-5, "auto": 2e-3}
+
+
+class Lambda(nn.Module):
+    """`function(*parts, *inputs)`, where the parts are modules or weights."""
+
+    def __init__(self, function: Callable[..., Any], *parts: nn.Module | Tensor) -> None:
+        super().__init__()
+        self.function, self.count = function, len(parts)
+        for i, part in enumerate(parts):
+            if isinstance(part, nn.Module):
+                self.add_module(f"part{i}", part)
+            else:
+                self.register_buffer(f"part{i}", part)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*(getattr(self, f"part{i}") for i in range(self.count)), *inputs)
+
+
+@dataclass
+class StoredWeight:
+    tensor: Tensor
+    version: int = 0
+    reads: int = 0
+
+    def read(self) -> Tensor:
+        self.reads += 1
+        return self.tensor
+
+
+@dataclass
+class BuildContext:
+    captured: Graph
+    store: Path
+    made: list[object] = field(default_factory=list)
+
+    def graph(self) -> Graph:
+        return self.captured
+
+    def cached(self, kind: str, key: object, make: Callable[[Path], None]) -> Path:
+        folder = self.store / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()}"
+        if not folder.exists():
+            staged = Path(tempfile.mkdtemp(dir=self.store))
+            make(staged)
+            staged.rename(folder)
+            self.made.append(key)
+        return folder
+
+    def progress(self, items: Sequence[Any], description: str) -> Iterable[Any]:
+        return items
+
+
+@dataclass
+class Built:
+    program: Program
+    weights: dict[str, StoredWeight]
+    context: BuildContext
+    folder: Path
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return self.program(self.weights, inputs)
+
+    @property
+    def steps(self) -> list[str]:
+        """Each step's kernel family, such as "Gemm", or else its library operator."""
+        return [
+            step.attrs["symbol"].partition("_")[0]
+            if step.op == "kernel"
+            else step.attrs.get("op", step.op)
+            for step in self.program.plan.steps
+        ]
+
+    @property
+    def packings(self) -> list[dict[str, Any]]:
+        recipes = (buffer.recipe for buffer in self.program.plan.buffers)
+        return [step.attrs for recipe in recipes for step in recipe if step.op == "pack"]
+
+
+def capture(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Graph, dict[str, StoredWeight]]:
+    with torch.no_grad():
+        exported = torch.export.export(module.eval(), tuple(inputs), strict=False)
+    values = exported.state_dict | exported.constants
+    specs = exported.graph_signature.input_specs
+    names = tuple(spec.target for spec in specs if spec.kind != InputKind.USER_INPUT)
+    weights = {name: StoredWeight(values[name]) for name in names}
+    return Graph(exported.graph_module, names), weights
+
+
+def compiler_for(precision: Precision = "auto", target: Any = None, **options: Any) -> Any:
+    return TvmBackend().compiler(Settings(target, torch.device("cpu"), precision, options))
+
+
+def error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.double(), expected.double()
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-300))
+
+
+def eager(module: nn.Module, *inputs: Tensor) -> list[Tensor]:
+    with torch.no_grad():
+        return tree_leaves(module(*inputs))
+
+
+@dataclass
+class Harness:
+    store: Path
+
+    def build(
+        self,
+        module: nn.Module,
+        *inputs: Tensor,
+        precision: Precision = "fp32",
+        target: Any = None,
+        compiler: Any = None,
+    ) -> Built:
+        compiler = compiler or compiler_for(precision, target)
+        graph, weights = capture(module, inputs)
+        context, folder = BuildContext(graph, self.store), Path(tempfile.mkdtemp(dir=self.store))
+        compiler.build(context, folder)
+        return Built(compiler.load(context, folder), weights, context, folder)
+
+    def check(
+        self, module: nn.Module, *inputs: Tensor, precision: Precision = "fp32", **settings: Any
+    ) -> Built:
+        """Build, and hold the results to eager's values, dtypes and shapes."""
+        built = self.build(module, *inputs, precision=precision, **settings)
+        for actual, expected in zip(built(*inputs), eager(module, *inputs), strict=True):
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            assert error(actual, expected) <= TOLERANCE[precision]
+        return built

@@ -1,0 +1,121 @@
+"""A loaded build: its inputs, its results, its weights and its threads."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import nn
+
+from tests.backends.tvm.harness import Harness, Lambda, compiler_for, eager, error
+from tests.backends.tvm.models import Block, picture
+
+
+def misaligned(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def test_inputs_of_any_alignment_and_strides(harness: Harness, precision: str) -> None:
+    module = Lambda(
+        lambda linear, norm, x: [linear(x), norm(x)], nn.Linear(32, 48), nn.LayerNorm(32)
+    )
+    x = torch.randn(1, 9, 32).repeat(2, 1, 1)
+    built = harness.check(module, x, precision=precision)
+    variants = [
+        misaligned(x),
+        x.mT.contiguous().mT,
+        x.repeat_interleave(2, -1)[..., ::2],
+        x[:1].expand(2, -1, -1),
+        x.clone().requires_grad_(),
+    ]
+    with torch.inference_mode():
+        variants.append(x.clone())
+    for variant in variants:
+        assert all(map(torch.equal, built(variant), built(x)))
+        assert torch.equal(variant, x)
+
+
+def test_misaligned_and_strided_weights(harness: Harness, precision: str) -> None:
+    module = Block()
+    for i, weight in enumerate(module.parameters()):
+        flipped = weight.data.transpose(0, -1).contiguous().transpose(0, -1)
+        weight.data = flipped if i % 4 else misaligned(weight.data)
+    before = [weight.clone() for weight in module.parameters()]
+    harness.check(module, picture(), precision=precision)
+    assert all(map(torch.equal, module.parameters(), before))
+
+
+def test_results_belong_to_the_caller(any_harness: Harness) -> None:
+    module = Lambda(lambda w, x: [x, w, y := x * w, y], torch.randn(3, 5))
+    x = torch.randn(3, 5)
+    built, expected = any_harness.build(module, x), [y.clone() for y in eager(module, x)]
+    first = built(x)
+    for result in built(x * 2) + built(x):
+        result.zero_()
+    assert all(map(torch.equal, first, expected))
+    assert all(map(torch.equal, built(x), expected))
+
+
+def test_results_have_the_strides_of_eager(harness: Harness) -> None:
+    module, x = nn.Conv2d(5, 7, 3), torch.randn(2, 5, 9, 8)
+    for given in (x, x.contiguous(memory_format=torch.channels_last)):
+        assert harness.build(module, given)(given)[0].stride() == eager(module, given)[0].stride()
+
+
+def test_only_changed_weights_are_packed_again(harness: Harness) -> None:
+    module, x = Block(), picture()
+    built = harness.check(module, x)
+    reads = {name: weight.reads for name, weight in built.weights.items()}
+    module.conv.weight.data.normal_()
+    built.weights["conv.weight"].version += 1
+    built.weights = dict(built.weights)
+    assert error(built(x)[0], eager(module, x)[0]) < 1e-5
+    assert [name for name, w in built.weights.items() if w.reads > reads[name]] == ["conv.weight"]
+
+
+def test_sizes_share_packed_weights(harness: Harness) -> None:
+    module, compiler, x = Block(), compiler_for("fp32"), torch.randn(1, 3, 8, 11)
+    first = harness.check(module, picture(), compiler=compiler)
+    second = harness.build(module, x, compiler=compiler)
+    assert error(second(x)[0], eager(module, x)[0]) < 1e-5
+    assert (first.weights["conv.weight"].reads, second.weights["conv.weight"].reads) == (1, 0)
+
+
+def test_calls_from_several_threads(harness: Harness) -> None:
+    inputs = [picture() for _ in range(8)]
+    built = harness.build(Block(), inputs[0])
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(built, inputs))
+    assert all(torch.equal(y, built(x)[0]) for x, (y,) in zip(inputs, results, strict=True))
+
+
+def test_kernels_share_the_threads_of_pytorch(harness: Harness) -> None:
+    x, before = torch.randn(2000, 512), torch.get_num_threads()
+    built = harness.build(nn.Linear(512, 2048), x)
+
+    def measure() -> tuple[set[str], float]:
+        """In a new thread, which has no pool of either kind yet."""
+        x.tanh()
+        threads = set(os.listdir("/proc/self/task"))
+        built(x)
+        own, everyone = time.thread_time(), time.process_time()
+        built(x)
+        share = (time.thread_time() - own) / (time.process_time() - everyone)
+        return set(os.listdir("/proc/self/task")) - threads, share
+
+    torch.set_num_threads(2)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            started, share = pool.submit(measure).result()
+    finally:
+        torch.set_num_threads(before)
+    assert not started
+    assert share < 0.8
+
+
+def test_autocast_does_not_reach_the_library_calls(any_harness: Harness) -> None:
+    x = torch.randn(2, 5, 5)
+    built = any_harness.build(Lambda(lambda x: x @ x), x)
+    with torch.autocast("cpu"):
+        (actual,) = built(x)
+    assert torch.equal(actual, x @ x)
