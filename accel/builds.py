@@ -64,6 +64,8 @@ class Build:
 class Job:
     """One call on its way to a build. It is also the `Context` that the backend gets."""
 
+    exported = None
+
     def __init__(self, name: str, store: Store, state: State, call: Call) -> None:
         self.name, self.store, self.state, self.call = name, store, state, call
         self.key: Any = (state.key, call.form, call.shapes)

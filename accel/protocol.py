@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,7 @@ class Settings:
     device: torch.device
     precision: Precision
     options: Mapping[str, Any]
+    tuning_dir: Path | None = None  # Never pruned, and may not exist yet.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class Weight(Protocol):
 
 class Context(Protocol):
     """The services that a build may use."""
+
+    @property
+    def exported(self) -> Path | None:
+        """A folder that this backend's `export` wrote. If there is one, it stands in for `graph`."""
 
     def graph(self) -> Graph:
         """Capture the call. This is slow, so a backend's `load` should do without it."""
@@ -121,6 +126,41 @@ class Compiler(Protocol):
 
     def load(self, context: Context, folder: Path) -> Executable:
         """Load what `build` wrote, perhaps in another process or on another machine."""
+
+
+@runtime_checkable
+class Exporter(Protocol):
+    """A `Compiler` that can write a call in a form that it builds and tunes for any target."""
+
+    def export(self, context: Context, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The limits of a tuning job, and where it measures. Earlier runs' trials count."""
+
+    trials: int
+    trials_per_task: int
+    trials_per_round: int
+    seconds: float | None
+    tracker: str | None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One shape of call of one component, and how often the example makes it."""
+
+    name: str
+    context: Context
+    calls: int
+
+
+@runtime_checkable
+class Tuner(Protocol):
+    """A `Compiler` that can search for faster kernels, and keep them in `Settings.tuning_dir`."""
+
+    def tune(self, workloads: Sequence[Workload], budget: Budget) -> object:
+        """Return a summary that prints as a table. Compilers made afterwards use the records."""
 
 
 class Backend(Protocol):

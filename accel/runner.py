@@ -43,6 +43,10 @@ class Choices:
     store: Store
     strict: bool
 
+    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+        settings = Settings(self.target, device, precision, self.options, self.store.tuning_dir)
+        return self.backend.compiler(settings)
+
 
 class Runner:
     def __init__(self, module: nn.Module, choices: Choices) -> None:
@@ -63,8 +67,7 @@ class Runner:
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
         if (device, precision) not in self._compilers:
-            settings = Settings(self.choices.target, device, precision, self.choices.options)
-            self._compilers[device, precision] = self.choices.backend.compiler(settings)
+            self._compilers[device, precision] = self.choices.compiler(device, precision)
         return self._compilers[device, precision]
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

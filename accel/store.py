@@ -49,6 +49,7 @@ class Store:
         if not isinstance(work_dir, str | os.PathLike | None) or work_dir == "":
             raise AccelError(f"work_dir must be the path of a folder, not {work_dir!r}.")
         self.work_dir = Path(work_dir or default_work_dir()).expanduser().absolute()
+        self.tuning_dir = self.work_dir / "tuning"
         self._cache = self.work_dir / _CACHE
 
     def __eq__(self, other: object) -> bool:

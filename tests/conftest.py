@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.contract.pairs")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_work_dir(tmp_path_factory):

@@ -29,10 +29,9 @@ def pair(request, backend):
 
     yield make
     for each in made:
-        if records := accel.report(each.fast).values():
+        if accel.report(each.fast):
             assert each.count("compiled_calls") > 0
             assert (each.count("eager_calls") == 0) == strict
-            assert all((record.library_share or 0) < 0.05 for record in records)
 
 
 @pytest.fixture

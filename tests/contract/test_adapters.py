@@ -39,13 +39,13 @@ def test_a_lora_through_its_whole_life(pipes):
 
 @row("Load, scale, fuse, unfuse, switch or unload a LoRA")
 def test_a_lora_edited_in_place_and_a_scale_of_zero(pipes):
-    def double(pipe):
+    def negate(pipe):
         for name, parameter in pipe.unet.named_parameters():
             if "lora_B" in name:
-                parameter.data *= 2
+                parameter.data *= -1
 
     pipes.agree_on_change(load_lora("a", 1))
-    pipes.agree_on_change(double)
+    pipes.agree_on_change(negate)
     pipes.agree_on_change(lambda pipe: pipe.set_adapters("a", 0.3))
     pipes.agree_on_change(cross_attention_kwargs={"scale": 0})
     pipes.agree_on_change()  # diffusers has now reset the scale to 1.

@@ -15,6 +15,7 @@ row = pytest.mark.row
 def assert_all_ran(pair, idle=("vae.encoder",)):
     records = accel.report(pair.fast)
     assert [name for name, record in records.items() if not record.compiled_calls] == list(idle)
+    assert all((record.library_share or 0) < 0.05 for record in records.values())
     return set(records)
 
 
@@ -111,7 +112,11 @@ def test_unconditional(pair, cls):
         return pipe(num_inference_steps=10, generator=generator, output_type="np").images - 0.5
 
     pipes = pair(functools.partial(models.ddpm, cls), run)
-    pipes.agree()
+    # An untrained model magnifies any rounding over the steps, so the bar is eager bf16's error.
+    exact = run(pipes.plain)
+    with torch.autocast("cpu", torch.bfloat16):
+        sixteen_bit = run(pipes.plain)
+    assert distance(run(pipes.fast), exact) < distance(sixteen_bit, exact)
     assert pipes.count("compiled_calls") == 10
 
 

@@ -56,7 +56,7 @@ def test_bad_input_is_named_and_leaves_the_model_as_it_was(pipe, arguments, mess
 
 def test_bad_input_keeps_an_earlier_compile():
     model = accel.compile(small.make(), "eager")
-    with pytest.raises(accel.AccelError, match="fails on the example|cannot run compiled"):
+    with pytest.raises(accel.AccelError, match="cannot run compiled"):
         accel.compile(model, "tvm", example={"input": torch.ones(2, 3)}, strict=True)
     assert accel.report(model)["model"].backend == "eager"
 

@@ -118,7 +118,7 @@ def count(x):
         (lambda x: x + np.random.rand(), "random numbers"),
         (lambda x: x if x.sum() > 0 else -x, "cannot trace"),
         (lambda x: x[x > 0], "depends on a tensor's values"),
-        (lambda x: (x, object)[:1] + (x.numpy().sum(),), "cannot trace|no graph can hold"),
+        (lambda x: (x, x.numpy().sum()), "cannot trace|no graph can hold"),
     ],
 )
 def test_what_no_graph_can_hold_runs_eagerly(function, reason):
