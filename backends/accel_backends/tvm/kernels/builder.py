@@ -126,9 +126,9 @@ class Pointer:
         else:
             ir.evaluate(self._call("void", "llvm.masked.store", value, None, mask))
 
-    def prefetch(self) -> None:
-        """Start fetching into the second-level cache. Any address is safe."""
-        ir.evaluate(self._call("void", "llvm.prefetch", None, 0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Start fetching into the first- or second-level cache. Any address is safe."""
+        ir.evaluate(self._call("void", "llvm.prefetch", None, 0, 4 - level, 1))
 
     def _call(self, dtype: str, name: str, *args: Expr | None) -> Expr:
         """Call an intrinsic with this address in the place of None."""

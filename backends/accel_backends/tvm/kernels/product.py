@@ -35,6 +35,7 @@ from .functions import ROUNDER
 from .launch import CACHE_LINE_WORDS
 
 TAIL_ROWS = 2
+STEPS_AHEAD = 8
 
 
 def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
@@ -180,6 +181,8 @@ class Product:
 
                 def prefetch(word: Expr) -> None:
                     (ahead + word * pace).prefetch()
+                    # A long panel outgrows the first-level cache.
+                    (panel + (word + STEPS_AHEAD) * isa.panel).prefetch(level=1)
 
                 starts = [(rows + (row + i) * n.row_stride).fixed() for i in range(height)]
                 for i, sums in enumerate(self.tile(starts, panel, n.words, prefetch=prefetch)):
