@@ -28,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[tvm,bench,dev]"
+	$(INSTALL) ".[tvm,onnx,bench,dev]"
 	touch $@ .venv/installed-tvm

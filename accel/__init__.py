@@ -8,12 +8,30 @@ from accel.errors import AccelError, FallbackWarning
 
 if TYPE_CHECKING:
     from accel.api import compile, report, restore
+    from accel.exporting import export
     from accel.registry import backends
+    from accel.tuning import tune
 
-__all__ = ["AccelError", "FallbackWarning", "backends", "compile", "report", "restore"]
+__all__ = [
+    "AccelError",
+    "FallbackWarning",
+    "backends",
+    "compile",
+    "export",
+    "report",
+    "restore",
+    "tune",
+]
 
 # Loaded on first use, so that `import accel` does not wait for torch.
-_HOMES = {"backends": "registry", "compile": "api", "report": "api", "restore": "api"}
+_HOMES = {
+    "backends": "registry",
+    "compile": "api",
+    "report": "api",
+    "restore": "api",
+    "export": "exporting",
+    "tune": "tuning",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
-import torch
-from torch import nn
-
-from accel import registry, swap
-from accel.components import find_components, is_pipeline, select_components
+from accel import swap
+from accel.choices import choose
+from accel.components import device_of, find_components, is_pipeline, select_components
 from accel.errors import AccelError
 from accel.protocol import Precision
 from accel.records import Report
 from accel.rehearsal import as_examples, rehearse
-from accel.runner import Choices, Runner
+from accel.runner import Runner
 from accel.store import Store
 
 Model = TypeVar("Model")
@@ -50,23 +48,17 @@ def compile(
         AccelError: for any bad argument. The model is then as it was.
     """
     modules = select_components(find_components(model), components)
-    if precision not in get_args(Precision):
-        known = ", ".join(get_args(Precision))
-        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
-    if not isinstance(options, Mapping | None):
-        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
     examples = [] if example is None else as_examples(example)
     store = Store(work_dir)
 
     runners, missing = {}, None
     for name, module in modules.items():
-        device = _device(module)
-        chosen = registry.choose(backend, device)
-        choices = Choices(name, *chosen, target, precision, dict(options or {}), store, strict)
-        runner = swap.handler_of(module)
-        if not isinstance(runner, Runner) or runner.choices != choices:
+        device = device_of(module)
+        choices = choose(name, backend, device, target, precision, options, store, strict)
+        compiler, runner = choices.compiler(device, precision), swap.handler_of(module)
+        if not isinstance(runner, Runner) or not runner.serves(choices, device, compiler):
             runner = Runner(module, choices)
-        missing = runner.compiler(device, precision).missing_hardware or missing
+        missing = compiler.missing_hardware or missing
         runners[module] = runner
     if missing and not examples:
         if not is_pipeline(model):
@@ -77,16 +69,9 @@ def compile(
         examples = [{}]
     store.require_writable()
 
-    earlier = {module: swap.handler_of(module) for module in runners}
-    try:
-        for module, runner in runners.items():
-            swap.intercept(module, runner)
+    with swap.intercepting(runners, keep=True):
         for each in examples:
             rehearse(model, each)
-    except BaseException:
-        for module, handler in earlier.items():
-            swap.intercept(module, handler)
-        raise
     return model
 
 
@@ -107,8 +92,3 @@ def report(model: object) -> Report:
             if isinstance(each, Runner)
         }
     )
-
-
-def _device(module: nn.Module) -> torch.device:
-    devices = (parameter.device for parameter in module.parameters() if not parameter.is_meta)
-    return next(devices, torch.device("cpu"))

@@ -14,10 +14,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from accel.builds import Job
 from accel.capture.call import DEVICE_TYPES, is_leaf
+from accel.capture.replay import flatten_result
 from accel.capture.structure import flatten, unflatten
-from accel.capture.trace import flatten_result
+from accel.jobs import Job
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
 

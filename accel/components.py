@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
+import torch
 from torch import nn
 
 from accel.errors import AccelError
+
+Part = TypeVar("Part")
 
 # It works on NumPy pictures, which no graph can hold.
 _NEVER_COMPILED = ("safety_checker",)
@@ -39,20 +43,23 @@ def find_components(model: object) -> dict[str, nn.Module]:
     return found
 
 
-def select_components(
-    found: dict[str, nn.Module], names: str | Iterable[str] | None
-) -> dict[str, nn.Module]:
+def select_components(found: dict[str, Part], names: str | Iterable[str] | None) -> dict[str, Part]:
     """Keep the named components. "vae" names both "vae.encoder" and "vae.decoder"."""
     if names is None:
         return found
     wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    selected = {}
+    selected: dict[str, Part] = {}
     for name in wanted:
         matches = [path for path in found if name in (path, path.partition(".")[0])]
         if not matches:
             raise AccelError(f"Unknown component {name!r}. This model has: {', '.join(found)}.")
         selected |= {path: found[path] for path in matches}
     return selected
+
+
+def device_of(module: nn.Module) -> torch.device:
+    devices = (parameter.device for parameter in module.parameters() if not parameter.is_meta)
+    return next(devices, torch.device("cpu"))
 
 
 def _halves(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

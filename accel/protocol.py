@@ -62,7 +62,8 @@ class Weight(Protocol):
     def read(self) -> torch.Tensor:
         """Return the values, in a wider dtype than the graph's if a LoRA is folded in.
 
-        Never write to them or export them through DLPack, and keep them no longer than `version`.
+        They may be on the CPU when the component is not. Never write to them or export them
+        through DLPack, and keep them no longer than `version`.
         """
 
 
@@ -71,7 +72,7 @@ class Context(Protocol):
 
     @property
     def exported(self) -> Path | None:
-        """A folder that this backend's `export` wrote. If there is one, it stands in for `graph`."""
+        """A file that this backend's `export` wrote. If there is one, it stands in for `graph`."""
 
     def graph(self) -> Graph:
         """Capture the call. This is slow, so a backend's `load` should do without it."""
@@ -132,7 +133,7 @@ class Compiler(Protocol):
 class Exporter(Protocol):
     """A `Compiler` that can write a call in a form that it builds and tunes for any target."""
 
-    def export(self, context: Context, folder: Path) -> None: ...
+    def export(self, context: Context, file: Path) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 
@@ -16,7 +16,7 @@ class Recent(OrderedDict[Hashable, Value], Generic[Value]):
         super().__init__()
         self._limit = limit
 
-    def fetch(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def fetch(self, key: Any, make: Callable[[], Value]) -> Value:
         if key not in self:
             self[key] = make()
             if len(self) > self._limit:

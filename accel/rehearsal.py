@@ -38,7 +38,7 @@ current: contextvars.ContextVar[Rehearsal | None] = contextvars.ContextVar(
 
 
 def as_examples(example: object) -> list[Mapping[str, Any]]:
-    examples = list(example) if isinstance(example, list | tuple) else [example]
+    examples: list[Any] = list(example) if isinstance(example, list | tuple) else [example]
     if not all(isinstance(each, Mapping) for each in examples):
         raise AccelError(
             'example must be the keyword arguments of one call, such as {"prompt": "a cat"}, or '

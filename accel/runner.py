@@ -3,49 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from accel import check, rehearsal, swap
-from accel.builds import Builds, Job
-from accel.capture.call import Call, require_unobserved
+from accel import check, rehearsal
+from accel.builds import Builds
+from accel.choices import Choices
 from accel.errors import AccelError, FallbackWarning, UnsupportedError, summarise
-from accel.guard import lora
 from accel.guard.current import Guard
 from accel.guard.snapshot import Snapshot
-from accel.protocol import Backend, Compiler, Precision, Settings
+from accel.jobs import Job, open_job, require_capturable, within_job
+from accel.protocol import Compiler, Precision
 from accel.records import Record
-from accel.store import Store
-
-# Set while a component is traced or checked, when the compiled ones inside it must stay eager.
-_within_another = contextvars.ContextVar("within_another", default=False)
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The arguments of `accel.compile`, for one component."""
-
-    name: str
-    backend_name: str
-    backend: Backend = field(compare=False)
-    target: str | Mapping[str, Any] | None
-    precision: Precision
-    options: Mapping[str, Any]
-    store: Store
-    strict: bool
-
-    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
-        settings = Settings(self.target, device, precision, self.options, self.store.tuning_dir)
-        return self.backend.compiler(settings)
 
 
 class Runner:
@@ -65,13 +41,18 @@ class Runner:
     def for_copy(self, module: nn.Module) -> Runner:
         return Runner(module, self.choices)
 
-    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+    def serves(self, choices: Choices, device: torch.device, compiler: Compiler) -> bool:
+        """Whether compiling again would change nothing. New tuning records change the key."""
+        mine = self.choices
+        return mine == choices and self._compiler(device, mine.precision).key == compiler.key
+
+    def _compiler(self, device: torch.device, precision: Precision) -> Compiler:
         if (device, precision) not in self._compilers:
             self._compilers[device, precision] = self.choices.compiler(device, precision)
         return self._compilers[device, precision]
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _within_another.get():
+        if torch.compiler.is_dynamo_compiling() or within_job.get():
             return original(*args, **kwargs)
         if (under_way := rehearsal.current.get()) is not None:
             run = functools.partial(self._dispatch, original, args, kwargs, under_way)
@@ -113,22 +94,15 @@ class Runner:
     @contextlib.contextmanager
     def _job(self, original: Callable[..., Any], args: tuple, kwargs: dict) -> Iterator[Job]:
         start, self._snapshot = time.perf_counter(), None
-        require_unobserved()
-        if not swap.is_unpatched(self._module, original):
-            raise UnsupportedError("it had been given another `forward` before it was compiled")
+        require_capturable(self._module, original)
         snapshot = self._snapshot = self._guard.snapshot()
         if snapshot is self._left_by_call:  # Each call makes a new state, to be traced in vain.
             raise UnsupportedError(self.record.reason)
-        token = _within_another.set(True)
-        try:
-            with lora.scaled_for_call(self._module, kwargs) as kwargs:
-                call = Call(snapshot, args, kwargs)
-                job = Job(self.choices.name, self.choices.store, self._guard.state(snapshot), call)
-                self.record.guard_seconds += time.perf_counter() - start
-                self._builds.find_capture(job)
-                yield job
-        finally:
-            _within_another.reset(token)
+        name, store = self.choices.name, self.choices.store
+        with open_job(name, store, self._guard, snapshot, args, kwargs) as job:
+            self._builds.find_capture(job)
+            self.record.guard_seconds += job.guarded_at - start
+            yield job
 
     def _outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
         """Run at the chosen precision or, if that is off, in fp32."""
@@ -184,11 +158,8 @@ class Runner:
         return outputs if error <= allowed else None
 
     def _compiler_for(self, job: Job, precision: Precision) -> Compiler:
-        devices = job.state.devices or {tensor.device for tensor in job.call.tensors[:1]}
-        if len(devices) != 1:
-            raise UnsupportedError("its weights are not on one device")
         try:
-            return self.compiler(next(iter(devices)), precision)
+            return self._compiler(job.device, precision)
         except AccelError as error:  # The model has moved since it was compiled.
             raise UnsupportedError(str(error)) from error
 
@@ -200,7 +171,7 @@ class Runner:
                 "that has it, or undo with `accel.restore(model)`."
             )
         self._builds.build_ahead(job, compiler)
-        return job.capture.blank_outputs()
+        return job.capture.blank_outputs(job.device)
 
     def _warn_once(self, reason: str) -> None:
         self.record.reason = reason

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from torch import nn
@@ -14,7 +15,7 @@ from torch import nn
 class Handler(Protocol):
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict) -> Any: ...
 
-    def for_copy(self, module: nn.Module) -> Handler: ...
+    def for_copy(self, module: nn.Module) -> Handler | None: ...
 
 
 class Interceptor:
@@ -73,12 +74,27 @@ def intercept(module: nn.Module, handler: Handler | None) -> None:
     if interceptor is None:
         return
     interceptor.handler = handler
-    if handler is None and vars(module).get(slot) is interceptor:
+    if handler is None and id(vars(module).get(slot)) == id(interceptor):
         del _interceptors[id(module)]
         if interceptor.patch or slot != "forward":
             vars(module)[slot] = interceptor.__wrapped__
         else:
             del vars(module)[slot]
+
+
+@contextlib.contextmanager
+def intercepting(handlers: Mapping[nn.Module, Handler], keep: bool) -> Iterator[None]:
+    """Put the earlier handlers back after an error and, unless `keep`, after success too."""
+    earlier = {module: handler_of(module) for module in handlers}
+    try:
+        for module, handler in handlers.items():
+            intercept(module, handler)
+        yield
+        if keep:
+            earlier.clear()
+    finally:
+        for module, previous in earlier.items():
+            intercept(module, previous)
 
 
 def is_unpatched(module: nn.Module, forward: object) -> bool:

@@ -39,7 +39,10 @@ def is_leaf(value: object) -> bool:
 
 
 class Call:
-    """`leaves` are its tensors and Python numbers, followed by the adapters' scales."""
+    """`leaves` are its tensors and Python numbers, followed by the adapters' scales.
+
+    `form` leaves out sizes, and also devices, so that what is built on a CPU is found on a GPU.
+    """
 
     def __init__(self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any]) -> None:
         if snapshot.folds_adapters and lora.has_unapplied_scale((*args, *kwargs.values())):
@@ -62,12 +65,12 @@ class Call:
             for device in DEVICE_TYPES
             if torch.is_autocast_enabled(device)
         }
-        ambient = (*self.autocast.items(), torch.get_default_dtype(), torch.get_default_device())
+        ambient = (*self.autocast.items(), torch.get_default_dtype())
         self.form = (self.structure, tuple(map(_kind, self.leaves)), ambient)
         self.shapes = tuple(tensor.shape for tensor in self.tensors)
 
 
 def _kind(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
-        return leaf.dtype, leaf.device
+        return leaf.dtype
     return "float" if isinstance(leaf, float) else "int"

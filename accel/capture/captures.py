@@ -35,7 +35,7 @@ class Capture:
     conditions: list[Condition]
     outcomes: list[str]
     structure: Any
-    outputs: list[tuple[list[int], str, str]]  # Shape, dtype and device.
+    outputs: list[tuple[list[int], str]]  # Shapes and dtypes.
     constants: dict[str, Constant]
 
     def outcomes_for(self, leaves: Sequence[Any]) -> list[str]:
@@ -48,15 +48,15 @@ class Capture:
     def result(self, outputs: Sequence[torch.Tensor]) -> Any:
         return unflatten(self.structure, iter(outputs))
 
-    def blank_outputs(self) -> list[torch.Tensor]:
+    def blank_outputs(self, device: torch.device) -> list[torch.Tensor]:
         return [
             torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
-            for shape, dtype, device in self.outputs
+            for shape, dtype in self.outputs
         ]
 
     def save(self, folder: Path) -> None:
-        devices = {name: str(constant.tensor.device) for name, constant in self.constants.items()}
-        (folder / _FACTS).write_text(json.dumps(vars(self) | {"constants": devices}), "utf-8")
+        facts = {name: value for name, value in vars(self).items() if name != "constants"}
+        (folder / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
         tensors = {name: constant.tensor for name, constant in self.constants.items()}
         (folder / _CONSTANTS).write_bytes(safetensors.torch.save(tensors))
 
@@ -64,9 +64,6 @@ class Capture:
     def load(cls, folder: Path) -> Capture:
         facts = json.loads((folder / _FACTS).read_bytes())
         tensors = safetensors.torch.load((folder / _CONSTANTS).read_bytes())
-        constants = {
-            name: Constant(name, tensors[name].to(device))
-            for name, device in facts["constants"].items()
-        }
+        constants = {name: Constant(name, tensor) for name, tensor in tensors.items()}
         conditions = [Condition(*condition) for condition in facts["conditions"]]
         return cls(**facts | {"constants": constants, "conditions": conditions})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -50,17 +51,25 @@ def live_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 def assemble(nodes: Sequence[fx.Node], weights: dict[fx.Node, str]) -> Graph:
     inputs = [node for node in nodes if node.op == "placeholder" and node not in weights]
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in (*weights, *inputs, *(node for node in nodes if node.op != "placeholder")):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     return Graph(fx.GraphModule(torch.nn.Module(), graph), tuple(weights.values()))
 
 
 def fingerprint(graph: Graph) -> str:
+    """Equal for graphs that compute the same, on whichever device they were traced."""
     numbers = {node: number for number, node in enumerate(graph.module.graph.nodes)}
+
+    def name(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return f"%{numbers[argument]}"
+        return "device" if isinstance(argument, torch.device) else argument
+
     hashed = hashlib.sha256(repr(graph.weights).encode())
     for node in numbers:
-        arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}")
+        arguments = fx.node.map_aggregate((node.args, node.kwargs), name)
         value = node.meta.get("val")
         result = (value.shape, value.stride(), value.dtype) if torch.is_tensor(value) else None
         target = node.op if node.op == "placeholder" else str(node.target)

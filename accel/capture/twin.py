@@ -46,7 +46,7 @@ class Twin:
             if name in modules.TABLES or name.startswith("_forward_hooks"):
                 state[name] = copy.copy(table)
         for attribute, name in layer.weights.items():
-            tables = (module._parameters, module._buffers, state)
+            tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, state)
             next(table for table in tables if attribute in table)[attribute] = self._weights[name]
         for name, child in layer.children.items():
             module._modules[name] = self._copy(child)

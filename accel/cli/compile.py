@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import replace
 
 import accel
 from accel.cli import flags
-from accel.cli.loading import compile_from_flags, load_from_flags
-from accel.cli.request import Request, accepts
+from accel.cli.loading import compile_from_flags, is_export, load_from_flags
+from accel.cli.request import example_from_flags
 
 
 def register(commands: flags.Commands) -> None:
@@ -23,9 +22,13 @@ def register(commands: flags.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    """Build a pipeline ahead of its first picture, and print the report."""
+    """Build a pipeline or a Relax export ahead of its first picture, and print the report."""
+    if is_export(args):
+        from accel.exporting import relax
+
+        settings = args.backend, args.target, args.precision, args.components, dict(args.option)
+        print(relax.build(args.model, *settings, args.work_dir))
+        return
     pipe = load_from_flags(args)
-    # The prompt's words do not change a build.
-    request = replace(Request.from_flags(args), prompt="" if accepts(pipe, "prompt") else None)
-    compile_from_flags(pipe, args, example=request.arguments(pipe))
+    compile_from_flags(pipe, args, example=example_from_flags(pipe, args))
     print(accel.report(pipe))

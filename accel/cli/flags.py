@@ -48,7 +48,7 @@ def work_dir(args: argparse.Namespace) -> Path:
     return args.work_dir or default_work_dir()
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, compiles: bool = True) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("model", metavar="MODEL", help="a hub name, a folder or a single checkpoint file")
     add(
@@ -61,15 +61,28 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32")
 
     add = parser.add_argument_group("compiling").add_argument
-    add("--backend", default="auto", help="one that `accel doctor` lists (default: auto)")
-    add("--target", help="such as 'llvm -mcpu=cascadelake' (default: the device)")
-    add("--precision", default="auto", help="fp32 forbids 16-bit arithmetic (default: auto)")
     add(
         "--components",
         type=values.names,
         metavar="A,B",
         help="such as unet,vae.decoder (default: all)",
     )
+    if compiles:
+        _add_backend_flags(add)
+    add_work_dir(add)
+
+    add = parser.add_argument_group("the picture (defaults are the pipeline's)").add_argument
+    add("--size", type=values.size, metavar="WxH", help="in pixels, each a multiple of 8")
+    add("--batch", type=values.positive_int, metavar="N", help="pictures drawn at once")
+    add("--steps", type=values.positive_int, metavar="N", help="denoising steps")
+    add("--guidance", type=values.number, metavar="SCALE", help="classifier-free guidance")
+    add("--seed", type=values.seed, metavar="N", help="default: random, and recorded in a PNG")
+
+
+def _add_backend_flags(add: Callable[..., object]) -> None:
+    add("--backend", default="auto", help="one that `accel doctor` lists (default: auto)")
+    add("--target", help="such as 'llvm -mcpu=cascadelake' (default: the device)")
+    add("--precision", default="auto", help="fp32 forbids 16-bit arithmetic (default: auto)")
     add(
         "--option",
         type=values.option,
@@ -79,11 +92,3 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="one of the backend's own settings; may be repeated",
     )
     add("--strict", action="store_true", help="fail instead of running a component eagerly")
-    add_work_dir(add)
-
-    add = parser.add_argument_group("the picture (defaults are the pipeline's)").add_argument
-    add("--size", type=values.size, metavar="WxH", help="in pixels, each a multiple of 8")
-    add("--batch", type=values.positive_int, metavar="N", help="pictures drawn at once")
-    add("--steps", type=values.positive_int, metavar="N", help="denoising steps")
-    add("--guidance", type=values.number, metavar="SCALE", help="classifier-free guidance")
-    add("--seed", type=values.seed, metavar="N", help="default: random, and recorded in a PNG")

@@ -43,6 +43,20 @@ def load_pipeline(
     return pipe.to(device)
 
 
+def is_export(args: Namespace) -> bool:
+    """Whether MODEL is a Relax export, whose shapes no flag can change."""
+    from accel.exporting import relax
+
+    if not relax.is_export(Path(args.model)):
+        return False
+    for flag in ("size", "batch", "steps", "guidance"):
+        if getattr(args, flag) is not None:
+            raise AccelError(
+                f"An export's shapes are fixed. Give --{flag} to `accel export` instead."
+            )
+    return True
+
+
 def load_from_flags(args: Namespace) -> Any:
     return load_pipeline(args.model, args.config, args.device, args.dtype)
 

@@ -81,5 +81,11 @@ class Request:
             ) from error
 
 
+def example_from_flags(pipe: Any, args: Namespace) -> dict[str, Any]:
+    # The prompt's words do not change a build.
+    request = replace(Request.from_flags(args), prompt="" if accepts(pipe, "prompt") else None)
+    return request.arguments(pipe)
+
+
 def accepts(pipe: Any, parameter: str) -> bool:
     return parameter in inspect.signature(pipe.__call__).parameters

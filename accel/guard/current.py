@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,12 +19,13 @@ from accel.store import digest
 
 @dataclass(frozen=True)
 class LiveWeight:
-    version: tuple[Hashable, ...]
+    version: tuple
     source: Source
 
     def read(self) -> torch.Tensor:
         tensor, adapters = self.source.tensor, self.source.adapters
-        return lora.fold(tensor, adapters) if adapters else tensor.detach()
+        scales = [scale for *_, scale in self.version[1:]]
+        return lora.fold(tensor, adapters, scales) if adapters else tensor.detach()
 
 
 class State:
@@ -39,7 +40,7 @@ class State:
         }
         self.devices = {each[0][-1] for each in versions}
         self.dtypes = frozenset(each[0][-2] for each in versions)
-        self.key = digest([snapshot.key, repr([each[0][-3:] for each in versions])])
+        self.key = digest([snapshot.key, repr([each[0][-3:-1] for each in versions])])
         self._merged: tuple[object, Mapping[str, Weight]] = (None, {})
 
     def weights_with(self, constants: Mapping[str, Weight]) -> Mapping[str, Weight]:

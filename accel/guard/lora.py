@@ -72,13 +72,13 @@ def foldable_adapters(layer: Any) -> list[Adapter] | None:
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation")
 
 
-def fold(weight: torch.Tensor, adapters: tuple[Adapter, ...]) -> torch.Tensor:
+def fold(weight: torch.Tensor, adapters: tuple[Adapter, ...], scales: list[float]) -> torch.Tensor:
     """In at least fp32, where a small update is not rounded away."""
     dtype = torch.promote_types(weight.dtype, torch.float32)
     folded = weight.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    for adapter in adapters:
+    for adapter, scale in zip(adapters, scales, strict=True):
         up, down = (part.detach().to(dtype).flatten(1) for part in (adapter.up, adapter.down))
-        folded.view(len(folded), -1).addmm_(up, down, alpha=adapter.scale)
+        folded.view(len(folded), -1).addmm_(up, down, alpha=scale)
     return folded
 
 
@@ -95,7 +95,7 @@ def scaled_for_call(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[
     """Apply `cross_attention_kwargs={"scale": s}` as `forward` would, and yield the rest."""
     name = _scale_argument(type(module).forward)
     given = kwargs.get(name) if name else None
-    if not isinstance(given, dict) or "scale" not in given:
+    if not name or not isinstance(given, dict) or "scale" not in given:
         yield kwargs
         return
     from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers

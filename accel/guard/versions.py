@@ -18,7 +18,7 @@ import xxhash
 
 from accel.errors import UnsupportedError
 
-Version = tuple[int, int, tuple[int, ...], torch.Size, torch.dtype, torch.device]
+Version = tuple[int, int | torch.SymInt, tuple[int, ...], torch.Size, torch.dtype, torch.device]
 
 # One table for all components: two that share a tensor also share its mark.
 _hashes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -91,7 +91,9 @@ def _maps_a_file(tensor: torch.Tensor) -> bool:
 
 def _hash_values(tensor: torch.Tensor) -> int:
     values = tensor.detach().cpu().contiguous()
-    return _hash(values.untyped_storage(), values.storage_offset() * values.itemsize, values.nbytes)
+    return _hash(
+        values.untyped_storage(), int(values.storage_offset()) * values.itemsize, values.nbytes
+    )
 
 
 def _hash(storage: torch.UntypedStorage, start: int = 0, size: int | None = None) -> int:

@@ -61,8 +61,9 @@ class EagerExecutable:
         self._module = copy.deepcopy(graph.module)
         nodes = self._module.graph.nodes
         self.kernels = frozenset(str(node.target) for node in nodes if node.op == "call_function")
-        self._dtypes = [node.meta["val"].dtype for node in nodes if node.op == "placeholder"]
-        self._results = [node.meta["val"] for node in graph.module.graph.output_node().args[0]]
+        self._inputs = [node.meta["val"] for node in nodes if node.op == "placeholder"]
+        results: Any = graph.module.graph.output_node().args[0]
+        self._results = [node.meta["val"] for node in results]
         for node in nodes:
             node.args = tuple(map(self._computed_in, node.args))
             node.kwargs = {name: self._computed_in(value) for name, value in node.kwargs.items()}
@@ -75,8 +76,8 @@ class EagerExecutable:
         tensors = [*(weights[name].read() for name in self._weights), *inputs]
         results = self._module(
             *(
-                tensor.to(self._computed_in(dtype)).contiguous()
-                for tensor, dtype in zip(tensors, self._dtypes, strict=True)
+                tensor.to(like.device, self._computed_in(like.dtype)).contiguous()
+                for tensor, like in zip(tensors, self._inputs, strict=True)
             )
         )
         return [r.to(like.dtype, copy=True) for r, like in zip(results, self._results, strict=True)]

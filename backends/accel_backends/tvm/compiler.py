@@ -14,7 +14,7 @@ from accel.errors import AccelError
 from accel.protocol import Context, Settings
 
 from . import codegen
-from .frontend import import_graph
+from .frontend import export_module, module_of
 from .isa import best_instruction_set
 from .kernels.launch import Launch
 from .passes import plan_memory
@@ -71,7 +71,7 @@ class TvmCompiler:
 
     def build(self, context: Context, folder: Path) -> None:
         job, dump = Job(self._isa, self._precision), self._dump_folder()
-        plan = plan_memory.run(optimise(import_graph(context.graph()), job, dump))
+        plan = plan_memory.run(optimise(module_of(context), job, dump))
         plan.save(folder / PLAN)
         if dump:
             shutil.copy(folder / PLAN, dump / PLAN)
@@ -81,6 +81,9 @@ class TvmCompiler:
 
     def load(self, context: Context, folder: Path) -> Program:
         return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights)
+
+    def export(self, context: Context, file: Path) -> None:
+        export_module(context, file)
 
     def _object(self, context: Context, job: Job, launch: Launch) -> Path:
         def make(folder: Path) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import operator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tvm import relax
 
 from accel.errors import UnsupportedError
-from accel.protocol import Graph
+from accel.protocol import Context, Graph
 
 from . import ir
 from .converters import CONVERTERS, Call
@@ -28,6 +29,17 @@ from .runtime.library import encode_argument
 
 # These read a tensor's memory layout, which the passes change.
 _LAYOUT_DEPENDENT = ("aten.as_strided", "aten.view.dtype", "aten._reshape_alias")
+
+
+def module_of(context: Context) -> tvm.IRModule:
+    if context.exported is None:
+        return import_graph(context.graph())
+    return tvm.ir.load_json(context.exported.read_text(encoding="utf-8"))
+
+
+def export_module(context: Context, file: Path) -> None:
+    """Write the module as it is before any pass, when it still suits every target."""
+    file.write_text(tvm.ir.save_json(module_of(context)), encoding="utf-8")
 
 
 def import_graph(graph: Graph) -> tvm.IRModule:

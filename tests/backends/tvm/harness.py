@@ -57,6 +57,8 @@ class BuildContext:
     store: Path
     made: list[object] = field(default_factory=list)
 
+    exported = None
+
     def graph(self) -> Graph:
         return self.captured
 

@@ -1,0 +1,38 @@
+"""`accel export`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+import accel
+from accel.cli import flags
+from accel.cli.loading import load_from_flags
+from accel.cli.request import example_from_flags
+
+
+def register(commands: flags.Commands) -> None:
+    parser = flags.add_command(
+        commands,
+        "export",
+        run,
+        "accel export google/ddpm-cifar10-32 --format onnx --out exported",
+        "accel export ./my-pipeline --format relax --size 512x768 --out exported",
+    )
+    parser.add_argument("--format", choices=["onnx", "relax"], default="onnx", help="default: onnx")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="made if need be")
+    flags.add_model_flags(parser, compiles=False)
+
+
+def run(args: Namespace) -> None:
+    """Write each component of a pipeline as ONNX or as a Relax module, and print the paths."""
+    pipe = load_from_flags(args)
+    files = accel.export(
+        pipe,
+        args.out,
+        args.format,
+        example=example_from_flags(pipe, args),
+        components=args.components,
+        work_dir=args.work_dir,
+    )
+    print(*files.values(), sep="\n")

@@ -1,0 +1,147 @@
+"""Exports as ONNX, with every batch, size and length that the model allows left open."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten_with_path
+
+from accel.capture.numbers import as_tensor
+from accel.capture.replay import Replay
+from accel.capture.structure import unflatten
+from accel.capture.trace import exporting
+from accel.errors import AccelError, summarise
+from accel.jobs import Job
+from accel.store import Store
+
+_AXES = {2: ("batch", "length"), 3: ("batch", "length"), 4: ("batch", None, "height", "width")}
+
+
+class Writer:
+    def __init__(self, folder: Path, store: Store) -> None:
+        if importlib.util.find_spec("onnxscript") is None:
+            raise AccelError(
+                'Exporting to ONNX needs the "onnx" extra: `pip install ".[onnx]"` in accel\'s '
+                "source folder."
+            )
+
+    def write(self, calls: Sequence[tuple[Job, int]], folder: Path) -> dict[str, str]:
+        names: dict[str, str] = {}
+        for job, _ in calls:
+            if job.name not in names:
+                names[job.name] = f"{job.name}.onnx"
+                _convert(job).save(folder / names[job.name])  # With external data past 2 GB.
+        return names
+
+
+class _Flat(nn.Module):
+    """The component as a function of the tensors and numbers that it really uses."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        conditional = {condition.leaf for condition in job.capture.conditions}
+        # A file has no second graph to turn to, so a number that the code branches on is fixed.
+        self.positions = sorted(set(job.capture.inputs) - conditional)
+        self._count = len(job.call.leaves)
+        self._replay = Replay(job.state.snapshot, job.call, symbolic=True)
+        self._names = {name: name.replace(".", "/") for name in job.state.weights}
+        for name, weight in job.state.weights.items():
+            values = weight.read().to(weight.source.tensor.dtype)
+            self.register_buffer(self._names[name], values)
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given = dict(zip(self.positions, inputs, strict=True))
+        weights = {name: getattr(self, attribute) for name, attribute in self._names.items()}
+        return self._replay(weights, list(map(given.get, range(self._count))))
+
+
+def _convert(job: Job) -> Any:
+    flat = _Flat(job).eval()
+    leaves = [job.call.leaves[position] for position in flat.positions]
+    inputs = [leaf.clone() if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in leaves]
+    if _skips_resizing(job, inputs):
+        inputs[0] = nn.functional.pad(inputs[0], (0, 1, 0, 1))
+    open_axes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs)
+    input_names = _input_names(job)
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    try:
+        log.setLevel(logging.ERROR)
+        with exporting, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                flat,
+                tuple(inputs),
+                dynamo=True,
+                dynamic_shapes={"inputs": open_axes},
+                input_names=[input_names[position] for position in flat.positions],
+                output_names=_output_names(job, set(input_names.values())),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise AccelError(
+            f"{job.name} has no ONNX form ({summarise(error.__cause__ or error)}). Leave it out of "
+            '`components`, or use the format "relax".'
+        ) from error
+    finally:
+        log.setLevel(level)
+    _name_axes(program)
+    return program
+
+
+def _skips_resizing(job: Job, inputs: list[torch.Tensor]) -> bool:
+    """diffusers' UNet has a shortcut for sizes that halve evenly, which would fail on others."""
+    pictures = [tensor for tensor in inputs if tensor.ndim == 4]
+    is_unet = type(job.state.snapshot.root.module).__name__ == "UNet2DConditionModel"
+    return is_unet and len(pictures) == 1 and pictures[0] is inputs[0]
+
+
+def _name_axes(program: Any) -> None:
+    names: dict[str, str] = {}
+    for value in program.model.graph.inputs:
+        for size, name in zip(value.shape, _AXES.get(len(value.shape), ()), strict=False):
+            symbol = str(size)
+            if name and symbol.isidentifier() and symbol not in names:
+                names[symbol] = f"{value.name}_{name}" if name in names.values() else name
+    program._rename_dynamic_axes(names)
+
+
+def _input_names(job: Job) -> dict[int, str]:
+    module = job.state.snapshot.root.module
+    args, kwargs, scales = unflatten(job.call.structure, map(_Slot, range(len(job.call.leaves))))
+    signature = inspect.signature(type(module).forward)
+    arguments: dict[str, Any] = {}
+    for name, value in list(signature.bind(module, *args, **kwargs).arguments.items())[1:]:
+        rest = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        arguments.update(value if rest else {name: value})
+    return _paths(arguments | {"adapter_scales": scales})
+
+
+def _output_names(job: Job, taken: set[str]) -> list[str]:
+    result = unflatten(job.capture.structure, map(_Slot, range(len(job.capture.outputs))))
+    paths = _paths(dict(result) if isinstance(result, dict) else {"output": result})
+    names = [paths.get(i, f"output.{i}") for i in range(len(job.capture.outputs))]
+    if names == ["output.0"]:
+        return ["output"]
+    return [f"output.{name}" if name in taken else name for name in names]
+
+
+class _Slot:
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def _paths(tree: dict[str, Any]) -> dict[int, str]:
+    """Dotted paths, such as "added_cond_kwargs.text_embeds", by the position of each slot."""
+    return {
+        leaf.position: ".".join(str(step).strip("[]'.") for step in path)
+        for path, leaf in tree_flatten_with_path(tree)[0]
+        if isinstance(leaf, _Slot)
+    }

@@ -1,0 +1,156 @@
+"""Exports as Relax modules, which build and tune without the model. See docs/export.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from accel.builds import stored_build
+from accel.choices import choose
+from accel.components import select_components
+from accel.errors import AccelError, summarise
+from accel.jobs import Job, StoreContext
+from accel.protocol import Exporter, Graph, Precision
+from accel.records import Record, Report
+from accel.store import Store
+
+INDEX, VERSION = "relax-export.json", 1
+_SUFFIX = ".relax.json"
+_CPU = torch.device("cpu")
+
+
+class Writer:
+    def __init__(self, folder: Path, store: Store) -> None:
+        exporter = choose("", "tvm", _CPU, None, "auto", None, store).compiler(_CPU, "auto")
+        assert isinstance(exporter, Exporter)
+        self._exporter = exporter
+        # Components that an earlier export put here, and this one does not, stay usable.
+        self._earlier = _index(folder) if (folder / INDEX).exists() else {}
+
+    def write(self, calls: Sequence[tuple[Job, int]], folder: Path) -> dict[str, str]:
+        index: dict[str, Any] = {}
+        for name in dict.fromkeys(job.name for job, _ in calls):
+            own = [(job, count) for job, count in calls if job.name == name]
+            entries = [self._call(*call, folder, number) for number, call in enumerate(own, 1)]
+            index[name] = {"parameters": f"{name}.safetensors", "calls": entries}
+            _save_parameters([job for job, _ in own], folder / index[name]["parameters"])
+        contents = {"version": VERSION, "components": self._earlier | index}
+        (folder / INDEX).write_text(json.dumps(contents, indent=2), encoding="utf-8")
+        return {name: component["calls"][0]["module"] for name, component in index.items()}
+
+    def _call(self, job: Job, count: int, folder: Path, number: int) -> dict[str, Any]:
+        file = folder / f"{job.name}{'' if number == 1 else f'.{number}'}{_SUFFIX}"
+        self._exporter.export(job, file)
+        facts = {"description": job.description, "fingerprint": job.fingerprint, "count": count}
+        return {"module": file.name, "sha256": _sha256(file), **facts}
+
+
+class ExportedCall(StoreContext):
+    def __init__(self, name: str, entry: Mapping[str, Any], folder: Path, store: Store) -> None:
+        self.name, self.store, self._entry = name, store, entry
+        self.exported = file = folder / Path(entry["module"]).name
+        if not file.is_file() or _sha256(file) != entry["sha256"]:
+            raise AccelError(f"{file} is missing, damaged or edited. Copy or export it again.")
+
+    @property
+    def description(self) -> str:
+        return self._entry["description"]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._entry["fingerprint"]
+
+    def graph(self) -> Graph:
+        raise AccelError("Only the tvm backend can build a Relax export. Leave the backend out.")
+
+
+def is_export(path: Path) -> bool:
+    return path.name.endswith((_SUFFIX, INDEX)) or (path / INDEX).is_file()
+
+
+def read(
+    path: str | os.PathLike[str], components: str | Iterable[str] | None, store: Store
+) -> list[tuple[ExportedCall, int]]:
+    """The calls of an export's folder, or of one module file in it."""
+    given = Path(path).expanduser()
+    folder = given.parent if given.name.endswith((_SUFFIX, INDEX)) else given
+    index = select_components(_index(folder), components)
+    try:
+        calls = [
+            (ExportedCall(name, entry, folder, store), int(entry["count"]))
+            for name, component in index.items()
+            for entry in component["calls"]
+            if not given.name.endswith(_SUFFIX) or entry["module"] == given.name
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise _unreadable(folder, error) from error
+    if not calls:
+        raise AccelError(f"{folder / INDEX} does not list {given.name}. Export it again.")
+    store.require_writable()
+    return calls
+
+
+def build(
+    path: str | os.PathLike[str],
+    backend: str,
+    target: str | None,
+    precision: Precision,
+    components: Iterable[str] | None,
+    options: Mapping[str, Any],
+    work_dir: Path | None,
+) -> Report:
+    """Fill the work folder with the builds that the exported model would make."""
+    store, report = Store(work_dir), Report()
+    choices = choose("", backend, _CPU, target, precision, options, store)
+    compiler = choices.compiler(_CPU, precision)
+    for call, _ in read(path, components, store):
+        record = report.setdefault(call.name, Record(choices.backend_name, precision))
+        stored_build(call, compiler, record, lambda folder: None)
+    return report
+
+
+def _index(folder: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads((folder / INDEX).read_bytes())
+        version, components = int(contents["version"]), dict(contents["components"])
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise _unreadable(folder, error) from error
+    if version > VERSION:
+        raise AccelError(
+            f"{folder} is an export of version {version}, and this accel reads up to {VERSION}. "
+            "Upgrade accel."
+        )
+    return components
+
+
+def _unreadable(folder: Path, error: Exception) -> AccelError:
+    return AccelError(
+        f"Cannot read {folder / INDEX} ({summarise(error)}). Give a model, or a whole folder that "
+        '`accel.export(model, path, "relax")` wrote.'
+    )
+
+
+def _save_parameters(jobs: Sequence[Job], file: Path) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    storages = set()
+    for job in jobs:
+        for name in set(job.graph().weights) - tensors.keys():
+            tensor = job.weights()[name].read().cpu().contiguous()
+            shared = tensor.untyped_storage() in storages  # safetensors refuses these.
+            tensors[name] = tensor.clone() if shared else tensor
+            storages.add(tensor.untyped_storage())
+    try:
+        safetensors.torch.save_file(tensors, file)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _sha256(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()

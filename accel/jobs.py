@@ -1,0 +1,128 @@
+"""One call of a component on its way to a build, and the `Context` that a backend gets for it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import contextvars
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from accel import swap
+from accel.capture.call import Call, require_unobserved
+from accel.capture.captures import Capture
+from accel.capture.trace import trace
+from accel.errors import UnsupportedError
+from accel.guard import lora
+from accel.guard.current import Guard, State
+from accel.guard.snapshot import Snapshot
+from accel.protocol import Graph, Item, Weight
+from accel.store import Store
+
+_QUIET_SECONDS = 2
+
+# While a component is traced or checked, any compiled ones inside it must stay eager.
+within_job = contextvars.ContextVar("within_job", default=False)
+
+
+class StaleCaptureError(Exception):
+    """The call no longer traces as it did when it was stored, as under another PyTorch."""
+
+
+class StoreContext(abc.ABC):
+    name: str
+    store: Store
+    exported: Path | None = None
+
+    @property
+    @abc.abstractmethod
+    def description(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abc.abstractmethod
+    def graph(self) -> Graph: ...
+
+    def cached(self, kind: str, key: object, make: Callable[[Path], None]) -> Path:
+        with self.store.open(kind, key, make, self.description) as folder:
+            return folder
+
+    def progress(self, items: Sequence[Item], description: str) -> Iterable[Item]:
+        title = f"accel: {self.name}, {description}"
+        return tqdm(items, desc=title, delay=_QUIET_SECONDS, leave=False)
+
+
+class Job(StoreContext):
+    def __init__(self, name: str, store: Store, state: State, call: Call) -> None:
+        self.name, self.store, self.state, self.call = name, store, state, call
+        devices = state.devices or {tensor.device for tensor in call.tensors[:1]}
+        if len(devices) != 1:
+            raise UnsupportedError("its weights are not on one device")
+        self.device: torch.device = next(iter(devices))
+        self.key: Any = (state.key, call.form, call.shapes)
+        self.guarded_at = time.perf_counter()
+        self.capture: Capture
+        self._traced: tuple[Capture, Graph] | None = None
+
+    @property
+    def description(self) -> str:
+        shapes = ["x".join(map(str, shape)) for shape in self.call.shapes if shape]
+        return f"{self.name} ({', '.join(shapes[:2])})"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.capture.fingerprint
+
+    @property
+    def stored_key(self) -> object:
+        return [_source_digest(), repr(self.key)]
+
+    def trace(self) -> tuple[Capture, Graph]:
+        self._traced = self._traced or trace(self.state.snapshot, self.call)
+        return self._traced
+
+    def graph(self) -> Graph:
+        capture, graph = self.trace()
+        if capture.fingerprint != self.fingerprint:
+            raise StaleCaptureError
+        return graph
+
+    def weights(self) -> Mapping[str, Weight]:
+        return self.state.weights_with(self.capture.constants)
+
+
+def require_capturable(module: nn.Module, original: Callable[..., Any]) -> None:
+    require_unobserved()
+    if not swap.is_unpatched(module, original):
+        raise UnsupportedError("it had been given another `forward` before it was compiled")
+
+
+@contextlib.contextmanager
+def open_job(
+    name: str, store: Store, guard: Guard, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any]
+) -> Iterator[Job]:
+    token = within_job.set(True)
+    try:
+        with lora.scaled_for_call(snapshot.root.module, kwargs) as rest:
+            call = Call(snapshot, args, rest)
+            yield Job(name, store, guard.state(snapshot), call)
+    finally:
+        within_job.reset(token)
+
+
+@functools.cache
+def _source_digest() -> str:
+    hashed = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        hashed.update(path.read_bytes())
+    return hashed.hexdigest()

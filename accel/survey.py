@@ -1,0 +1,89 @@
+"""Finding the calls that an example makes of each component, without computing any of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel import swap
+from accel.builds import Builds
+from accel.components import find_components, is_pipeline, select_components
+from accel.errors import AccelError, UnsupportedError
+from accel.guard.current import Guard
+from accel.jobs import Job, open_job, require_capturable
+from accel.records import Record
+from accel.rehearsal import as_examples, rehearse
+from accel.store import Store
+
+
+def survey(
+    model: Any, example: object, components: str | Iterable[str] | None, store: Store
+) -> list[tuple[Job, int]]:
+    """Return each distinct call, with the number of times that it is made."""
+    modules = find_components(model)
+    wanted = select_components(modules, components)
+    if example is None and not is_pipeline(model):
+        raise AccelError(
+            f"accel cannot guess how {type(model).__name__} is called. Pass `example` with the "
+            "keyword arguments of one call."
+        )
+    examples = as_examples({} if example is None else example)
+    store.require_writable()
+    surveyors = {
+        name: _Surveyor(name, module, store, name in wanted) for name, module in modules.items()
+    }
+    with swap.intercepting({modules[name]: surveyors[name] for name in modules}, keep=False):
+        for each in examples:
+            rehearse(model, each)
+        _encode_what_was_decoded(modules, surveyors)
+    return [call for name in wanted for call in surveyors[name].calls()]
+
+
+class _Surveyor:
+    """Stands in for a component, and answers with zeros."""
+
+    def __init__(self, name: str, module: nn.Module, store: Store, wanted: bool) -> None:
+        self._name, self._module, self._store, self._wanted = name, module, store, wanted
+        self._guard, self._builds = Guard(module), Builds(Record("", ""))
+        self._jobs: dict[str, Job] = {}
+        self._counts: Counter[str] = Counter()
+        self.last_result: Any = None
+
+    def for_copy(self, module: nn.Module) -> None:
+        return None
+
+    def calls(self) -> list[tuple[Job, int]]:
+        return [(job, self._counts[fingerprint]) for fingerprint, job in self._jobs.items()]
+
+    def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        try:
+            require_capturable(self._module, original)
+            snapshot = self._guard.snapshot()
+            with open_job(self._name, self._store, self._guard, snapshot, args, kwargs) as job:
+                self._builds.find_capture(job)
+                if job.fingerprint not in self._jobs and self._wanted:
+                    job.capture = job.trace()[0]  # Now, while the model is as this call finds it.
+                    self._jobs.setdefault(job.fingerprint, job)
+        except UnsupportedError as error:
+            if not self._wanted:
+                return original(*args, **kwargs)
+            raise AccelError(
+                f"{self._name} cannot be captured: {error}. Remove the cause, or leave it out of "
+                "`components`."
+            ) from error
+        self._counts[job.fingerprint] += 1
+        self.last_result = job.capture.result(job.capture.blank_outputs(job.device))
+        return self.last_result
+
+
+def _encode_what_was_decoded(modules: dict[str, Any], surveyors: dict[str, _Surveyor]) -> None:
+    """Text-to-image never calls the VAE's encoder, but the same checkpoint's img2img does."""
+    for name, encoder in modules.items():
+        decoder = surveyors.get(name.removesuffix("encoder") + "decoder")
+        if decoder and torch.is_tensor(decoder.last_result) and surveyors[name].last_result is None:
+            with torch.no_grad():
+                encoder.forward(decoder.last_result)
