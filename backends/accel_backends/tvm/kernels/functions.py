@@ -34,9 +34,9 @@ def exp2(worker: Worker, x: Expr, degree: int = 5, factor: float = 1.0) -> Expr:
     biased = let(x + (ROUNDER + 127))
     fraction = let(x - (biased - (ROUNDER + 127)))
     series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[-0.5, 0.5])
-    coefficients = series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    coefficients = series.convert(kind=np.polynomial.Polynomial).coef.astype(np.float64) * factor
     power = as_float(as_int(biased) << worker.splat(23, "int32"))
-    return let(_polynomial(worker, [factor * c for c in coefficients], fraction) * power)
+    return let(_polynomial(worker, coefficients.tolist(), fraction) * power)
 
 
 def _one_plus_exp_of_minus(worker: Worker, x: Expr) -> Expr:
