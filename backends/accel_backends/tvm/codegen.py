@@ -11,7 +11,6 @@ from accel.errors import AccelError
 
 from .isa import InstructionSet
 from .kernels.launch import Launch
-from .threads import LAUNCHER
 
 
 def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
@@ -34,8 +33,8 @@ def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
 
 def link(objects: Sequence[Path], library: Path) -> None:
     paths = [str(path.absolute()) for path in (library, *objects)]
-    command = ["cc", "-shared", "-fPIC", "-O2", "-o", *paths, "-x", "c", "-"]
-    result = subprocess.run(command, input=LAUNCHER, capture_output=True, text=True, check=False)
+    command = ["cc", "-shared", "-fPIC", "-o", *paths]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise AccelError(
             f"Linking the kernels failed: {result.stderr.strip()} Check that `cc` works and that "

@@ -1,9 +1,9 @@
 """A loaded build: its inputs, its results, its weights and its threads."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch import nn
 
@@ -89,28 +89,25 @@ def test_calls_from_several_threads(harness: Harness) -> None:
     assert all(torch.equal(y, built(x)[0]) for x, (y,) in zip(inputs, results, strict=True))
 
 
-def test_kernels_share_the_threads_of_pytorch(harness: Harness) -> None:
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_pool_follows_pytorchs_thread_count(harness: Harness, threads: int) -> None:
     x, before = torch.randn(2000, 512), torch.get_num_threads()
     built = harness.build(nn.Linear(512, 2048), x)
 
-    def measure() -> tuple[set[str], float]:
-        """In a new thread, which has no pool of either kind yet."""
+    def threads_started() -> int:
+        """In a new thread, which has no pool yet."""
         x.tanh()
-        threads = set(os.listdir("/proc/self/task"))
+        running = set(os.listdir("/proc/self/task"))
         built(x)
-        own, everyone = time.thread_time(), time.process_time()
-        built(x)
-        share = (time.thread_time() - own) / (time.process_time() - everyone)
-        return set(os.listdir("/proc/self/task")) - threads, share
+        return len(set(os.listdir("/proc/self/task")) - running)
 
-    torch.set_num_threads(2)
+    torch.set_num_threads(threads)
     try:
         with ThreadPoolExecutor(1) as pool:
-            started, share = pool.submit(measure).result()
+            started = pool.submit(threads_started).result()
     finally:
         torch.set_num_threads(before)
-    assert not started
-    assert share < 0.8
+    assert started == min(threads, len(os.sched_getaffinity(0))) - 1
 
 
 def test_autocast_does_not_reach_the_library_calls(any_harness: Harness) -> None:

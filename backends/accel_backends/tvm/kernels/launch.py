@@ -68,7 +68,6 @@ class Launch:
             }
             scratch, numbers = starts.pop("scratch"), argument("numbers", "int64")
             workers = ir.arg("workers", tirx.Var("workers", "int64"))
-            ir.evaluate(tirx.call_extern("int32", "accel_set_workers", workers))
             with ir.parallel(index(0), workers) as worker:
                 values = (let(numbers[i]) for i in range(len(self.numbers) + 2 * len(starts)))
                 sizes = SimpleNamespace(**{name: next(values) for name in self.sizes})

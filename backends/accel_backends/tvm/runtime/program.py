@@ -16,6 +16,7 @@ from .library import OPERATORS
 from .memory import Memory
 from .packing import Packer
 from .plan import Plan, Step, View
+from .threads import worker_count
 from .weights import PreparedWeights
 
 # An arena larger than this goes back to the system after each call.
@@ -50,7 +51,7 @@ class Program:
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            workers = torch.get_num_threads()
+            workers = worker_count() if self._library else 1
             self._refresh(weights, workers)
             if workers != self._workers:
                 self._bind_all(workers)
