@@ -49,7 +49,7 @@ def reference(job: Job) -> list[torch.Tensor]:
     structure = flatten((job.call.args, job.call.kwargs), leaves, is_leaf)
     args, kwargs = unflatten(structure, iter(leaves))
     widening = _Widening() if _halves(job) else contextlib.nullcontext()
-    with torch.no_grad(), without_autocast(job), widening:
+    with torch.no_grad(), without_autocast(job), _without_tf32(job), widening:
         return flatten_result(type(module).forward(module, *args, **kwargs))[1]
 
 
@@ -82,6 +82,20 @@ def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
     if difference == 0:
         return 0.0
     return difference / size if size and math.isfinite(difference) else math.inf
+
+
+@contextlib.contextmanager
+def _without_tf32(job: Job) -> Iterator[None]:
+    """cuDNN rounds fp32 to 10 bits by default, which is far more than an fp32 build may differ."""
+    operators = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    before = {each: each.fp32_precision for each in operators if job.device.type == "cuda"}
+    try:
+        for each in before:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each, precision in before.items():
+            each.fp32_precision = precision
 
 
 def _halves(job: Job) -> set[torch.dtype]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import inspect
 import logging
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_flatten_with_path
 
 from accel.capture.numbers import as_tensor
@@ -71,29 +74,39 @@ def _convert(job: Job) -> Any:
         inputs[0] = nn.functional.pad(inputs[0], (0, 1, 0, 1))
     open_axes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs)
     input_names = _input_names(job)
-    log = logging.getLogger("torch.onnx")
-    level = log.level
     try:
-        log.setLevel(logging.ERROR)
-        with exporting, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with exporting, torch.no_grad(), _quietly():
+            # Traced here, because the exporter's own way fails on a resize to an open size.
+            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                traced = torch.export.export(
+                    flat, tuple(inputs), dynamic_shapes={"inputs": open_axes}, strict=False
+                )
             program = torch.onnx.export(
-                flat,
-                tuple(inputs),
-                dynamo=True,
-                dynamic_shapes={"inputs": open_axes},
+                traced,
                 input_names=[input_names[position] for position in flat.positions],
                 output_names=_output_names(job, set(input_names.values())),
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:
         raise AccelError(
             f"{job.name} has no ONNX form ({summarise(error.__cause__ or error)}). Leave it out of "
             '`components`, or use the format "relax".'
         ) from error
-    finally:
-        log.setLevel(level)
     _name_axes(program)
     return program
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter remarks on libraries that the model does not use."""
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.setLevel(level)
 
 
 def _skips_resizing(job: Job, inputs: list[torch.Tensor]) -> bool:
@@ -104,13 +117,21 @@ def _skips_resizing(job: Job, inputs: list[torch.Tensor]) -> bool:
 
 
 def _name_axes(program: Any) -> None:
+    """Replace symbols such as "s21" in the inputs' and results' shapes."""
+    graph = program.model.graph
     names: dict[str, str] = {}
-    for value in program.model.graph.inputs:
+    for value in graph.inputs:
         for size, name in zip(value.shape, _AXES.get(len(value.shape), ()), strict=False):
-            symbol = str(size)
-            if name and symbol.isidentifier() and symbol not in names:
-                names[symbol] = f"{value.name}_{name}" if name in names.values() else name
-    program._rename_dynamic_axes(names)
+            if name and str(size).isidentifier() and str(size) not in names:
+                names[str(size)] = f"{value.name}_{name}" if name in names.values() else name
+
+    def rename(size: object) -> int | str:
+        if str(size).isdigit():
+            return int(str(size))
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(size))
+
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = type(value.shape)(map(rename, value.shape))
 
 
 def _input_names(job: Job) -> dict[int, str]:
