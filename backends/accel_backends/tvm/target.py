@@ -1,14 +1,18 @@
-"""From the user's `target` to an instruction set."""
+"""From the user's `target` to a description of it, and to a processor's features."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import tvm
 from tvm.target import codegen
 
 from accel.errors import AccelError
 
-_EXAMPLES = 'None for this processor, or a string such as "llvm -mcpu=cascadelake"'
+_EXAMPLES = (
+    'None for the model\'s device, or a string such as "llvm -mcpu=cascadelake", "cuda" or '
+    '"nvidia/geforce-rtx-3070"'
+)
 _ARCHITECTURES = ("x86_64", "aarch64", "arm64", "riscv64")
 
 
@@ -18,37 +22,45 @@ def host_features() -> frozenset[str]:
     return frozenset(str(name) for name, present in flags.items() if int(present))
 
 
+def kind_of(target: str | Mapping[str, Any] | None, device: torch.device) -> str:
+    if target is not None:
+        return describe(target)["kind"]
+    if device.type != "cuda":
+        return "llvm"
+    return "rocm" if torch.version.hip else "cuda"
+
+
 def target_features(target: str | Mapping[str, Any] | None) -> frozenset[str]:
     if target is None:
         return host_features()
-    description = _describe(target)
+    description = describe(target)
     if description["kind"] != "llvm":
         raise AccelError(
-            f"The tvm backend builds only for CPUs so far, and target {target!r} is of kind "
+            f"The tvm backend builds only for CPUs and NVIDIA GPUs, and target {target!r} is of kind "
             f'"{description["kind"]}". Pass {_EXAMPLES}.'
         )
     _check_architecture(description, target)
-    _target(description, target)
+    tvm_target(description, target)
     if not {"mcpu", "mattr", "mtriple"} & description.keys() or description.get("mcpu") == "native":
         return host_features()
     triple = description.get("mtriple", codegen.llvm_get_system_triple())
-    processors = codegen.llvm_get_cpu_archlist(_target({"kind": "llvm", "mtriple": triple}, target))
+    processors = codegen.llvm_get_cpu_archlist(tvm_target({"kind": "llvm", "mtriple": triple}, target))
     if description.get("mcpu", "generic") not in (*processors, "generic"):
         raise AccelError(
             f"Unknown processor {description['mcpu']!r} in target {target!r}. "
             f"Choose one of: {', '.join(sorted(processors))}."
         )
-    return frozenset(codegen.llvm_get_cpu_features(_target(description, target)))
+    return frozenset(codegen.llvm_get_cpu_features(tvm_target(description, target)))
 
 
-def _describe(target: str | Mapping[str, Any]) -> dict[str, Any]:
+def describe(target: str | Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(target, Mapping) and "kind" in target:
         return dict(target)
     if not isinstance(target, str) or not target.strip():
         raise AccelError(f"Unknown target {target!r}. Pass {_EXAMPLES}.")
     kind, *flags = target.split()
     if kind in tvm.target.list_tags():
-        return dict(_target(kind, target).export())
+        return dict(tvm_target(kind, target).export())
     if kind not in tvm.target.Target.list_kinds():
         raise AccelError(f"Unknown target {target!r}. Pass {_EXAMPLES}.")
     # TVM no longer reads this form, but it is the one that people know.
@@ -70,7 +82,7 @@ def _check_architecture(description: Mapping[str, Any], given: object) -> None:
         )
 
 
-def _target(description: object, given: object) -> tvm.target.Target:
+def tvm_target(description: object, given: object) -> tvm.target.Target:
     try:
         return tvm.target.Target(description)
     except (ValueError, TypeError, RuntimeError) as error:
