@@ -1,5 +1,6 @@
 """From kernels to machine code."""
 
+import json
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +11,29 @@ from tvm.tirx import transform
 from accel.errors import AccelError
 
 from .isa import InstructionSet
+from .kernels.generated import Generated, with_our_arguments
 from .kernels.launch import Launch
+from .tuning import traces
+
+
+def llvm_target(isa: InstructionSet, cores: int = 1) -> tvm.target.Target:
+    # Without this tuning flag LLVM splits each vpdpwssd into a multiplication and an addition.
+    features = [f"+{feature}" for feature in (*sorted(isa.features), "fast-dpwssd")]
+    description = {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64", "mattr": features}
+    return tvm.target.Target({"kind": "llvm", "num-cores": cores, **description})
+
+
+def compile_generated(kernel: Generated, symbol: str, isa: InstructionSet) -> tvm.runtime.Module:
+    schedule = traces.replay(kernel.anchor.function(), json.loads(kernel.trace))
+    function = with_our_arguments(schedule.mod["main"], symbol)
+    return tvm.tirx.build(function, llvm_target(isa), pipeline="s_tir")
 
 
 def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
     """The templates are already scheduled and flat, so they skip most of TVM's lowering."""
-    # Without this tuning flag LLVM splits each vpdpwssd into a multiplication and an addition.
-    features = [f"+{feature}" for feature in (*sorted(isa.features), "fast-dpwssd")]
-    description = {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64", "mattr": features}
-    target = tvm.target.Target({"kind": "llvm", **description})
+    if isinstance(launch.kernel, Generated):
+        return compile_generated(launch.kernel, launch.symbol, isa)
+    target = llvm_target(isa)
     module = tvm.IRModule({launch.symbol: launch.function(isa)})
     for lower in (
         transform.BindTarget(target.with_host(target)),
@@ -31,10 +46,10 @@ def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
-def link(objects: Sequence[Path], library: Path) -> None:
+def link(objects: Sequence[Path], library: Path, c_source: str = "") -> None:
     paths = [str(path.absolute()) for path in (library, *objects)]
-    command = ["cc", "-shared", "-fPIC", "-o", *paths]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    command = ["cc", "-shared", "-fPIC", "-o", *paths, *(["-x", "c", "-"] if c_source else [])]
+    result = subprocess.run(command, input=c_source, capture_output=True, text=True, check=False)
     if result.returncode:
         raise AccelError(
             f"Linking the kernels failed: {result.stderr.strip()} Check that `cc` works and that "

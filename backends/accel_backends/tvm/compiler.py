@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from accel.errors import AccelError
-from accel.protocol import Context, Settings
+from accel.protocol import Budget, Context, Settings, Workload
 
 from . import codegen
 from .frontend import export_module, module_of
-from .isa import best_instruction_set
+from .isa import InstructionSet, best_instruction_set
 from .kernels.launch import Launch
 from .passes import plan_memory
 from .passes.job import Job
@@ -24,6 +27,11 @@ from .runtime.plan import Plan
 from .runtime.program import Program
 from .runtime.weights import PreparedWeights
 from .target import host_features, target_features
+from .tuning.choices import Choices
+from .tuning.cpu.processor import Processor
+
+if TYPE_CHECKING:
+    from .tuning.summary import Summary
 
 OPTIONS = ("dump_ir",)
 PLAN, LIBRARY, OBJECT = "plan.json", "kernels.so", "kernel.o"
@@ -37,47 +45,70 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def _validate(settings: Settings) -> None:
-    if unknown := sorted(set(settings.options) - set(OPTIONS), key=str):
+def code_versions() -> dict[str, object]:
+    return {"tvm": [version("apache-tvm"), version("apache-tvm-ffi")], "source": _source_digest()}
+
+
+def validate(settings: Settings, options: Sequence[str] = OPTIONS) -> None:
+    if unknown := sorted(set(settings.options) - set(options), key=str):
         raise AccelError(
-            f"Unknown option {unknown[0]!r} for the tvm backend. It knows: {', '.join(OPTIONS)}."
+            f"Unknown option {unknown[0]!r} for the tvm backend. It knows: {', '.join(options)}."
         )
     if not isinstance(settings.options.get("dump_ir", ""), str | os.PathLike):
         raise AccelError('The option "dump_ir" takes the path of a folder to write the IR to.')
     if settings.precision == "int8":
         raise AccelError('The tvm backend has no int8 kernels. Use precision "auto" or "fp32".')
-    if settings.device.type != "cpu":
+
+
+def dump_folder(dump: str) -> Path | None:
+    if not dump:
+        return None
+    try:
+        Path(dump).mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="build-", dir=dump))
+    except OSError as error:
         raise AccelError(
-            f"The tvm backend runs only on the CPU so far, and the model is on {settings.device}. "
-            'Move it with `.to("cpu")`, or choose another backend.'
-        )
+            f"Cannot write the IR to {dump}: {error.strerror}. Give the option "
+            '"dump_ir" a folder that you can write to.'
+        ) from error
 
 
 class TvmCompiler:
     def __init__(self, settings: Settings) -> None:
-        _validate(settings)
+        validate(settings)
+        if settings.device.type != "cpu":
+            raise AccelError(
+                f"A CPU target needs the model on the CPU, and it is on {settings.device}. "
+                'Move it with `.to("cpu")`, or choose another backend.'
+            )
         self._precision = settings.precision
         self._isa = best_instruction_set(target_features(settings.target))
         self._dump = os.fspath(settings.options.get("dump_ir", ""))
         self._weights = PreparedWeights()
-        self._code_key = {
-            "isa": self._isa.name if self._isa else None,
-            "tvm": [version("apache-tvm"), version("apache-tvm-ffi")],
-            "source": _source_digest(),
+        self._tuning_dir = settings.tuning_dir
+        self._processor = Processor.of(settings.target, self._isa) if self._isa else None
+        self._choices = (
+            Choices.read(self._tuning_dir, self._processor.name) if self._processor else Choices()
+        )
+        self._code_key = code_versions() | {"isa": self._isa.name if self._isa else None}
+        self.key = self._code_key | {
+            "precision": self._precision,
+            "dump_ir": self._dump,
+            "tuning": self._choices.key,
         }
-        self.key = self._code_key | {"precision": self._precision, "dump_ir": self._dump}
         missing = sorted(self._isa.features - host_features()) if self._isa else []
         self.missing_hardware = f"a processor with {', '.join(missing)}" if missing else None
 
     def build(self, context: Context, folder: Path) -> None:
-        job, dump = Job(self._isa, self._precision), self._dump_folder()
+        job, dump = Job(self._isa, self._precision, self._choices.choose), dump_folder(self._dump)
         plan = plan_memory.run(optimise(module_of(context), job, dump))
         plan.save(folder / PLAN)
         if dump:
             shutil.copy(folder / PLAN, dump / PLAN)
         if job.launches:
             launches = context.progress(list(job.launches.values()), "kernels")
-            codegen.link([self._object(context, job, each) for each in launches], folder / LIBRARY)
+            objects = [self._object(context, job.isa, launch) for launch in launches]
+            codegen.link(objects, folder / LIBRARY)
 
     def load(self, context: Context, folder: Path) -> Program:
         return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights)
@@ -85,24 +116,33 @@ class TvmCompiler:
     def export(self, context: Context, file: Path) -> None:
         export_module(context, file)
 
-    def _object(self, context: Context, job: Job, launch: Launch) -> Path:
+    def tune(self, workloads: Sequence[Workload], budget: Budget) -> Summary:
+        from .tuning.cpu.platform import CpuPlatform
+        from .tuning.job import tune
+
+        if not (processor := self._processor):
+            raise AccelError(
+                "There is nothing to tune for this target: without AVX2, PyTorch's kernels compute "
+                "everything. Compile for it without tuning."
+            )
+        if self.missing_hardware and budget.tracker is None:
+            raise AccelError(
+                f"Tuning for this target needs {self.missing_hardware}. Run the job on such a "
+                "machine, or reach one with `tracker`."
+            )
+
+        def compile_template(launch: Launch) -> Path:
+            return self._object(workloads[0].context, processor.isa, launch)
+
+        with contextlib.closing(CpuPlatform(processor, self._precision, compile_template)) as cpu:
+            return tune(cpu, workloads, budget, self._tuning_dir)
+
+    def _object(self, context: Context, isa: InstructionSet, launch: Launch) -> Path:
         def make(folder: Path) -> None:
             # LLVM ends the process when a write fails, so it must not meet a full work folder.
             with tempfile.TemporaryDirectory() as staging:
                 staged = Path(staging, OBJECT)
-                codegen.compile_kernel(launch, job.isa).write_to_file(str(staged), "o")
+                codegen.compile_kernel(launch, isa).write_to_file(str(staged), "o")
                 shutil.copy(staged, folder)
 
         return context.cached("kernels", self._code_key | {"kernel": launch.symbol}, make) / OBJECT
-
-    def _dump_folder(self) -> Path | None:
-        if not self._dump:
-            return None
-        try:
-            Path(self._dump).mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix="build-", dir=self._dump))
-        except OSError as error:
-            raise AccelError(
-                f"Cannot write the IR to {self._dump}: {error.strerror}. Give the option "
-                '"dump_ir" a folder that you can write to.'
-            ) from error

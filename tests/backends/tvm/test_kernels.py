@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from accel_backends.tvm.passes import choose_kernels
+from accel_backends.tvm.tuning.cpu import sites
 from torch import nn
 from torch.nn import functional
 
@@ -69,7 +69,7 @@ def test_direct_convolution(harness: Harness, precision: str) -> None:
 def test_winograd(
     harness: Harness, precision: str, tile: str, upsampled: bool, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setitem(choose_kernels.WEIGHT_LIMITS, ARITHMETIC[precision], {tile: 2**30})
+    monkeypatch.setitem(sites.WEIGHT_LIMITS, ARITHMETIC[precision], {tile: 2**30})
     pick = random.Random(2).randint
     sizes = [(pick(1, 3), 16 * pick(1, 4) + 3, pick(1, 30), pick(1, 30)) for _ in range(8)]
     sizes += [(1, 19, 1, 1), (1, 19, 3, 260)]

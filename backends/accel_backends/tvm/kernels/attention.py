@@ -26,9 +26,12 @@ from .product import Product, row_words
 KEY_BLOCK = 192
 # Queries that share each block of keys while it is in the cache.
 QUERY_BLOCK = 64
-# The largest weight at which a block's weights and a column of V cannot overflow int32.
-TOP_WEIGHT = 0.99 * 2**31 / NORM / math.sqrt(KEY_BLOCK)
 LOWEST = float(np.finfo(np.float32).min)
+
+
+def _top_weight(key_block: int) -> float:
+    """The largest weight at which a block's weights and a column of V cannot overflow int32."""
+    return 0.99 * 2**31 / NORM / math.sqrt(key_block)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Layout:
     arithmetic: Arithmetic
     key_size: int
     value_size: int
+    key_block: int
 
     @property
     def key_words(self) -> int:
@@ -58,11 +62,11 @@ class _Layout:
 
     @property
     def values(self) -> int:
-        return KEY_BLOCK * self.key_stride
+        return self.key_block * self.key_stride
 
     @property
     def value_scales(self) -> int:
-        return self.values + KEY_BLOCK // VALUES_PER_WORD[self.arithmetic] * self.value_stride
+        return self.values + self.key_block // VALUES_PER_WORD[self.arithmetic] * self.value_stride
 
     @property
     def size(self) -> int:
@@ -74,20 +78,23 @@ class PackKeys:
     arithmetic: Arithmetic
     key_size: int
     value_size: int
+    key_block: int
 
     def emit(self, worker: Worker) -> None:
         n, lanes, product = worker.sizes, worker.isa.lanes, Product(worker, self.arithmetic)
-        layout = _Layout(worker.isa, self.arithmetic, self.key_size, self.value_size)
+        layout = _Layout(
+            worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block
+        )
         with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
             sequence, block = divide(task, n.blocks)
             batch, head = divide(sequence, n.heads)
-            out, first = worker.tensors["out"].row(sequence, block), let(block * KEY_BLOCK)
+            out, first = worker.tensors["out"].row(sequence, block), let(block * self.key_block)
 
             def token(name: str, key: Expr, size: int) -> Pointer:
                 """The last key is repeated to fill its block. Its copies get no weight."""
                 return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
 
-            with loop(KEY_BLOCK) as key:
+            with loop(self.key_block) as key:
                 source, staged = token("k", key, self.key_size), worker.scratch["row"]
                 squares = Register(worker.splat(0.0))
                 with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
@@ -99,7 +106,7 @@ class PackKeys:
             with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
                 scales = product.pack_columns(
                     lambda key: (token("v", key, self.value_size) + at).load(mask),
-                    KEY_BLOCK // product.per_word,
+                    self.key_block // product.per_word,
                     out + layout.values + at,
                     layout.value_stride,
                 )
@@ -124,23 +131,24 @@ class Attention:
     value_size: int
     scale: float
     masked: bool
+    key_block: int = KEY_BLOCK
 
     def emit(self, worker: Worker) -> None:
         n, width = worker.sizes, worker.isa.panel
-        query_blocks = chunks(n.queries, QUERY_BLOCK)
+        query_blocks = chunks(n.queries, n.query_block)
         with loop(*worker.share(n.batch * n.heads * query_blocks)) as task:
             sequence, query_block = divide(task, query_blocks)
             batch, head = divide(sequence, n.heads)
-            first = let(query_block * QUERY_BLOCK)
-            count = let(least(QUERY_BLOCK, n.queries - first))
+            first = let(query_block * n.query_block)
+            count = let(least(n.query_block, n.queries - first))
             with loop(0, count, width) as at:
                 self._start(worker, self._queries(worker, at), batch, head, first + at)
             with loop(n.blocks) as block, loop(0, count, width) as at:
                 queries = self._queries(worker, at)
                 packed = worker.tensors["packed"].row(sequence, block)
-                keys = let(least(KEY_BLOCK, n.keys - block * KEY_BLOCK))
+                keys = let(least(self.key_block, n.keys - block * self.key_block))
                 if self.masked:
-                    self._load_mask(worker, batch, head, first + at, block * KEY_BLOCK, keys)
+                    self._load_mask(worker, batch, head, first + at, block * self.key_block, keys)
                 maxima = self._score(worker, queries, packed, keys)
                 words = self._weigh(worker, queries, maxima, keys)
                 self._add_values(worker, queries, packed, words)
@@ -148,7 +156,7 @@ class Attention:
                 self._finish(worker, self._queries(worker, at), batch, head, first + at)
 
     def layout(self, isa: InstructionSet) -> _Layout:
-        return _Layout(isa, self.arithmetic, self.key_size, self.value_size)
+        return _Layout(isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
 
     def state_rows(self, isa: InstructionSet) -> list[int]:
         return [self.layout(isa).used_key_words, self.value_size, 1, 1, 1]
@@ -217,7 +225,7 @@ class Attention:
     def _weigh(self, worker: Worker, queries: _Queries, maxima: list[Expr], keys: Expr) -> Expr:
         """Turn the scores into packed weights, and return how many words they take."""
         isa, product, scratch = worker.isa, Product(worker, self.arithmetic), worker.scratch
-        degree, top = (3, TOP_WEIGHT) if product.scaled else (5, 1.0)
+        degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
         words = chunks(keys, product.per_word)
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
             (scratch["scores"] + at).store(worker.splat(-math.inf))
@@ -279,16 +287,17 @@ def attention(
     kernel: Attention,
     shape: tuple[int, int, int, int],
     mask_rows: tuple[int, int] = (1, 1),
+    query_block: int = QUERY_BLOCK,
 ) -> tuple[Launch, Launch]:
     """`shape` is (batch, heads, queries, keys). `mask_rows` is the mask's heads and queries."""
     batch, heads, queries, keys = shape
-    layout, blocks = kernel.layout(isa), ceil_div(keys, KEY_BLOCK)
+    layout, blocks = kernel.layout(isa), ceil_div(keys, kernel.key_block)
     sizes = dict(batch=batch, heads=heads, queries=queries, keys=keys, blocks=blocks)
     # As a constant, LLVM would unroll a short product and spill its sums.
     sizes["key_words"] = layout.used_key_words
     padded = round_up(kernel.key_size, isa.lanes)
     pack = Launch(
-        PackKeys(kernel.arithmetic, kernel.key_size, kernel.value_size),
+        PackKeys(kernel.arithmetic, kernel.key_size, kernel.value_size, kernel.key_block),
         ("k", "v"),
         (batch * heads, blocks, layout.size),
         sizes,
@@ -301,13 +310,15 @@ def attention(
         (batch, queries, heads * kernel.value_size),
         sizes
         | dict(
-            mask_head_rows=mask_queries * (mask_heads > 1), mask_query_rows=int(mask_queries > 1)
+            query_block=query_block,
+            mask_head_rows=mask_queries * (mask_heads > 1),
+            mask_query_rows=int(mask_queries > 1),
         ),
         dict(
-            state=QUERY_BLOCK * sum(kernel.state_rows(isa)),
+            state=query_block * sum(kernel.state_rows(isa)),
             transposed=padded * isa.panel,
-            scores=KEY_BLOCK * isa.panel,
-            weights=KEY_BLOCK * isa.panel,
+            scores=kernel.key_block * isa.panel,
+            weights=kernel.key_block * isa.panel,
             old=isa.panel,
             new=isa.panel,
         ),

@@ -51,6 +51,11 @@ class Formula:
         operands = (step for step in self.steps if step[0] == "operand")
         return tuple(f"{self.name}{step[1]}" for step in operands if step[2] and step[3])
 
+    def reading_product(self) -> Formula:
+        """An epilogue on its own: its first step, the product, becomes its first operand."""
+        assert self.steps[0] == ("product", 0)
+        return Formula(self.name, (("operand", "_product", True, True), *self.steps[1:]))
+
     def on_row(self, worker: Worker, batch: Expr, row: Expr) -> Callable[..., Expr]:
         """Return a function of (column, mask, *products) that gives a vector of one row."""
         rows = {

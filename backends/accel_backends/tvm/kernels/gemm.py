@@ -96,20 +96,21 @@ class Gemm:
             (out + column).store(evaluate(column, mask, *products), mask)
 
 
-def gemm(isa: InstructionSet, layer: Layer) -> Launch:
+def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> Launch:
+    """`block` is the most rows in a block, and `strip` each part's columns. 0 is the default."""
     values = layer.taps * round_up(layer.channels, isa.lanes)
     words = row_words(isa, layer.arithmetic, values)
     stride = row_stride(words)
     rows = layer.batch * layer.pixels
-    block = even_block(isa, rows, min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK))
-    strip = STRIP // layer.parts
-    sums_stride = row_stride(STRIP)
+    block = even_block(isa, rows, block or min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK))
+    strip = strip or STRIP // layer.parts
+    sums_stride = row_stride(strip * layer.parts)
     kernel = Gemm(
         layer.arithmetic,
         layer.prologue,
         layer.epilogue,
         layer.parts,
-        windowed=(layer.taps, layer.stride, layer.in_size) != (1, (1, 1), layer.out_size),
+        windowed=layer.windowed,
         ragged_in=layer.channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
     )

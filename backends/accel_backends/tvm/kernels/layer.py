@@ -43,6 +43,11 @@ class Layer:
         return self.window[0] * self.window[1]
 
     @property
+    def windowed(self) -> bool:
+        """Whether it is more than a matrix product of the pixels as they lie."""
+        return (self.taps, self.stride, self.in_size) != (1, (1, 1), self.out_size)
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         return self.batch, self.pixels, self.columns
 

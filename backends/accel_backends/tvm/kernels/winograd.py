@@ -48,6 +48,7 @@ class Winograd:
     epilogue: Formula
     ragged_in: bool
     ragged_out: bool
+    strip: int
 
     def emit(self, worker: Worker) -> None:
         n, product, scheme = worker.sizes, Product(worker, self.arithmetic), SCHEMES[self.scheme]
@@ -143,23 +144,25 @@ class Winograd:
             upcoming = weights.row(
                 tirx.Select(last, first, number + 1), tirx.Select(last, point + 1, point)
             )
-            out = (worker.scratch["sums"] + point * STRIP + (column - start)).fixed()
+            out = (worker.scratch["sums"] + point * self.strip + (column - start)).fixed()
             rows, panel = self._packed(worker, point).fixed(), weights.row(number, point)
-            product.block(rows, count, panel, upcoming, out, row_stride(points * STRIP))
+            product.block(rows, count, panel, upcoming, out, row_stride(points * self.strip))
 
     def _transform_back(self, worker: Worker, tile: Expr, width: Expr) -> None:
         """Aᵀ m A for one tile's strip, into the "tile" scratch."""
         scheme = SCHEMES[self.scheme]
         size = scheme.points
-        sums = (worker.scratch["sums"] + tile * row_stride(size**2 * STRIP)).fixed()
+        sums = (worker.scratch["sums"] + tile * row_stride(size**2 * self.strip)).fixed()
         with loop(0, width, worker.isa.lanes) as lane:
             columns = []
             for x in range(size):
-                column = [let((sums + lane + (y * size + x) * STRIP).load()) for y in range(size)]
+                column = [
+                    let((sums + lane + (y * size + x) * self.strip).load()) for y in range(size)
+                ]
                 columns.append([worker.mix(weights, column) for weights in scheme.output_transform])
             for y, row in enumerate(zip(*columns, strict=True)):
                 for x, weights in enumerate(scheme.output_transform):
-                    target = worker.scratch["tile"] + lane + (y * scheme.outputs + x) * STRIP
+                    target = worker.scratch["tile"] + lane + (y * scheme.outputs + x) * self.strip
                     target.store(worker.mix(weights, row))
 
     def _finish(
@@ -174,7 +177,7 @@ class Winograd:
             pixel = let((top + y) * n.out_size_x + left + x)
             evaluate = self.epilogue.on_row(worker, batch, pixel)
             out = worker.tensors["out"].row(batch, pixel)
-            sums = (worker.scratch["tile"] + ((y * size + x) * STRIP - start)).fixed()
+            sums = (worker.scratch["tile"] + ((y * size + x) * self.strip - start)).fixed()
             # A strip is too short for the processor to fetch the next tile's by itself.
             streams = ("out", *self.epilogue.streams)
             upcoming = [worker.tensors[name].row(batch, pixel + size) for name in streams]
@@ -184,12 +187,16 @@ class Winograd:
                 (out + column).store(evaluate(column, mask, (sums + column).load()), mask)
 
 
-def winograd(isa: InstructionSet, layer: Layer, scheme_name: str) -> Launch:
+def winograd(
+    isa: InstructionSet, layer: Layer, scheme_name: str, block: int = 0, strip: int = STRIP
+) -> Launch:
+    """`block` is the most tiles in a block, or 0 for the default."""
     scheme = SCHEMES[scheme_name]
     tiles_y, tiles_x = (ceil_div(size, scheme.outputs) for size in layer.out_size)
     words = row_words(isa, layer.arithmetic, layer.channels)
     cached = 4 * scheme.points**2 * words * layer.columns <= CACHED_WEIGHT_BYTES
-    block = even_block(isa, layer.batch * tiles_y * tiles_x, BLOCK if cached else LARGE_BLOCK)
+    block = block or (BLOCK if cached else LARGE_BLOCK)
+    block = even_block(isa, layer.batch * tiles_y * tiles_x, block)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
     point_stride = row_stride(block * row_stride(words))
     kernel = Winograd(
@@ -199,6 +206,7 @@ def winograd(isa: InstructionSet, layer: Layer, scheme_name: str) -> Launch:
         layer.epilogue,
         ragged_in=layer.channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
+        strip=strip,
     )
     sizes = layer.sizes | dict(
         tiles_y=tiles_y,
@@ -208,13 +216,13 @@ def winograd(isa: InstructionSet, layer: Layer, scheme_name: str) -> Launch:
         point_stride=point_stride,
         ring_stride=ring_stride,
         block=block,
-        strip=STRIP,
+        strip=strip,
     )
     scratch = dict(
         ring=RING * scheme.points * ring_stride,
         row=scheme.points * ring_stride,
         packed=scheme.points**2 * point_stride,
-        sums=block * row_stride(scheme.points**2 * STRIP),
-        tile=scheme.outputs**2 * STRIP,
+        sums=block * row_stride(scheme.points**2 * strip),
+        tile=scheme.outputs**2 * strip,
     )
     return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)

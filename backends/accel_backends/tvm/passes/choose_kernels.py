@@ -1,4 +1,4 @@
-"""Give each fused operator its kernel, and each kernel its packed weights."""
+"""Give each fused operator its kernel, tuned if it has a record, and its packed weights."""
 
 from __future__ import annotations
 
@@ -8,45 +8,22 @@ from dataclasses import dataclass
 
 import tvm
 
-from ..formats import VALUES_PER_WORD
 from ..ir import Emitter, Function, Node, rewrite
 from ..kernels.attention import Attention, attention
 from ..kernels.formula import Formula
-from ..kernels.gemm import gemm
+from ..kernels.generated import Anchor, generated
 from ..kernels.launch import Launch
 from ..kernels.layer import Layer
 from ..kernels.pack_weights import pack_weights
 from ..kernels.pointwise import pointwise
 from ..kernels.statistics import group_statistics, row_statistics
-from ..kernels.winograd import winograd
-from ..schemes import SCHEMES
+from ..tuning.cpu.sites import AttentionSite, LayerSite
+from ..tuning.interface import GENERATED, canonical
 from .job import Job
 from .patterns import as_rows, to_rows
 
-MIB = 2**20
-# Larger tiles multiply less but enlarge the weights, so each has a limit on one layer's bytes.
-# The choice ignores the picture's size, so that all sizes share the packed weights.
-WEIGHT_LIMITS = {
-    "int16": {"f4": 96 * MIB, "f2": 128 * MIB},
-    "fp32": {"f4": 40 * MIB, "f2": 64 * MIB},
-}
-# Below this the transforms cost more than they save.
-MIN_WINOGRAD_CHANNELS = 16
 # Work this small is done sooner than other threads can be woken.
 MAX_SERIAL_VALUES, MAX_SERIAL_FLOPS = 2**15, 2**21
-
-
-def _scheme(layer: Layer, upsampled: bool) -> str | None:
-    if (layer.window, layer.stride, layer.dilation) != ((3, 3), (1, 1), (1, 1)):
-        return None
-    if layer.channels < MIN_WINOGRAD_CHANNELS and not upsampled:
-        return None
-    bytes_per_point = layer.channels * layer.columns * 4 // VALUES_PER_WORD[layer.arithmetic]
-    for name, limit in WEIGHT_LIMITS[layer.arithmetic].items():
-        name += "up" * upsampled
-        if SCHEMES[name].points ** 2 * bytes_per_point <= limit:
-            return name
-    return "f2up" if upsampled else None
 
 
 @dataclass
@@ -87,13 +64,33 @@ class _Chooser:
             parts=parts,
             **{name: tuple(pair) for name, pair in attrs.items()},
         )
-        scheme = _scheme(layer, upsampled)
-        launch = winograd(isa, layer, scheme) if scheme else gemm(isa, layer)
+        site = LayerSite(isa, layer, upsampled, node)
+        choice = self.job.choose(site)
+        if choice and choice["kernel"] == GENERATED:
+            return self.generated(site, canonical(choice["trace"]), weight, operands)
+        launch, scheme = site.template(choice)
         packing = pack_weights(isa, layer, scheme)
         form = {"arithmetic": arithmetic, "scheme": scheme, "parts": parts, "shape": packing.shape}
         form |= self.register(packing, [weight])
         packed = self.emit.packed("pack", [weight], form, packing.shape)
         return self.launch(launch, [packed, *operands])
+
+    def generated(
+        self, site: LayerSite, trace: str, weight: Node, operands: Sequence[Node]
+    ) -> Node:
+        isa, layer = site.isa, site.layer
+        anchor, count = Anchor.of(isa, layer, site.upsampled), len(layer.prologue.operands)
+        # Even with no prologue this runs, since it also makes the input dense.
+        rows = layer.batch, math.prod(layer.in_size), layer.channels
+        x = self.launch(pointwise(isa, layer.prologue, rows), operands[:count])
+        panels = self.emit.reshape(
+            weight, (anchor.panels, anchor.width, layer.channels, layer.taps)
+        )
+        product = self.launch(
+            generated(anchor, trace, layer), [self.emit.permute(panels, [0, 3, 2, 1]), x]
+        )
+        epilogue = layer.epilogue.reading_product()
+        return self.launch(pointwise(isa, epilogue, layer.shape), [product, *operands[count:]])
 
     def attention(self, node: Node, q: Node, k: Node, v: Node, mask: Node | None = None) -> Node:
         batch, queries, heads, key_size = q.shape
@@ -102,7 +99,9 @@ class _Chooser:
         )
         mask_rows = (mask.shape[1], mask.shape[2]) if mask else (1, 1)
         shape = batch, heads, queries, k.shape[1]
-        pack, attend = attention(self.job.isa, kernel, shape, mask_rows)
+        site = AttentionSite(self.job.isa, kernel, shape, node)
+        kernel, query_block = site.template(self.job.choose(site))
+        pack, attend = attention(self.job.isa, kernel, shape, mask_rows, query_block)
         q, k, v = (self.emit.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (q, k, v))
         return self.launch(attend, [self.launch(pack, [k, v]), q, *([mask] if mask else [])])
 

@@ -6,14 +6,20 @@ from accel.protocol import Precision
 
 from ..isa import InstructionSet
 from ..kernels.launch import Launch
+from ..tuning.interface import Choose
 
 
 @dataclass
 class Job:
     templates: InstructionSet | None
     precision: Precision
+    choose: Choose = lambda site: None
     # One launch of each kernel that the module calls, by symbol.
     launches: dict[str, Launch] = field(default_factory=dict)
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.templates is not None
 
     @property
     def isa(self) -> InstructionSet:

@@ -1,0 +1,1 @@
+"""The x86 templates, as the tuner sees them."""

@@ -1,0 +1,1 @@
+"""The CUDA templates, as the tuner sees them."""
