@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from accel.runner import Runner
 from accel.store import Store
 
 Model = TypeVar("Model")
+_LARGE_MODEL_WEIGHTS = 30_000_000
 
 
 def compile(
@@ -68,6 +70,11 @@ def compile(
             )
         examples = [{}]
     store.require_writable()
+    if (
+        sum(each.numel() for module in runners for each in module.parameters())
+        > _LARGE_MODEL_WEIGHTS
+    ):
+        gc.collect()  # A compiled model refers to itself, so a deleted one waits for this.
 
     with swap.intercepting(runners, keep=True):
         for each in examples:

@@ -13,11 +13,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from accel.capture.captures import Capture
-from accel.errors import AccelError, UnsupportedError, summarise
+from accel.capture.trace import ChangedMeanwhileError
+from accel.errors import AccelError, SideEffectError, UnsupportedError, summarise
 from accel.jobs import Job, StaleCaptureError, StoreContext
 from accel.protocol import Compiler, Executable, Item
 from accel.recent import Recent
@@ -26,6 +28,8 @@ from accel.records import Record
 # A tiled VAE goes round nine shapes.
 LOADED_BUILDS = 12
 LOADED_CAPTURES = 128
+# More than this would be loaded and dropped again at every step.
+MOST_VARIANTS = LOADED_BUILDS
 # A fault such as a full disk may pass.
 _RETRY_SECONDS = 300
 
@@ -34,6 +38,7 @@ _RETRY_SECONDS = 300
 class _Refusal:
     reason: str
     until: float
+    kind: type[UnsupportedError] = UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Builds:
         self._record = record
         self._captures: Recent[Capture | _Refusal] = Recent(LOADED_CAPTURES)
         self._builds: Recent[Build | _Refusal] = Recent(LOADED_BUILDS)
+        self._variants: WeakKeyDictionary[Capture, set[Any]] = WeakKeyDictionary()
 
     def find_capture(self, job: Job) -> None:
         """Set `job.capture`, following a chain of them until one's conditions hold."""
@@ -61,6 +67,13 @@ class Builds:
             if outcomes == job.capture.outcomes:
                 return
             job.key = (job.key, *outcomes)
+            variants = self._variants.setdefault(job.capture, set())
+            if job.key not in variants and len(variants) >= MOST_VARIANTS:
+                raise UnsupportedError(
+                    "each value of a Python number that it is given needs its own graph, and "
+                    f"there are over {MOST_VARIANTS}; pass the number as a tensor"
+                )
+            variants.add(job.key)
 
     def find_build(self, job: Job, compiler: Compiler) -> Executable:
         try:
@@ -130,8 +143,10 @@ def _unless_refused(cache: Recent[Any], key: Any, job: Job, make: Callable[[], I
     def attempt() -> Item | _Refusal:
         try:
             return make()
-        except StaleCaptureError:
+        except (StaleCaptureError, ChangedMeanwhileError):
             raise
+        except SideEffectError as error:
+            return _Refusal(str(error), math.inf, SideEffectError)
         except AccelError as error:
             return _Refusal(str(error), math.inf)
         except OSError as error:
@@ -146,5 +161,5 @@ def _unless_refused(cache: Recent[Any], key: Any, job: Job, make: Callable[[], I
         del cache[key]
     found = cache.fetch(key, attempt)
     if isinstance(found, _Refusal):
-        raise UnsupportedError(found.reason)
+        raise found.kind(found.reason)
     return found

@@ -62,6 +62,10 @@ def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def is_blank(tensors: Sequence[torch.Tensor]) -> bool:
+    return not any(tensor.isfinite().logical_and(tensor).any() for tensor in tensors)
+
+
 def relative_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
     """The worst result's. Infinities and NaNs must be in the same places, and integers equal."""
     if [result.shape for result in results] != [tensor.shape for tensor in expected]:
@@ -127,6 +131,12 @@ class Verdict:
     key: object
     error: float | None = None  # The worst so far.
     checked: set[frozenset[str]] = field(default_factory=set)
+    has_infinities: bool = False  # Whether eager gives them too, as for masked logits.
+
+    def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
+        if self.has_infinities:
+            return not any(tensor.isnan().any() for tensor in outputs)
+        return is_finite(outputs)
 
     def covers(self, job: Job, executable: Executable) -> bool:
         """Whether all of a build's kernels have been checked, by this process or another."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,9 +12,6 @@ from torch import nn
 from accel.errors import AccelError
 
 Part = TypeVar("Part")
-
-# It works on NumPy pictures, which no graph can hold.
-_NEVER_COMPILED = ("safety_checker",)
 
 
 def is_pipeline(model: object) -> bool:
@@ -29,7 +26,7 @@ def is_pipeline(model: object) -> bool:
 def find_components(model: object) -> dict[str, nn.Module]:
     """Map attribute paths to modules. A bare module is its own component, named "model"."""
     if isinstance(model, nn.Module):
-        return dict(_halves(model, "")) or {"model": model}
+        return dict(_halves(_unwrapped(model), "")) or {"model": _unwrapped(model)}
     if not is_pipeline(model):
         raise AccelError(
             f"Expected a model, not {type(model).__name__}. Pass a loaded diffusers pipeline or a "
@@ -38,8 +35,10 @@ def find_components(model: object) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for name in model.config:  # type: ignore[attr-defined]
         module = vars(model).get(name)
-        if isinstance(module, nn.Module) and name not in _NEVER_COMPILED:
-            found |= dict(_halves(module, f"{name}.")) or {name: module}
+        if name == "safety_checker":  # It edits NumPy pictures, but its time goes into a ViT.
+            name, module = f"{name}.vision_model", getattr(module, "vision_model", None)
+        if isinstance(module, nn.Module):
+            found |= dict(_halves(_unwrapped(module), f"{name}.")) or {name: _unwrapped(module)}
     return found
 
 
@@ -60,6 +59,14 @@ def select_components(found: dict[str, Part], names: str | Iterable[str] | None)
 def device_of(module: nn.Module) -> torch.device:
     devices = (parameter.device for parameter in module.parameters() if not parameter.is_meta)
     return next(devices, torch.device("cpu"))
+
+
+def _unwrapped(module: Any) -> nn.Module:
+    """A `PeftModel` only passes calls on, and may be put around a component at any time."""
+    is_wrapper = type(module).__module__ == "peft.peft_model" and not (
+        module.active_peft_config.is_prompt_learning
+    )
+    return module.get_base_model() if is_wrapper else module
 
 
 def _halves(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import functools
 import hashlib
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -70,7 +69,6 @@ class Job(StoreContext):
             raise UnsupportedError("its weights are not on one device")
         self.device: torch.device = next(iter(devices))
         self.key: Any = (state.key, call.form, call.shapes)
-        self.guarded_at = time.perf_counter()
         self.capture: Capture
         self._traced: tuple[Capture, Graph] | None = None
 

@@ -63,7 +63,8 @@ class Weight(Protocol):
         """Return the values, in a wider dtype than the graph's if a LoRA is folded in.
 
         They may be on the CPU when the component is not. Never write to them or export them
-        through DLPack, and keep them no longer than `version`.
+        through DLPack. Keep no view of them for a later call: the user may replace the tensor with
+        an equal one, and then write to the old one.
         """
 
 

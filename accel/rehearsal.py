@@ -48,16 +48,16 @@ def as_examples(example: object) -> list[Mapping[str, Any]]:
 
 
 def rehearse(model: Any, example: Mapping[str, Any]) -> None:
-    bare = "model" in find_components(model) and not is_pipeline(model)
+    bare = None if is_pipeline(model) else find_components(model).get("model")
     arguments = tree_map(_detached, dict(example))
     if is_pipeline(model):
         model = _understudy(model)
         if "prompt" in inspect.signature(model.__call__).parameters:
             arguments.setdefault("prompt", None if "prompt_embeds" in arguments else "")
-    token = current.set(Rehearsal(bare))
+    token = current.set(Rehearsal(bare is not None))
     try:
         with torch.no_grad(), _same_random_streams():
-            (model.forward if bare else model)(**arguments)
+            (model if bare is None else bare.forward)(**arguments)
     except AccelError:
         raise
     except Exception as error:

@@ -7,7 +7,7 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import nn
 from accel import check, rehearsal
 from accel.builds import Builds
 from accel.choices import Choices
-from accel.errors import AccelError, FallbackWarning, UnsupportedError, summarise
+from accel.errors import AccelError, FallbackWarning, SideEffectError, UnsupportedError, summarise
 from accel.guard.current import Guard
 from accel.guard.snapshot import Snapshot
 from accel.jobs import Job, open_job, require_capturable, within_job
@@ -35,7 +35,6 @@ class Runner:
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self._lock = threading.RLock()
         self._warned: set[str] = set()
-        self._snapshot: Snapshot | None = None
         self._left_by_call: Snapshot | None = None
 
     def for_copy(self, module: nn.Module) -> Runner:
@@ -66,43 +65,38 @@ class Runner:
         kwargs: dict[str, Any],
         rehearsing: rehearsal.Rehearsal | None,
     ) -> Any:
+        snapshot, start = None, time.perf_counter()
         try:
-            with self._lock, self._job(original, args, kwargs) as job:
-                result = job.capture.result(self._outputs(job, rehearsing is not None))
+            with self._lock:
+                require_capturable(self._module, original)
+                snapshot = self._guard.snapshot()
+                if snapshot is self._left_by_call:  # A new state each call, to be traced in vain.
+                    raise SideEffectError(self.record.reason)
+                name, store = self.choices.name, self.choices.store
+                with open_job(name, store, self._guard, snapshot, args, kwargs) as job:
+                    self.record.guard_seconds += time.perf_counter() - start
+                    self._builds.find_capture(job)
+                    outputs = self._outputs(job, rehearsing is not None)
                 self.record.compiled_calls += not rehearsing
-                return result
+                return job.capture.result(outputs)
         except UnsupportedError as error:
-            reason = str(error).rstrip(".")
+            reason, has_side_effects = str(error).rstrip("."), isinstance(error, SideEffectError)
             if self.choices.strict:
                 self.record.reason = reason
                 raise UnsupportedError(
                     f"{self.choices.name} cannot run compiled: {reason}. Without strict=True it "
                     "would run eagerly."
                 ) from error
-        snapshot = self._snapshot
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         result = None if rehearsing and rehearsing.bare else original(*args, **kwargs)
         with self._lock:
             self._left_by_call = None
-            if snapshot is not None and snapshot.watch.changed():
+            if has_side_effects and snapshot and snapshot.watch.changed():
                 with contextlib.suppress(UnsupportedError):
                     self._left_by_call = self._guard.snapshot()
             self.record.eager_calls += not rehearsing
             self._warn_once(reason)
         return result
-
-    @contextlib.contextmanager
-    def _job(self, original: Callable[..., Any], args: tuple, kwargs: dict) -> Iterator[Job]:
-        start, self._snapshot = time.perf_counter(), None
-        require_capturable(self._module, original)
-        snapshot = self._snapshot = self._guard.snapshot()
-        if snapshot is self._left_by_call:  # Each call makes a new state, to be traced in vain.
-            raise UnsupportedError(self.record.reason)
-        name, store = self.choices.name, self.choices.store
-        with open_job(name, store, self._guard, snapshot, args, kwargs) as job:
-            self._builds.find_capture(job)
-            self.record.guard_seconds += job.guarded_at - start
-            yield job
 
     def _outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
         """Run at the chosen precision or, if that is off, in fp32."""
@@ -119,7 +113,10 @@ class Runner:
                 self.record.precision, self.record.error = precision, verdict.error
                 if outputs is not None:
                     return outputs
-                self._builds.unload(compiler)
+                if (verdict.error or 0.0) > allowed:
+                    self._builds.unload(compiler)
+        if (verdict.error or 0.0) <= allowed:
+            raise UnsupportedError("its build overflows on this input")
         raise UnsupportedError(
             f"its build differs from eager fp32 by {verdict.error:.1e}, over the limit of "
             f"{allowed:.1e}"
@@ -143,7 +140,7 @@ class Runner:
                 expected()  # First, so that its memory is free again before the build's is used.
             with check.without_autocast(job), torch.no_grad():
                 outputs = executable(job.weights(), job.capture.gather_inputs(job.call.leaves))
-            if trusted and check.is_finite(outputs):
+            if trusted and verdict.looks_sound(outputs):
                 return outputs
             error = check.relative_error(outputs, expected())
         except Exception as fault:
@@ -151,10 +148,10 @@ class Runner:
         if not check.is_finite(expected()) and error > allowed:
             # The model itself gives NaN here, which says nothing about the build.
             raise UnsupportedError("its result is not finite even in eager fp32")
-        if error > allowed or any(
-            tensor.isfinite().logical_and(tensor).any() for tensor in outputs
-        ):
-            verdict.add(job, executable, error)  # A result of zeros and NaNs would prove nothing.
+        verdict.has_infinities |= any(tensor.isinf().any() for tensor in expected())
+        # One extreme input does not condemn a checked build, and zeros alone do not pass one.
+        if not trusted and (error > allowed or not check.is_blank(outputs)):
+            verdict.add(job, executable, error)
         return outputs if error <= allowed else None
 
     def _compiler_for(self, job: Job, precision: Precision) -> Compiler:

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -131,6 +132,11 @@ class Store:
         # Private, because whoever can write here chooses the machine code that we run.
         for folder in (self.work_dir, self._cache):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.name == "posix" and self._cache.stat().st_mode & stat.S_IWOTH:
+            raise AccelError(
+                f"Anyone can write to {self._cache}, so its builds cannot be trusted. Delete it, "
+                "or run `chmod o-w` on it if you trust what is there."
+            )
 
 
 def _lock(folder: Path, timeout: float = -1) -> FileLock:

@@ -53,6 +53,23 @@ class Interceptor:
         """Pickle as the plain `forward`, so that the file opens without accel."""
         return self.__wrapped__.__reduce_ex__(protocol)
 
+    def plain_state(self) -> dict[str, Any]:
+        """The module's `__getstate__`. A shallow copy must not send its calls to the original."""
+        state = type(self.module).__getstate__(self.module)
+        state = {name: value for name, value in state.items() if name not in _COPYING}
+        if state.get("forward") is self and self.patch is None:
+            del state["forward"]
+        return state
+
+    def copy_module(self, memo: dict[int, Any]) -> nn.Module:
+        """The module's `__deepcopy__`, which keeps the copy compiled."""
+        duplicate = memo[id(self.module)] = object.__new__(type(self.module))
+        duplicate.__setstate__(copy.deepcopy(self.plain_state(), memo))
+        intercept(duplicate, self.handler and self.handler.for_copy(duplicate))
+        return duplicate
+
+
+_COPYING = ("__getstate__", "__deepcopy__")
 
 # Others may wrap an interceptor in turn, so it cannot always be found on its module.
 _interceptors: weakref.WeakValueDictionary[int, Interceptor] = weakref.WeakValueDictionary()
@@ -66,20 +83,25 @@ def handler_of(module: nn.Module) -> Handler | None:
 def intercept(module: nn.Module, handler: Handler | None) -> None:
     """Send the module's calls to `handler`, or with None put the module back as it was."""
     slot = "_old_forward" if "_hf_hook" in vars(module) else "forward"  # Inside accelerate's hook.
-    interceptor = _interceptors.get(id(module))
-    if interceptor is None and handler is not None:
-        found = vars(module).get(slot)
-        interceptor = Interceptor(module, None if is_unpatched(module, found) else found)
-        vars(module)[slot] = interceptor
+    state, interceptor = vars(module), _interceptors.get(id(module))
+    found = state.get(slot)
+    is_plain = not isinstance(found, Interceptor) and is_unpatched(module, found)
+    if handler is not None and (interceptor is None or is_plain):
+        if interceptor is not None:  # It has been taken off the module.
+            interceptor.handler = None
+        interceptor = state[slot] = Interceptor(module, None if is_plain else found)
     if interceptor is None:
         return
     interceptor.handler = handler
-    if handler is None and id(vars(module).get(slot)) == id(interceptor):
-        del _interceptors[id(module)]
-        if interceptor.patch or slot != "forward":
-            vars(module)[slot] = interceptor.__wrapped__
-        else:
-            del vars(module)[slot]
+    if handler is not None and not hasattr(type(module), "__deepcopy__"):
+        state.update(__getstate__=interceptor.plain_state, __deepcopy__=interceptor.copy_module)
+    elif handler is None:
+        for name in _COPYING:
+            state.pop(name, None)
+        if id(found) == id(interceptor):
+            del _interceptors[id(module)], state[slot]
+            if interceptor.patch or slot != "forward":
+                state[slot] = interceptor.__wrapped__
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+# Tests run in two processes, and threads that spin while they wait would starve the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("tests.contract.pairs")
 
 
@@ -11,7 +13,9 @@ def shared_work_dir(tmp_path_factory):
 
     Set ACCEL_TEST_WORK_DIR to keep it from one run to the next.
     """
-    folder = os.environ.get("ACCEL_TEST_WORK_DIR") or tmp_path_factory.mktemp("work")
+    base = tmp_path_factory.getbasetemp()
+    whole_run = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ.get("ACCEL_TEST_WORK_DIR") or whole_run / "work"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCEL_WORK_DIR", str(folder))
         yield folder

@@ -221,3 +221,12 @@ def ddpm(cls=diffusers.DDPMPipeline):
 def photo(seed=0, size=32):
     pixels = np.random.default_rng(seed).integers(0, 256, (size // 4, size // 4, 3), np.uint8)
     return Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC)
+
+
+class Applying(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)

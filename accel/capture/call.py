@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
@@ -18,6 +19,7 @@ from accel.guard.snapshot import Snapshot
 from accel.guard.versions import require_plain
 
 DEVICE_TYPES = ("cpu", "cuda")
+_LEAVES = (torch.Tensor, int, float, np.integer, np.floating)
 
 
 def require_unobserved() -> None:
@@ -35,7 +37,7 @@ def require_unobserved() -> None:
 
 
 def is_leaf(value: object) -> bool:
-    return isinstance(value, torch.Tensor | int | float) and not isinstance(value, bool)
+    return isinstance(value, _LEAVES) and not isinstance(value, bool)
 
 
 class Call:
@@ -48,9 +50,10 @@ class Call:
         if snapshot.folds_adapters and lora.has_unapplied_scale((*args, *kwargs.values())):
             raise UnsupportedError("it is given a LoRA scale in a way that accel cannot follow")
         self.args, self.kwargs = args, kwargs
-        self.leaves: list[Any] = []
+        leaves: list[Any] = []
         arguments = with_float_timestep(snapshot.root.module, args, kwargs)
-        self.structure = flatten((*arguments, snapshot.scales()), self.leaves, is_leaf)
+        self.structure = flatten((*arguments, snapshot.scales()), leaves, is_leaf)
+        self.leaves = [leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves]
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         for tensor in self.tensors:
             require_plain(tensor, "an input")

@@ -15,12 +15,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _TENSOR_ARITHMETIC = {prefix + name for name in (*_ARITHMETIC, "div") for prefix in ("", "r", "i")}
+_TENSOR_MAKERS = (torch.tensor, torch.as_tensor)
 _OTHER_METHODS = (  # noqa: SIM905
-    "abs ceil complex divmod float floor floordiv format hash index int invert mod pos pow repr "
-    "round str trunc and or xor lshift rshift rdivmod rfloordiv rmod rpow rand ror rxor"
+    "abs ceil complex divmod float floor floordiv format hash index int invert mod pos repr "
+    "round str trunc and or xor lshift rshift rdivmod rfloordiv rmod rand ror rxor"
 ).split()
 
 
@@ -152,9 +153,11 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             type(number) is Symbol and name in _TENSOR_ARITHMETIC and not kwargs
         ):
             return function(tensor, number._beside(tensor))
-        case ([number],) if function is torch.tensor and type(number) is Symbol:
+        case (size, number) if function is torch.full and type(number) is Symbol:
+            return _call(torch.tensor, (number,), kwargs).expand(tree_map(fixed, size)).clone()
+        case ([number],) if function in _TENSOR_MAKERS and type(number) is Symbol:
             return _call(function, (number,), kwargs)[None]
-        case (number,) if function is torch.tensor and type(number) is Symbol:
+        case (number,) if function in _TENSOR_MAKERS and type(number) is Symbol:
             default = torch.get_default_dtype() if isinstance(number, float) else torch.int64
             device = kwargs.get("device") or torch.get_default_device()
             return number._tensor.to(device, kwargs.get("dtype") or default, copy=True)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -20,7 +18,7 @@ from accel.capture.call import Call
 from accel.capture.captures import Capture, Constant
 from accel.capture.numbers import as_tensor
 from accel.capture.replay import Replay
-from accel.errors import UnsupportedError, summarise
+from accel.errors import SideEffectError, UnsupportedError, summarise
 from accel.guard.snapshot import Snapshot
 from accel.guard.versions import version
 from accel.protocol import Graph
@@ -30,18 +28,45 @@ from accel.store import digest
 exporting = threading.RLock()
 
 
+class ChangedMeanwhileError(UnsupportedError):
+    """Another thread changed the model during a trace, so the next call may do better."""
+
+
 def trace(snapshot: Snapshot, call: Call) -> tuple[Capture, Graph]:
-    has_numbers = len(call.leaves) > len(call.tensors)
     with exporting, torch.inference_mode(False), torch.no_grad():
-        if has_numbers:
-            with contextlib.suppress(Exception):  # Some code takes only real numbers.
-                return _Tracing(snapshot, call, symbolic=True).run()
+        traced, changes = _trace_and_undo(snapshot, call)
+        if changes:
+            # What changes again is the call's own doing. The rest is another thread's, and stays.
+            own = _trace_and_undo(snapshot, call)[1]
+            for place in changes.keys() - own.keys():
+                changes[place]()
+            if own:
+                raise SideEffectError("a call changes Python state, such as a list or a counter")
+    if snapshot.watch.changed() and Snapshot(snapshot.root.module).key != snapshot.key:
+        raise ChangedMeanwhileError("it was changed while it was being traced")
+    if isinstance(traced, UnsupportedError):
+        raise traced
+    if isinstance(traced, Exception):
+        raise UnsupportedError(f"torch.export cannot trace it ({summarise(traced)})") from traced
+    return traced
+
+
+def _trace_and_undo(
+    snapshot: Snapshot, call: Call
+) -> tuple[tuple[Capture, Graph] | Exception, dict[int, Callable[[], None]]]:
+    """A trace's side effects would leave fake tensors in the user's lists."""
+    outcome: tuple[Capture, Graph] | Exception
+    changes: dict[int, Callable[[], None]] = {}
+    has_numbers = len(call.leaves) > len(call.tensors)
+    for symbolic in (True, False) if has_numbers else (False,):  # Some code needs real numbers.
         try:
-            return _Tracing(snapshot, call, symbolic=False).run()
-        except UnsupportedError:
-            raise
+            outcome = _Tracing(snapshot, call, symbolic).run()
+            break
         except Exception as error:
-            raise UnsupportedError(f"torch.export cannot trace it ({summarise(error)})") from error
+            outcome = error
+        finally:
+            changes |= snapshot.watch.roll_back()
+    return outcome, changes
 
 
 class _Function(nn.Module):
@@ -66,7 +91,7 @@ class _Tracing:
         kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in real]
         with FakeTensorMode():
             fakes = tuple(torch.empty(s, dtype=dtype, device=device) for s, dtype, device in kinds)
-        with _no_side_effects(self._snapshot), _without_stack_traces():
+        with _without_stack_traces():
             program = torch.export.export(_Function(self._forward), fakes, strict=False)
         return self._capture(graphs.functional(program, bool(self._call.autocast)))
 
@@ -118,24 +143,3 @@ def _without_stack_traces() -> Iterator[None]:
         yield
     finally:
         fx_config.do_not_emit_stack_traces = before
-
-
-@contextlib.contextmanager
-def _no_side_effects(snapshot: Snapshot) -> Iterator[None]:
-    """A graph would drop a side effect, so undo any that the body has, and refuse the call."""
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        yield
-    finally:
-        changed = snapshot.watch.roll_back()
-        drew = random.getstate() != python_state
-        drew |= repr(np.random.get_state(legacy=False)) != repr(numpy_state)
-        if drew:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-    if changed or drew:
-        raise UnsupportedError(
-            "a call changes Python state, such as a list or a counter"
-            if changed
-            else "it draws random numbers from Python or NumPy"
-        )

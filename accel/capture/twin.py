@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.errors import UnsupportedError
+from accel.errors import SideEffectError
 from accel.guard import modules
 from accel.guard.snapshot import Layer, Snapshot
 
@@ -32,7 +32,7 @@ class Twin:
             for name in before | after:
                 if before.get(name) is not after.get(name):
                     owner = type(module).__name__
-                    raise UnsupportedError(f"a call sets the attribute {owner}.{name}")
+                    raise SideEffectError(f"a call sets the attribute {owner}.{name}")
 
     def _copy(self, layer: Layer) -> nn.Module:
         if layer in self._copies:
@@ -40,7 +40,7 @@ class Twin:
         module = self._copies[layer] = object.__new__(type(layer.module))
         state = vars(module)
         state.update(vars(layer.module))
-        for name in ("forward", "_compiled_call_impl"):
+        for name in ("forward", "_compiled_call_impl", "__getstate__", "__deepcopy__"):
             state.pop(name, None)
         for name, table in list(state.items()):
             if name in modules.TABLES or name.startswith("_forward_hooks"):

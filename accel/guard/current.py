@@ -12,7 +12,7 @@ from torch import nn
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.snapshot import Snapshot, Source
-from accel.guard.versions import version
+from accel.guard.versions import Version, version
 from accel.protocol import Weight
 from accel.store import digest
 
@@ -38,9 +38,10 @@ class State:
             name: LiveWeight(each, source)
             for (name, source), each in zip(snapshot.sources.items(), versions, strict=True)
         }
-        self.devices = {each[0][-1] for each in versions}
-        self.dtypes = frozenset(each[0][-2] for each in versions)
-        self.key = digest([snapshot.key, repr([each[0][-3:-1] for each in versions])])
+        self._bases: list[Version] = [base for base, *_ in versions]
+        self.devices = {base.device for base in self._bases}
+        self.dtypes = frozenset(base.dtype for base in self._bases)
+        self.key = digest([snapshot.key, repr([(base.shape, base.dtype) for base in self._bases])])
         self._merged: tuple[object, Mapping[str, Weight]] = (None, {})
 
     def weights_with(self, constants: Mapping[str, Weight]) -> Mapping[str, Weight]:
@@ -52,7 +53,7 @@ class State:
     @functools.cached_property
     def checkpoint(self) -> str:
         """Names the weights' values, without any folded LoRA."""
-        return digest([each[0][0] for each in self.versions])
+        return digest([base.hashed for base in self._bases])
 
 
 class Guard:

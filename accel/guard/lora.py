@@ -101,7 +101,7 @@ def scaled_for_call(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[
     from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 
     scale = given["scale"] if USE_PEFT_BACKEND else 1.0
-    if not isinstance(scale, int | float):
+    if not isinstance(scale, int | float | np.number):
         raise UnsupportedError(f'the "scale" in {name} is not a number')
     if scale != 1:
         scale_lora_layers(module, scale)

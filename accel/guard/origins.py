@@ -18,10 +18,15 @@ def package_of(value: object) -> str:
     return str(getattr(value, "__module__", None) or "").partition(".")[0]
 
 
+def is_standard(module_name: str) -> bool:
+    return module_name.partition(".")[0] in sys.stdlib_module_names
+
+
 def is_platform(module_name: str) -> bool:
     return module_name.partition(".")[0] in _PLATFORM
 
 
+@functools.cache
 def is_library(module_name: str) -> bool:
     if is_platform(module_name) or module_name.partition(".")[0] in _MODEL_LIBRARIES:
         return True

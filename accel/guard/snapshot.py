@@ -47,8 +47,8 @@ class Snapshot:
         self._hash = hashlib.sha256()
         self._may_fold = lora.may_fold_within(module)
 
-        self._note(self._describer.describe(nn.functional))
         self.root = self._visit(module, "")
+        self._note(self._describer.remainder())
         self.key = self._hash.hexdigest()
         self._tensors = [
             tensor

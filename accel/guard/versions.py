@@ -12,13 +12,24 @@ import re
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import xxhash
 
 from accel.errors import UnsupportedError
 
-Version = tuple[int, int | torch.SymInt, tuple[int, ...], torch.Size, torch.dtype, torch.device]
+
+class Version(NamedTuple):
+    """Equal versions mean equal values."""
+
+    hashed: int
+    offset: int | torch.SymInt
+    strides: tuple[int, ...]
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
 
 # One table for all components: two that share a tensor also share its mark.
 _hashes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -37,13 +48,12 @@ def require_plain(tensor: torch.Tensor, what: str) -> None:
 
 
 def version(tensor: torch.Tensor) -> Version:
-    """Equal versions mean equal values. The last three items are shape, dtype and device."""
     hashed = _hashes.get(tensor.untyped_storage()) if _is_marked(tensor) else None
     if hashed is None:
         with _marking:
             hashed = _hash_and_mark(tensor)
     offset = tensor.storage_offset()
-    return hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device
+    return Version(hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device)
 
 
 def _hash_and_mark(tensor: torch.Tensor) -> int:

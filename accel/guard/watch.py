@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from itertools import chain
@@ -58,19 +59,19 @@ class Watch:
     def changed(self) -> bool:
         return self._summarise() != self._summary or not _same(self._all_items(), self._items)
 
-    def roll_back(self) -> bool:
-        """Undo all changes to containers, variables and cells, and say whether there were any."""
-        undone = False
+    def roll_back(self) -> dict[int, Callable[[], None]]:
+        """Undo all changes to containers, variables and cells, and return how to redo each."""
+        redo: dict[int, Callable[[], None]] = {}
         for container, before in self._restorable:
             now = _contents(container)
             if len(now) != len(before) or not _same(now, before):
+                redo[id(container)] = functools.partial(_refill, container, now)
                 _refill(container, before)
-                undone = True
         for (read, write), value in zip(self._slots, self._slot_values, strict=True):
             if read() is not value:
+                redo[id(write)] = functools.partial(write, read())
                 write(value)
-                undone = True
-        return undone
+        return redo
 
     def _all_items(self) -> chain[Any]:
         slots = [read() for read, _ in self._slots]

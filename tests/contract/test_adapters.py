@@ -62,6 +62,18 @@ def test_a_lora_on_a_transformer(pair):
     pipes.assert_no_new_build(loads)
 
 
+@row("Load, scale, fuse, unfuse, switch or unload a LoRA")
+def test_a_peft_model_around_the_unet(pipes):
+    def wrap(pipe):
+        config = peft.LoraConfig(target_modules=["conv1"], init_lora_weights=False, lora_alpha=32)
+        pipe.unet = peft.get_peft_model(pipe.unet, config).eval()
+
+    loads = pipes.loads()
+    pipes.agree_on_change(wrap)
+    assert pipes.count("compiled_calls", "unet") == 4
+    pipes.assert_no_new_build(loads)
+
+
 @row("Use DoRA or another PEFT adapter")
 @pytest.mark.parametrize(
     "config",

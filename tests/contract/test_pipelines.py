@@ -3,6 +3,8 @@ import functools
 import diffusers
 import pytest
 import torch
+import transformers
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from PIL import Image
 
 import accel
@@ -27,6 +29,23 @@ def test_stable_diffusion(pair, precision, tolerance):
     pipes.agree(tolerance, prompt="a dog", negative_prompt="blurry")
     assert assert_all_ran(pipes) == {"unet", "text_encoder", "vae.encoder", "vae.decoder"}
     assert accel.report(pipes.fast)["unet"].error < tolerance
+
+
+@row("Stable Diffusion 1.5")
+def test_the_safety_checker(pair):
+    @models.seeded
+    def make():
+        vision = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2)
+        vision |= dict(num_hidden_layers=1, image_size=32, patch_size=8)
+        checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=vision))
+        pipe = models.stable_diffusion()
+        extractor = transformers.CLIPImageProcessorPil(size=32, crop_size=32)
+        pipe.register_modules(safety_checker=checker, feature_extractor=extractor)
+        return pipe
+
+    pipes = pair(make, draw)
+    pipes.agree()
+    assert "safety_checker.vision_model" in assert_all_ran(pipes)
 
 
 @row("Stable Diffusion 2.1")

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -97,6 +99,23 @@ def test_two_compiled_models_that_share_a_layer_both_see_a_write(unets, backend)
     result = denoise(other)
     assert distance(result, before) > VISIBLE
     assert distance(result, denoise(accel.restore(other))) < TOLERANCE
+
+
+@row("Change weights")
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_tensor_that_an_equal_one_has_replaced_no_longer_matters(pair, through_data):
+    encoders = pair(models.clip, torch.no_grad()(lambda clip: clip(torch.arange(77)[None])[0]))
+    encoders.agree()
+    old = encoders.fast.state_dict()
+    if through_data:
+        for parameter in encoders.fast.parameters():
+            parameter.data = parameter.data.clone()
+    else:
+        encoders.fast.load_state_dict(copy.deepcopy(old), assign=True)
+    encoders.agree()
+    for tensor in old.values():
+        tensor.neg_()
+    encoders.agree()
 
 
 @row("Change weights")

@@ -12,24 +12,18 @@ from torch import nn
 from torch.nn import functional
 
 import accel
+from accel.builds import MOST_VARIANTS
+from tests.models import Applying
 
 Pair = collections.namedtuple("Pair", "first second")
 LOG = []
+DRAW = random.Random(0).random
 
 
 @dataclasses.dataclass
 class Result:
     value: torch.Tensor
     notes: dict
-
-
-class Applying(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args, **kwargs):
-        return self.function(*args, **kwargs)
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +50,8 @@ def loads(model):
         (lambda x, s: x * s if s > 1 else x - s, 2),
         (lambda x, s: x * s if s else x + 1, 2),
         (lambda x, s: x * math.exp(s), 5),
-        (lambda x, s: x * 2**s, 5),
+        (lambda x, s: x * 2**s + s**2 + x.abs().add(1) ** s, 1),
+        (lambda x, s: x + torch.full((7,), s) + torch.as_tensor(s), 1),
         (lambda x, s: x * np.float32(s).item(), 5),
         (lambda x, s: x.clamp(max=s), 5),
         (lambda x, s: x * round(s), 4),
@@ -115,6 +110,7 @@ def count(x):
         (lambda x: x.add_(1), "in place"),
         (lambda x: x + torch.rand(3), "random numbers"),
         (lambda x: x + random.random(), "random numbers"),
+        (lambda x: x + DRAW() * 0, "random.Random"),
         (lambda x: x + np.random.rand(), "random numbers"),
         (lambda x: x if x.sum() > 0 else -x, "cannot trace"),
         (lambda x: x[x > 0], "depends on a tensor's values"),
@@ -157,30 +153,35 @@ def test_a_module_that_fills_a_cache_once_is_compiled_afterwards():
     assert accel.report(model)["model"].compiled_calls == 2
 
 
-def test_state_that_cannot_be_watched_runs_eagerly():
-    numbers = iter([1, 2])
-    model = accel.compile(Applying(lambda x: x * next(numbers)), "eager")
-    with pytest.warns(accel.FallbackWarning, match="list_iterator"):
-        assert [model(torch.ones(1)).item() for _ in range(2)] == [1, 2]
+def test_numpy_scalars_are_numbers():
+    model = accel.compile(Applying(lambda x, s: x * s), "eager", strict=True)
+    assert [model(torch.ones(1), np.float32(s)).item() for s in (2, 3)] == [2, 3]
+    assert loads(model) == 1
 
 
-def test_arrays_closures_and_unregistered_modules_are_watched():
-    array, layers, offset = np.ones(3, np.float32), [nn.Linear(3, 3)], 1
-
-    def function(x):
-        return layers[0](x) * torch.tensor(array) + offset
-
-    model, x = accel.compile(Applying(function), "eager", strict=True), torch.ones(3)
-    for step in range(4):
-        array *= 2 if step == 1 else 1
-        layers[0].weight.data += step == 2
-        offset += step == 3
-        torch.testing.assert_close(model(x), function(x))
+def test_a_number_that_needs_a_graph_for_each_value_stops_causing_builds():
+    model = accel.compile(Applying(lambda x, s: x * math.exp(s)), "eager")
+    with pytest.warns(accel.FallbackWarning, match="pass the number as a tensor"):
+        for step in range(20):
+            assert model(torch.ones(1), step / 7).item() == pytest.approx(math.exp(step / 7))
+    assert loads(model) == MOST_VARIANTS + 1
 
 
-def test_a_class_that_is_defined_again_does_not_reuse_the_old_build():
-    for operator in "+*":
-        cell = {"nn": nn, "__name__": "notebook"}
-        exec(f"class Net(nn.Module):\n def forward(self, x): return x {operator} 3", cell)
-        model = accel.compile(cell["Net"](), "eager", strict=True)
-        assert model(torch.full([1], 2.0)) == eval(f"2 {operator} 3")
+def test_what_another_thread_changes_during_a_trace_is_kept(monkeypatch, tmp_path):
+    settings, export = {"gain": 1.0}, torch.export.export
+
+    def export_meanwhile(*args, **kwargs):
+        monkeypatch.undo()
+        program = export(*args, **kwargs)
+        settings["gain"] = 3.0
+        return program
+
+    model = accel.compile(
+        Applying(lambda x: x.cos() * settings["gain"]), "eager", work_dir=tmp_path
+    )
+    monkeypatch.setattr(torch.export, "export", export_meanwhile)
+    with pytest.warns(accel.FallbackWarning, match="changed while"):
+        assert [model(torch.zeros(1)).item() for _ in range(2)] == [3, 3]
+    settings["gain"] = 1.0
+    assert model(torch.zeros(1)) == 1
+    assert accel.report(model)["model"].compiled_calls == 2

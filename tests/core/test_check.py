@@ -9,6 +9,7 @@ from accel_backends.eager import EagerBackend, EagerCompiler, EagerExecutable
 
 import accel
 from accel.check import relative_error
+from tests import models
 from tests.contract import small
 
 FAULTS = {}  # By precision: what it does to a result.
@@ -96,6 +97,17 @@ def test_a_later_result_that_is_not_finite_is_redone(compiled):
     FAULTS["auto"] = lambda result: result * math.inf
     assert torch.equal(small.run(model), small.run(small.make()))
     assert record(model).precision == "fp32"
+    FAULTS.clear()
+    small.run(model)
+    assert record(model).precision == "auto"
+
+
+def test_infinities_that_eager_gives_too_are_checked_once(monkeypatch):
+    masked = models.Applying(lambda x: x.masked_fill(x < 0, -math.inf))
+    model, x = accel.compile(masked, "eager", strict=True), torch.tensor([-1.0, 2.0])
+    model(x), model(x)
+    monkeypatch.delattr(accel.check, "reference")
+    assert model(x).tolist() == [-math.inf, 2]
 
 
 @pytest.mark.parametrize("backend", ["eager", "tvm"])

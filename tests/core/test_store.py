@@ -3,6 +3,7 @@ import stat
 
 import pytest
 
+from accel import AccelError
 from accel.store import Store, default_work_dir
 
 
@@ -27,6 +28,12 @@ def test_builds_are_private_even_in_an_open_folder(tmp_path):
     tmp_path.chmod(0o777)
     folder = put(Store(tmp_path), "a")
     assert stat.S_IMODE(folder.parents[1].stat().st_mode) == 0o700
+
+
+def test_a_cache_that_anyone_can_write_to_is_refused(tmp_path):
+    put(Store(tmp_path), "a").parents[1].chmod(0o777)
+    with pytest.raises(AccelError, match=r"Anyone can write.*chmod"):
+        Store(tmp_path).require_writable()
 
 
 def test_an_entry_under_another_name_is_not_trusted(tmp_path):

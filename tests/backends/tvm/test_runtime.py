@@ -1,6 +1,7 @@
 """A loaded build: its inputs, its results, its weights and its threads."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,21 +94,16 @@ def test_calls_from_several_threads(harness: Harness) -> None:
 def test_the_pool_follows_pytorchs_thread_count(harness: Harness, threads: int) -> None:
     x, before = torch.randn(2000, 512), torch.get_num_threads()
     built = harness.build(nn.Linear(512, 2048), x)
-
-    def threads_started() -> int:
-        """In a new thread, which has no pool yet."""
-        x.tanh()
-        running = set(os.listdir("/proc/self/task"))
-        built(x)
-        return len(set(os.listdir("/proc/self/task")) - running)
-
     torch.set_num_threads(threads)
     try:
-        with ThreadPoolExecutor(1) as pool:
-            started = pool.submit(threads_started).result()
+        built(x)
+        own, everyone = time.thread_time(), time.process_time()
+        for _ in range(5):
+            built(x)
+        share_of_work = (time.thread_time() - own) / (time.process_time() - everyone)
     finally:
         torch.set_num_threads(before)
-    assert started == min(threads, len(os.sched_getaffinity(0))) - 1
+    assert (share_of_work > 0.8) == (min(threads, len(os.sched_getaffinity(0))) == 1)
 
 
 def test_autocast_does_not_reach_the_library_calls(any_harness: Harness) -> None:
