@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tvm
 
@@ -15,28 +16,34 @@ from .passes import (
     simplify,
     split_norms,
 )
-from .passes.job import Job
 
-Pass = Callable[[tvm.IRModule, Job], tvm.IRModule]
+# A pass takes the module and its target's job.
+Pass = Callable[[tvm.IRModule, Any], tvm.IRModule]
+Passes = tuple[tuple[str, Pass], ...]
 
-GRAPH_PASSES: tuple[tuple[str, Pass], ...] = (
+GRAPH_PASSES: Passes = (
     ("simplify", simplify.run),
     ("common_subexpressions", common_subexpressions.run),
     ("combine_parallel_dense", combine_parallel_dense.run),
     ("nhwc", nhwc.run),
 )
-# Without templates for the processor these are left out, and PyTorch's kernels serve.
-KERNEL_PASSES: tuple[tuple[str, Pass], ...] = (
+# Without templates for the processor the rest are left out, and PyTorch's kernels serve.
+FUSION_PASSES: Passes = (
     ("split_norms", split_norms.run),
     ("fuse", fuse.run),
+)
+KERNEL_PASSES: Passes = (
+    *FUSION_PASSES,
     ("mixed_precision", mixed_precision.run),
     ("choose_kernels", choose_kernels.run),
 )
 
 
-def optimise(module: tvm.IRModule, job: Job, dump: Path | None = None) -> tvm.IRModule:
+def optimise(
+    module: tvm.IRModule, job: Any, dump: Path | None = None, kernel_passes: Passes = KERNEL_PASSES
+) -> tvm.IRModule:
     """Run the passes that come before memory planning, writing the IR after each to `dump`."""
-    passes = GRAPH_PASSES + KERNEL_PASSES if job.templates else GRAPH_PASSES
+    passes = GRAPH_PASSES + kernel_passes if job.has_kernels else GRAPH_PASSES
     for number, (name, run) in enumerate((("imported", lambda module, _: module), *passes)):
         module = run(module, job)
         if dump:

@@ -48,7 +48,7 @@ def _combine(emit: Emitter, group: list[Node]) -> dict[Node, Node]:
 
 def run(module: tvm.IRModule, job: Job) -> tvm.IRModule:
     function = Function(module)
-    led_by = {group[0]: group for group in _groups(function)} if job.templates else {}
+    led_by = {group[0]: group for group in _groups(function)} if job.has_kernels else {}
     replacements: dict[Node, Node] = {}
 
     def rule(emit: Emitter, node: Node) -> Node | None:

@@ -5,6 +5,8 @@ import math
 from ..ir import Emitter, Node, Shape
 
 Rows = tuple[int, int, int]
+# These only change how memory is looked at.
+VIEWS = ("reshape", "permute_dims", "strided_slice", "broadcast_to")
 
 
 def as_rows(shape: Shape) -> Rows:

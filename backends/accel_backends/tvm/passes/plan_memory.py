@@ -17,9 +17,8 @@ import tvm
 from ..formats import round_up
 from ..ir import Function, Node, Shape
 from ..layout import dense_strides, reshaped_strides
-from ..runtime.dtypes import torch_dtype
 from ..runtime.plan import Buffer, Operation, Plan, Step, View
-from .patterns import as_rows
+from .patterns import VIEWS, as_rows
 
 ALIGNMENT = 64
 
@@ -53,6 +52,7 @@ def _viewed(view: View, node: Node) -> View | None:
 @dataclass
 class _Planner:
     function: Function
+    vector: int
 
     def __post_init__(self) -> None:
         self.weights = json.loads(str(self.function.attrs["weights"]))
@@ -92,11 +92,17 @@ class _Planner:
         self.steps.append(Step("copy", {}, [source], target))
         return target
 
+    def suits_kernel(self, view: View) -> bool:
+        """Whether its columns are adjacent, and each row starts on a whole vector."""
+        *outer, last = view.steps
+        vector = math.gcd(view.shape[-1], self.vector)
+        adjacent = last == 1 or view.shape[-1] <= 1
+        return adjacent and all(step % vector == 0 for step in (view.offset, *outer))
+
     def read(self, node: Node, by_kernel: bool = False) -> View:
         if not node.fixed:
             view = self.views[node]
-            strided = by_kernel and view.shape[-1] > 1 and view.strides[-1] != 1
-            return self.copy(view) if strided else view
+            return self.copy(view) if by_kernel and not self.suits_kernel(view) else view
         if (node, by_kernel) not in self.prepared:
             self.prepared[node, by_kernel] = self.allocate(
                 node.shape, node.dtype, "packed" if by_kernel else "fixed", recipe=self.recipe(node)
@@ -130,11 +136,12 @@ class _Planner:
             source = part.args[0] if part.op == "reshape" else part
             if source.op == "kernel" and source.shape == as_rows(part.shape):
                 view = View(whole.buffer, begin, source.shape, dense_strides(rows))
-                self.views.setdefault(source, view)
+                if self.suits_kernel(view):
+                    self.views.setdefault(source, view)
             begin += part.shape[-1]
 
     def place(self, node: Node) -> View:
-        if node.op in ("reshape", "permute_dims", "strided_slice", "broadcast_to"):
+        if node.op in VIEWS:
             source = self.read(node.args[0])
             view = _viewed(source, node) or _viewed(self.copy(source), node)
             assert view
@@ -175,8 +182,7 @@ class _Planner:
                     lives[view.buffer] = lives.get(view.buffer, (time,))[0], time
 
         def size(number: int) -> int:
-            buffer = self.buffers[number]
-            return round_up(buffer.size * torch_dtype(buffer.dtype).itemsize, ALIGNMENT)
+            return round_up(self.buffers[number].bytes, ALIGNMENT)
 
         placed: list[tuple[int, int, int, int]] = []
         for number in sorted(lives, key=size, reverse=True):
@@ -190,5 +196,6 @@ class _Planner:
         return max((stop for _, stop, _, _ in placed), default=0)
 
 
-def run(module: tvm.IRModule) -> Plan:
-    return _Planner(Function(module)).plan()
+def run(module: tvm.IRModule, vector: int = 1) -> Plan:
+    """Kernels may take each row as aligned to `vector` values, or to what divides its width."""
+    return _Planner(Function(module), vector).plan()

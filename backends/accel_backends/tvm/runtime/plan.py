@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from .dtypes import torch_dtype
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Buffer:
     size: int
     at: int = 0
     recipe: list[Operation] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * torch_dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,22 @@ class Plan:
     outputs: list[View]
     arena_bytes: int
     library_share: float
+
+    @property
+    def kernel_names(self) -> frozenset[str]:
+        return frozenset(map(self._name, self.steps))
+
+    def _name(self, step: Step) -> str:
+        """A kernel with the weights that it reads, which decide how exact it is."""
+        name = step.attrs.get("symbol") or step.attrs.get("op") or step.op
+        recipes = (self.buffers[view.buffer].recipe for view in step.args)
+        weights = [op.attrs["name"] for recipe in recipes for op in recipe if op.op == "weight"]
+        return f"{name}:{hashlib.sha256(repr(weights).encode()).hexdigest()[:8]}"
+
+    def is_steady(self, step: Step) -> bool:
+        """Whether a step's memory is the same in every call."""
+        views = (*step.args, step.out)
+        return all(self.buffers[view.buffer].kind in ("arena", "packed") for view in views)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)), encoding="utf-8")

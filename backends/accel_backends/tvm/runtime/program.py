@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -32,12 +31,8 @@ class Program:
         self._arena = Memory(plan.arena_bytes)
         self._scratch = Memory(0)
         with shared.lock, torch.inference_mode(False):
-            self._prepared = {
-                number: shared.get(buffer)
-                for number, buffer in enumerate(plan.buffers)
-                if buffer.recipe
-            }
-        self.kernels = frozenset(map(self._name, plan.steps))
+            self._prepared = shared.of(plan)
+        self.kernels = plan.kernel_names
         self._passing: dict[int, torch.Tensor] = {}
         self._calls: list[Callable[[], object] | None] = []
         self._workers = 0
@@ -70,13 +65,6 @@ class Program:
         packer = Packer(self._library, workers) if self._library else None
         self._shared.refresh(list(self._prepared.values()), weights, packer)
 
-    def _name(self, step: Step) -> str:
-        """A kernel with the weights that it reads, which decide how exact it is."""
-        name = step.attrs.get("symbol") or step.attrs.get("op") or step.op
-        recipes = (self.plan.buffers[view.buffer].recipe for view in step.args)
-        weights = [op.attrs["name"] for recipe in recipes for op in recipe if op.op == "weight"]
-        return f"{name}:{hashlib.sha256(repr(weights).encode()).hexdigest()[:8]}"
-
     def _inputs_and_outputs(self, inputs: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         tensors = {}
         for number, buffer in enumerate(self.plan.buffers):
@@ -93,12 +81,7 @@ class Program:
         self._workers = 0
         self._scratch = Memory(4 * words * workers)
         self._calls = [
-            self._bind(step, workers)
-            if all(
-                self.plan.buffers[view.buffer].kind in ("arena", "packed")
-                for view in (*step.args, step.out)
-            )
-            else None
+            self._bind(step, workers) if self.plan.is_steady(step) else None
             for step in self.plan.steps
         ]
         self._workers = workers
@@ -118,8 +101,7 @@ class Program:
     def _flat(self, number: int) -> torch.Tensor:
         buffer = self.plan.buffers[number]
         if buffer.kind == "arena":
-            dtype = torch_dtype(buffer.dtype)
-            return self._arena.bytes[buffer.at :][: buffer.size * dtype.itemsize].view(dtype)
+            return self._arena.bytes[buffer.at :][: buffer.bytes].view(torch_dtype(buffer.dtype))
         return self._prepared[number].tensor if buffer.recipe else self._passing[number]
 
     def _tensor(self, view: View) -> torch.Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -13,32 +14,48 @@ from accel.protocol import Weight
 from .dtypes import torch_dtype
 from .library import OPERATORS
 from .memory import Memory
-from .packing import Packer
-from .plan import Buffer
+from .plan import Buffer, Plan
+
+# Takes a launch of a kernel that packs weights, the weights, and where to put them.
+Pack = Callable[[Mapping[str, Any], torch.Tensor, torch.Tensor], None]
 
 
 class Prepared:
     """One recipe's result. A packed one is remade in place, so kernels stay bound to it."""
 
     def __init__(self, buffer: Buffer) -> None:
-        self._recipe = buffer.recipe
+        self._recipe, self._dtype = buffer.recipe, torch_dtype(buffer.dtype)
         self._names = [step.attrs["name"] for step in buffer.recipe if step.op == "weight"]
         self._versions: list[Hashable] | None = None
         self._packed = buffer.kind == "packed"
         self.generation = -1
-        dtype = torch_dtype(buffer.dtype)
-        size = buffer.size * dtype.itemsize
-        self.tensor = Memory(size).bytes[:size].view(dtype) if self._packed else torch.empty(0)
+        # A view of the user's tensor, which an equal one may replace, is taken anew on each call.
+        self.is_alias = False
+        self.tensor = torch.empty(0)
+        self.memory = self._allocate(buffer.bytes) if self._packed else None
 
-    def refresh(self, weights: Mapping[str, Weight], pack: Packer | None) -> None:
+    @property
+    def _compute(self) -> torch.device:
+        return torch.device("cpu")
+
+    def _allocate(self, size: int) -> Any:
+        memory = Memory(size)
+        self.tensor = memory.bytes[:size].view(self._dtype)
+        return memory
+
+    def _store(self, value: torch.Tensor) -> None:
+        self.tensor.view(value.shape).copy_(value)
+
+    def refresh(self, weights: Mapping[str, Weight], pack: Pack | None) -> None:
         versions = [weights[name].version for name in self._names]
-        if versions != self._versions:
+        if versions != self._versions or self.is_alias:
             self._versions = None  # in case the work is interrupted
             self._make(weights, pack)
             self._versions = versions
 
-    def _make(self, weights: Mapping[str, Weight], pack: Packer | None) -> None:
+    def _make(self, weights: Mapping[str, Weight], pack: Pack | None) -> None:
         values: list[torch.Tensor] = []
+        sources: list[torch.Tensor] = []
         for step in self._recipe:
             args = [values[i] for i in step.args]
             if step.op == "pack":
@@ -46,37 +63,44 @@ class Prepared:
                 pack(step.attrs, args[0], self.tensor)
                 return
             if step.op == "weight":
-                values.append(weights[step.attrs["name"]].read().detach().cpu())
+                sources.append(value := weights[step.attrs["name"]].read().detach())
             else:
-                values.append(OPERATORS[step.op](*args, **step.attrs))
+                value = OPERATORS[step.op](*args, **step.attrs)
+            values.append(value.to(self._compute))
         if self._packed:
-            self.tensor.view(values[-1].shape).copy_(values[-1])
+            self._store(values[-1])
         else:
-            self.tensor = values[-1]
+            self.tensor, storage = values[-1], values[-1].untyped_storage()
+            self.is_alias = any(source.untyped_storage() is storage for source in sources)
 
 
 class PreparedWeights:
     """Holds a value for as long as a loaded build uses it. Take `lock` while using any."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: Callable[[Buffer], Prepared] = Prepared) -> None:
+        self._kind = kind
         self.lock = threading.Lock()
         self._values: weakref.WeakValueDictionary[str, Prepared] = weakref.WeakValueDictionary()
         self._weights: Mapping[str, Weight] | None = None
         self._generation = 0
 
-    def get(self, buffer: Buffer) -> Prepared:
+    def of(self, plan: Plan) -> dict[int, Prepared]:
+        """The values that a plan reads, by the numbers of their buffers."""
+        return {n: self._get(buffer) for n, buffer in enumerate(plan.buffers) if buffer.recipe}
+
+    def _get(self, buffer: Buffer) -> Prepared:
         key = repr(buffer)
-        value = self._values.get(key) or Prepared(buffer)
+        value = self._values.get(key) or self._kind(buffer)
         self._values[key] = value
         return value
 
     def refresh(
-        self, values: Sequence[Prepared], weights: Mapping[str, Weight], pack: Packer | None
+        self, values: Sequence[Prepared], weights: Mapping[str, Weight], pack: Pack | None
     ) -> None:
         if weights is not self._weights:
             self._generation += 1
             self._weights = weights
         for value in values:
-            if value.generation != self._generation:
+            if value.generation != self._generation or value.is_alias:
                 value.refresh(weights, pack)
                 value.generation = self._generation
