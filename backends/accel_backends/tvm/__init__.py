@@ -1,4 +1,4 @@
-"""The TVM backend: Relax passes over the captured graph, and TensorIR kernels for the CPU."""
+"""The TVM backend: Relax passes over the captured graph, and TensorIR kernels for CPUs and GPUs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import shutil
 from typing import TYPE_CHECKING
 
 from accel.protocol import Availability, Compiler, Settings
+
+from .cuda.nvcc import find_nvcc
 
 if TYPE_CHECKING:
     import torch
@@ -27,9 +29,22 @@ class TvmBackend:
         return Availability(True)
 
     def rank(self, device: torch.device) -> int | None:
+        if device.type == "cuda" and find_nvcc():
+            return 10  # Low, until it has been measured on a GPU.
         return 100 if device.type == "cpu" else None
 
     def compiler(self, settings: Settings) -> Compiler:
+        from .target import kind_of
+
+        kind = kind_of(settings.target, settings.device)
+        if kind == "cuda":
+            from .cuda.compiler import CudaCompiler
+
+            return CudaCompiler(settings)
+        if kind == "rocm":
+            from .cuda.rocm import refusal
+
+            raise refusal()
         from .compiler import TvmCompiler
 
         return TvmCompiler(settings)

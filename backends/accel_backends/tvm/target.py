@@ -36,15 +36,17 @@ def target_features(target: str | Mapping[str, Any] | None) -> frozenset[str]:
     description = describe(target)
     if description["kind"] != "llvm":
         raise AccelError(
-            f"The tvm backend builds only for CPUs and NVIDIA GPUs, and target {target!r} is of kind "
-            f'"{description["kind"]}". Pass {_EXAMPLES}.'
+            f"The tvm backend builds only for CPUs and NVIDIA GPUs, and target {target!r} is of "
+            f'kind "{description["kind"]}". Pass {_EXAMPLES}.'
         )
     _check_architecture(description, target)
     tvm_target(description, target)
     if not {"mcpu", "mattr", "mtriple"} & description.keys() or description.get("mcpu") == "native":
         return host_features()
     triple = description.get("mtriple", codegen.llvm_get_system_triple())
-    processors = codegen.llvm_get_cpu_archlist(tvm_target({"kind": "llvm", "mtriple": triple}, target))
+    processors = codegen.llvm_get_cpu_archlist(
+        tvm_target({"kind": "llvm", "mtriple": triple}, target)
+    )
     if description.get("mcpu", "generic") not in (*processors, "generic"):
         raise AccelError(
             f"Unknown processor {description['mcpu']!r} in target {target!r}. "

@@ -1,0 +1,92 @@
+"""Choose each product's arithmetic, and the dtype in which each kernel stores its result.
+
+A model with fp16 weights is known to fit fp16, so its activations are stored that way. Any other
+may not: the residual stream of SDXL's VAE passes 65,504. There only what follows closely on a
+normalisation is multiplied in fp16. The rest is stored in fp32, and multiplied in TF32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import tvm
+
+from ...ir import Emitter, Function, Node, rewrite
+from ...passes.patterns import VIEWS
+from ..job import CudaJob
+from ..kernels.tensor_cores import Arithmetic
+
+_STATISTICS = ("row_statistics", "group_statistics")
+_PRODUCTS = ("layer", "attention")
+
+
+def _origin(node: Node) -> Node:
+    return _origin(node.args[0]) if node.op in VIEWS else node
+
+
+def _readers(node: Node) -> Iterator[tuple[Node, int]]:
+    """Each operator that reads these values in the end, and as which argument."""
+    for user in filter(None, node.users):
+        if user.op in (*VIEWS, "concat"):
+            yield from _readers(user)
+        else:
+            yield from ((user, at) for at, arg in enumerate(user.args) if arg is node)
+
+
+def _is_bounded(node: Node) -> bool:
+    """Whether a normalisation, with no residual added since, limits the size of the values."""
+    node = _origin(node)
+    if node.op == "pointwise":
+        return any(_origin(arg).op in _STATISTICS for arg in node.args)
+    if node.op == "layer":
+        return all(arg.fixed for arg in node.args[2:]) and _is_bounded(node.args[1])
+    return node.op == "attention"
+
+
+class _Policy:
+    def __init__(self, function: Function, job: CudaJob) -> None:
+        matrices = {p.dtype for p in function.params if p.fixed and len(p.shape) > 1 and p.users}
+        self._reduced = job.precision == "auto"
+        self.fits_fp16 = self._reduced and "float16" in matrices and "float32" not in matrices
+        self._halves: set[Node] = set()
+
+    def arithmetic(self, node: Node) -> Arithmetic:
+        if not self._reduced:
+            return "fp32"
+        safe = self.fits_fp16 or node.op == "attention" or _is_bounded(node.args[1])
+        return "fp16" if safe else "tf32"
+
+    def stored(self, node: Node) -> str:
+        """Ask in the function's order."""
+        readers = list(_readers(node))
+        half = bool(readers) and all(self._multiplies_in_fp16(*reader) for reader in readers)
+        if self.fits_fp16 and all(self._takes_fp16(*reader) for reader in readers):
+            # Eager may work out a formula in fp32, as it does the angles of a timestep.
+            half |= node.op in _PRODUCTS or any(_origin(arg) in self._halves for arg in node.args)
+        if half:
+            self._halves.add(node)
+        return "float16" if half else "float32"
+
+    def _multiplies_in_fp16(self, user: Node, at: int) -> bool:
+        operand = at == 1 if user.op == "layer" else user.op == "attention" and at < 3
+        return operand and self.arithmetic(user) == "fp16"
+
+    def _takes_fp16(self, user: Node, at: int) -> bool:
+        return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *_STATISTICS)
+
+
+def run(module: tvm.IRModule, job: CudaJob) -> tvm.IRModule:
+    function = Function(module)
+    policy = _Policy(function, job)
+
+    def rule(emit: Emitter, node: Node) -> Node | None:
+        if node.op == "pointwise":
+            return emit.like(node, stored=policy.stored(node))
+        if node.op not in _PRODUCTS:
+            return None
+        arithmetic, stored = policy.arithmetic(node), policy.stored(node)
+        # PyTorch rounds a product to its operands' dtype, and decides for itself about TF32.
+        lendable = arithmetic == "tf32" or policy.fits_fp16 or stored == "float16"
+        return emit.like(node, arithmetic=arithmetic, stored=stored, lendable=lendable)
+
+    return rewrite(function, rule)

@@ -1,0 +1,92 @@
+"""What one component's builds share on a GPU: weights, the arena, and what timing has shown."""
+
+from __future__ import annotations
+
+import functools
+import time
+
+import torch
+
+from ...layout import dense_strides
+from ...runtime.plan import Buffer
+from ...runtime.weights import Prepared, PreparedWeights
+from .bare_device import BareDevice
+from .device import Call, Device, Memory, Place
+from .torch_device import TorchDevice
+
+_REPEATS, _ROUNDS = 4, 3
+
+
+def open_device(ordinal: int) -> Device:
+    return TorchDevice(ordinal) if torch.cuda.is_available() else BareDevice(ordinal)
+
+
+class OnDevice(Prepared):
+    def __init__(self, device: Device, buffer: Buffer) -> None:
+        self._device = device
+        super().__init__(buffer)
+
+    @property
+    def _compute(self) -> torch.device:
+        return self._device.compute
+
+    def _allocate(self, size: int) -> Memory:
+        return self._device.allocate(size)
+
+    def _store(self, value: torch.Tensor) -> None:
+        assert self.memory is not None
+        place = Place(self.memory, 0, self._dtype, value.shape, dense_strides(value.shape))
+        self._device.write(place, value)
+
+
+class Session:
+    """Results go to `home`, the device that the component is on."""
+
+    def __init__(
+        self, device: Device, home: torch.device, graphs: bool = True, rivals: bool = True
+    ) -> None:
+        self.device, self.home = device, home
+        self.rivals = rivals and device.shares_memory
+        self.weights = PreparedWeights(functools.partial(OnDevice, device))
+        self.arena: Memory | None = None
+        # How many arenas there have been. A graph holds only for the one that it was recorded on.
+        self.arenas, self._arena_bytes = 0, -1
+        self._graphs = graphs
+        self._verdicts: dict[str, bool] = {}
+
+    def reserve(self, size: int) -> None:
+        """Builds take turns, so the largest arena serves them all."""
+        if size > self._arena_bytes:
+            self.device.synchronize()
+            self.arena, self._arena_bytes = None, -1
+            self.arenas += 1
+            self.arena, self._arena_bytes = self.device.allocate(size), size
+
+    def record(self, runs: list[Call]) -> list[Call]:
+        return self.device.record(runs) if self._graphs and runs else runs
+
+    def rival_wins(self, key: str, ours: Call, theirs: Call) -> bool:
+        if key not in self._verdicts:
+            try:
+                theirs()
+            except RuntimeError:  # The library has no kernel for this, or no memory for one.
+                self._verdicts[key] = False
+            else:
+                self._verdicts[key] = self._seconds(theirs) < self._seconds(ours)
+        return self._verdicts[key]
+
+    def _seconds(self, call: Call) -> float:
+        """Timed as it will be run, which in a graph is without Python's share."""
+
+        def repeat() -> None:
+            for _ in range(_REPEATS):
+                call()
+
+        [run], times = self.record([repeat]), []
+        for _ in range(_ROUNDS):
+            self.device.synchronize()
+            start = time.perf_counter()
+            run()
+            self.device.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)

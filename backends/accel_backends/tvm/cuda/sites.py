@@ -1,0 +1,117 @@
+"""The operators that have a choice of schedules, as a build and the tuner see them."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+from ..kernels.formula import Formula
+from ..tuning.interface import Choice, Task
+from .kernels.attention import Attention, Head, attention
+from .kernels.gemm import TILES, Product, gemm
+from .kernels.launch import Launch
+
+Shapes = tuple[tuple[int, int, int], ...]
+
+
+@dataclass(frozen=True)
+class Site(abc.ABC):
+    """`shapes` are those of the kernel's tensors. `dtypes` leaves out the product's operands."""
+
+    shapes: Shapes
+    dtypes: tuple[str, ...]
+
+    template: ClassVar[str]
+
+    @property
+    @abc.abstractmethod
+    def task(self) -> Task:
+        """Users' records are filed under this, so the fields in it must keep their names."""
+
+    @property
+    @abc.abstractmethod
+    def label(self) -> str: ...
+
+    @abc.abstractmethod
+    def schedules(self) -> Sequence[Any]:
+        """The legal ones, with the default first."""
+
+    @abc.abstractmethod
+    def scheduled(self, schedule: Any) -> Launch: ...
+
+    @property
+    def tolerance(self) -> float:
+        """Schedules differ only in the order of sums, but the result may be rounded to fp16."""
+        return 2e-3
+
+    @property
+    def flops(self) -> int:
+        return self.launch().flops
+
+    def space(self) -> list[Choice]:
+        return [{"kernel": self.template, **asdict(each)} for each in self.schedules()]
+
+    def accepts(self, choice: Choice) -> bool:
+        return choice in self.space()
+
+    def anchor(self) -> None:
+        """TVM's generated spaces are not searched on a GPU."""
+        return None
+
+    def launch(self, choice: Choice | None = None) -> Launch:
+        return self.scheduled(self.schedules()[self.space().index(choice) if choice else 0])
+
+
+@dataclass(frozen=True)
+class ProductSite(Site):
+    product: Product
+    epilogue: Formula
+
+    template = "gemm"
+
+    @property
+    def task(self) -> Task:
+        return Task.of("layer", asdict(self.product))
+
+    @property
+    def label(self) -> str:
+        p = self.product
+        kind = "conv {}x{}".format(*p.window) if p.windowed else "dense"
+        return f"{kind} {p.channels}->{p.columns * p.parts} on {p.batch}x{p.pixels}, {p.arithmetic}"
+
+    def schedules(self) -> Sequence[Any]:
+        return list(dict.fromkeys((self.product.default_tile, *TILES)))
+
+    def scheduled(self, schedule: Any) -> Launch:
+        return gemm(self.product, schedule, self.epilogue, self.dtypes)
+
+
+@dataclass(frozen=True)
+class AttentionSite(Site):
+    """`shape` is (batch, heads, queries, keys), and `mask_rows` any mask's (heads, queries)."""
+
+    head: Head
+    shape: tuple[int, int, int, int]
+    scale: float
+    mask_rows: tuple[int, int] | None
+
+    template = "attention"
+
+    @property
+    def task(self) -> Task:
+        sizes = dict(zip(("batch", "heads", "queries", "keys"), self.shape, strict=True))
+        return Task.of("attention", asdict(self.head) | sizes | {"masked": bool(self.mask_rows)})
+
+    @property
+    def label(self) -> str:
+        sizes = "x".join(map(str, (*self.shape, self.head.key_size)))
+        return f"attention {sizes}, {self.head.arithmetic}"
+
+    def schedules(self) -> Sequence[Any]:
+        return self.head.blockings
+
+    def scheduled(self, schedule: Any) -> Launch:
+        kernel = Attention(self.head, schedule, self.scale, self.mask_rows is not None)
+        return attention(kernel, self.shape, self.mask_rows or (1, 1), self.dtypes)

@@ -1,0 +1,146 @@
+"""Each template's real PTX, run on the simulator against eager fp32.
+
+nvcc takes most of the time, so cases share kernels where they can.
+"""
+
+import pytest
+import torch
+from accel_backends.tvm.cuda import compiler
+from accel_backends.tvm.cuda.kernels.gemm import Product, Tile
+from torch import nn
+from torch.nn import functional
+
+from tests.backends.cuda.harness import check, gpu_compiler, halves, in_fp32
+from tests.backends.cuda.simulator.devices import SharedDevice
+from tests.backends.tvm.harness import TOLERANCE, Lambda, error
+
+pytestmark = pytest.mark.usefixtures("gpu")
+attend = functional.scaled_dot_product_attention
+
+CONVOLUTIONS = {
+    "padded": (lambda conv, x: conv(x), dict(padding=1)),
+    "strided and dilated": (lambda conv, x: conv(x), dict(stride=(2, 1), dilation=(1, 2))),
+    "padded at one end": (lambda conv, x: conv(functional.pad(x, (0, 1, 0, 1))), dict(stride=2)),
+    "upsampled": (
+        lambda conv, x: conv(functional.interpolate(x, scale_factor=2.0)),
+        dict(padding=1),
+    ),
+}
+
+
+def convolution(case: str) -> nn.Module:
+    function, settings = CONVOLUTIONS[case]
+    layer = nn.Conv2d(72, 70, 3, **settings)
+    return Lambda(lambda f, x: function(f, x.permute(0, 3, 1, 2)), layer).half()
+
+
+def gated() -> nn.Module:
+    def function(linear, x):
+        value, gate = linear(x).chunk(2, dim=-1)
+        return value * functional.gelu(gate)
+
+    return Lambda(function, nn.Linear(40, 2 * 37)).half()
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolution(planner, case):
+    built = check(planner, convolution(case), halves(2, 6, 8, 72))
+    assert built.steps == ["Gemm", "Copy"]
+
+
+def test_a_gated_layer_of_odd_width_reads_and_writes_the_callers_tensors(planner):
+    assert check(planner, gated(), halves(3, 5, 40)).steps == ["Gemm"]
+
+
+@pytest.mark.parametrize("tile", [Tile(128, 128, 2, 4, 16, 3), Tile(128, 64, 2, 2, 16, 3)], ids=str)
+def test_the_tiles_of_large_layers(planner, monkeypatch, tile):
+    monkeypatch.setattr(Product, "default_tile", tile)
+    check(
+        planner, Lambda(lambda f, x: f(x), nn.Conv2d(40, 150, 3, 1, 1)).half(), halves(2, 40, 9, 9)
+    )
+
+
+@pytest.mark.parametrize(
+    ("precision", "size", "queries", "keys"),
+    [("auto", 40, 70, 77), ("auto", 160, 17, 33), ("auto", 512, 9, 40), ("fp32", 176, 20, 21)],
+)
+def test_attention(planner, precision, size, queries, keys):
+    def function(q, k, v):
+        q, k, v = (x.unflatten(2, (2, -1)).transpose(1, 2) for x in (q, k, v))
+        return attend(q, k, v).transpose(1, 2).flatten(2)
+
+    inputs = [halves(2, tokens, 2 * size) for tokens in (queries, keys, keys)]
+    inputs = [x.float() for x in inputs] if precision == "fp32" else inputs
+    assert "Attention" in check(planner, Lambda(function), *inputs, precision=precision).steps
+
+
+def test_attention_with_rows_that_are_masked_throughout(planner):
+    q, k, v = (halves(2, 2, 19, 16) for _ in range(3))
+    mask = torch.randn(2, 1, 19, 19)
+    mask[:, :, :, 5], mask[0, :, 3], mask[1, :, 4] = -torch.inf, -torch.inf, torch.finfo().min
+    module = Lambda(lambda q, k, v, mask: attend(q.float(), k.float(), v.float(), mask))
+    assert "Attention" in check(planner, module, q, k, v, mask).steps
+
+
+def test_statistics_hold_when_the_mean_dwarfs_the_spread(planner):
+    groups, rows = nn.GroupNorm(3, 12), nn.LayerNorm(12)
+    for parameter in (*groups.parameters(), *rows.parameters()):
+        nn.init.normal_(parameter)
+    module = Lambda(lambda g, r, x: (g(x.mT).mT, r(x)), groups, rows)
+    check(planner, module, torch.randn(2, 75, 12) + 30, precision="fp32")
+
+
+def test_activations_keep_nan_and_survive_extremes(planner):
+    def function(x):
+        tanh = functional.gelu(x[3], approximate="tanh")
+        return (
+            x[0].sigmoid() + functional.silu(x[1]) - functional.gelu(x[2]) + tanh + x[4].relu() / 3
+        )
+
+    x = torch.randn(5, 3, 33) * 3
+    x[:, 0, :5] = torch.eye(5) * torch.tensor([-200.0, -200, 200, -200, 200])
+    built = check(planner, Lambda(function), x, precision="fp32")
+    x[:, 0, :5] = torch.where(torch.eye(5) > 0, torch.nan, 0)
+    assert built(x)[0][0, :6].isnan().tolist() == [True] * 5 + [False]
+
+
+def test_bf16_goes_in_and_out(planner):
+    x = torch.randn(3, 4, 5).bfloat16()
+    built = planner.build(Lambda(lambda x: x.mT.contiguous()), x, compiler=gpu_compiler())
+    assert torch.equal(built(x)[0], x.mT)
+    assert set(built.steps) == {"Copy"}
+
+
+def test_fp32_products_are_as_exact_as_eagers(planner):
+    check(planner, nn.Linear(600, 20), torch.randn(7, 600), precision="fp32")
+
+
+def test_a_residual_stream_beyond_fp16_stays_finite(planner):
+    def function(stem, norm, conv, x):
+        x = stem(x)
+        return x + 1e5 * conv(functional.silu(norm(x)))
+
+    parts = nn.Conv2d(3, 16, 1), nn.GroupNorm(4, 16), nn.Conv2d(16, 16, 3, padding=1)
+    built = check(planner, Lambda(function, *parts), torch.randn(1, 3, 5, 7) * 1e6)
+    rivals = [s.attrs["rival"] for s in built.program.plan.steps if "rival" in s.attrs]
+    assert [rival and rival["arithmetic"] for rival in rivals] == ["tf32", None]
+
+
+@pytest.mark.parametrize("case", [*CONVOLUTIONS, "gated", "attention"])
+def test_pytorchs_kernels_take_over_where_they_are_faster(planner, gpu, monkeypatch, case):
+    """On a simulated GPU they always are."""
+    monkeypatch.setattr(compiler, "open_device", lambda _: SharedDevice(gpu))
+    if case in CONVOLUTIONS:
+        module, x = convolution(case), halves(2, 6, 8, 72)
+    elif case == "gated":
+        module, x = gated(), halves(3, 5, 40)
+    else:
+        module, x = Lambda(_self_attention, nn.Linear(40, 240)).half(), halves(2, 9, 40)
+    built = check(planner, module, x)
+    assert built.program.library_share > 0 and built.program.plan.library_share == 0
+    assert error(built(-x)[0], in_fp32(module, -x)[0]) <= TOLERANCE["auto"]
+
+
+def _self_attention(linear, x):
+    q, k, v = linear(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+    return attend(q, k, v).transpose(1, 2).flatten(2)
