@@ -6,6 +6,7 @@ sections:
   guards    the share of a picture spent on noticing changes
   lora      loading and switching a LoRA, and a step with one against a step without
   quality   error on trained weights beside eager bf16's, with the pictures saved
+  gpu       on a GPU, if there is one: time and error beside eager fp16 and torch.compile
 
 examples:
   python -m benchmarks

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-SECTIONS = ("compare", "startup", "guards", "lora", "quality")
+SECTIONS = ("compare", "startup", "guards", "lora", "quality", "gpu")
 WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
 # Eager goes first because its outputs are the references, which then cost nothing more.
 CONTENDERS = ("eager", "accel", "openvino", "inductor", "eager-bf16", "accel-fp32")
@@ -59,6 +59,7 @@ class Plan:
             "guards": [Job("guards", "guards:measure")],
             "lora": [Job("LoRA", "lora:measure")],
             "quality": [Job("DDIM", "quality:ddim"), Job("photograph", "quality:photograph")],
+            "gpu": [Job("GPU", "gpu:measure")],
         }
         jobs = [job for name in SECTIONS if name in self.sections for job in by_section[name]]
         needs_weights = set(self.sections) != {"quality"}
