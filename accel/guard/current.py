@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.snapshot import Snapshot, Source
-from accel.guard.versions import Version, version
+from accel.guard.versions import Version, file_mappings, version
 from accel.protocol import Weight
 from accel.store import digest
 
@@ -73,14 +73,15 @@ class Guard:
 
     def state(self, snapshot: Snapshot) -> State:
         """Return the same object as last time unless something has changed."""
-        versions = list(map(_version, snapshot.sources.values()))
+        read = functools.partial(version, mappings=functools.cache(file_mappings))
+        versions = [_version(source, read) for source in snapshot.sources.values()]
         if self._state is None or self._state.versions != versions:
             self._state = State(snapshot, versions)
         return self._state
 
 
-def _version(source: Source) -> tuple:
+def _version(source: Source, read: Callable[[torch.Tensor], Version]) -> tuple:
     if not source.adapters:
-        return (version(source.tensor),)
-    adapters = ((version(each.down), version(each.up), each.scale) for each in source.adapters)
-    return (version(source.tensor), *adapters)
+        return (read(source.tensor),)
+    adapters = ((read(each.down), read(each.up), each.scale) for each in source.adapters)
+    return (read(source.tensor), *adapters)

@@ -11,6 +11,7 @@ import ctypes
 import re
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,22 +48,31 @@ def require_plain(tensor: torch.Tensor, what: str) -> None:
         raise UnsupportedError(f"{what} is a sparse, quantised or nested tensor")
 
 
-def version(tensor: torch.Tensor) -> Version:
+def file_mappings() -> list[range]:
+    """The addresses of privately mapped files, where `from_pretrained` leaves weights."""
+    maps = Path("/proc/self/maps")
+    found = _PRIVATE_FILE_MAPPING.findall(maps.read_bytes()) if maps.exists() else []
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def version(tensor: torch.Tensor, mappings: Callable[[], list[range]] = file_mappings) -> Version:
+    """For many tensors at once, pass a cached `file_mappings`, which takes milliseconds."""
     hashed = _hashes.get(tensor.untyped_storage()) if _is_marked(tensor) else None
     if hashed is None:
         with _marking:
-            hashed = _hash_and_mark(tensor)
+            hashed = _hash_and_mark(tensor, mappings)
     offset = tensor.storage_offset()
     return Version(hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device)
 
 
-def _hash_and_mark(tensor: torch.Tensor) -> int:
+def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> int:
     require_plain(tensor, "a weight")
     # A storage stops being resizable once NumPy sees it, and never is if PyTorch does not own it.
     if not tensor.untyped_storage().resizable():
         if _has_aliases(tensor):
             return _hash_values(tensor)
-        if _maps_a_file(tensor):
+        address = tensor.untyped_storage().data_ptr()
+        if tensor.is_cpu and any(address in mapping for mapping in mappings()):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
     storage = tensor.untyped_storage()
@@ -86,17 +96,6 @@ def _mark(tensor: torch.Tensor) -> bool:
 def _has_aliases(tensor: torch.Tensor) -> bool:
     users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     return users > 2  # This tensor, and the storage's Python object.
-
-
-def _maps_a_file(tensor: torch.Tensor) -> bool:
-    """Whether it is a private mapping of a file, as `from_pretrained` leaves weights."""
-    maps, address = Path("/proc/self/maps"), tensor.untyped_storage().data_ptr()
-    if not tensor.is_cpu or not maps.exists():
-        return False
-    for start, end in _PRIVATE_FILE_MAPPING.findall(maps.read_bytes()):
-        if int(start, 16) <= address < int(end, 16):
-            return True
-    return False
 
 
 def _hash_values(tensor: torch.Tensor) -> int:
