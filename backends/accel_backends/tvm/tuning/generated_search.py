@@ -34,8 +34,10 @@ class GeneratedSearch:
     def __init__(self, platform: Platform, histories: list[History]) -> None:
         self._platform, self._histories = platform, histories
         self._threads = len(os.sched_getaffinity(0))
+        # The data are few, so more threads would mostly wait for each other.
+        trainers = max(self._threads // 4, 1)
         self._model = ms.cost_model.XGBModel(
-            num_warmup_samples=WARM_UP, num_tuning_cores=self._threads, early_stopping_rounds=10
+            num_warmup_samples=WARM_UP, num_tuning_cores=trainers, early_stopping_rounds=10
         )
         self._spaces: dict[History, _Space] = {}
 

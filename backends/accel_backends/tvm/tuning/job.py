@@ -27,7 +27,7 @@ from .summary import Summary, time_left
 from .tracker import Tracker
 
 # The first round waits this long at most for the tasks to be timed.
-HEAD_START_SECONDS = 10
+HEAD_START_SECONDS = 5
 
 
 def tune(

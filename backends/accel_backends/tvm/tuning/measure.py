@@ -140,7 +140,7 @@ def compare(trials: list[Trial], tolerance: float, samples: int, seconds: float)
         if len(loaded) > 1:
             distance = _distance(loaded[1].result.numpy(), loaded[0].result.numpy())
             if not distance <= tolerance:
-                return {"error": f"wrong result: off by {distance:.1e}, over {tolerance:.0e}"}
+                return {"error": f"wrong result: off by {distance:.1e}, over {tolerance:.1e}"}
         times: list[list[float]] = [[] for _ in loaded]
         while len(times[0]) < samples or (sum(times[0]) < seconds and len(times[0]) < MAX_SAMPLES):
             for each, column in zip(loaded, times, strict=True):

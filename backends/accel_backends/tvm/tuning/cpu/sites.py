@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +33,7 @@ MIN_WINOGRAD_CHANNELS = 16
 
 # Between two kernels, each of which has its own error. Eager bf16 is near 3e-3 from fp32.
 TOLERANCE = {"int16": 2e-3, "fp32": 2e-5}
+TOLERANCE_CHANNELS = 256
 BLOCKS = {"gemm": (12, 24, 48, 96, 192, 384), "winograd": (6, 12, 24, 48, 96, 192)}
 STRIPS = {"gemm": (16, 32, 64, 128, 256, 512), "winograd": (32, 64, 128)}
 KEY_BLOCKS, QUERY_BLOCKS = (24, 48, 96, 192, 384), (16, 32, 64, 128, 256)
@@ -89,7 +91,9 @@ class LayerSite:
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCE[self.layer.arithmetic]
+        """A Winograd default's own rounding error grows as the root of the channels."""
+        channels = self.layer.channels if self.schemes[0] else 0
+        return TOLERANCE[self.layer.arithmetic] * math.sqrt(max(channels / TOLERANCE_CHANNELS, 1))
 
     @property
     def schemes(self) -> list[str | None]:
