@@ -45,7 +45,7 @@ def gated() -> nn.Module:
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolution(planner, case):
     built = check(planner, convolution(case), halves(2, 6, 8, 72))
-    assert built.steps == ["Gemm", "Copy"]
+    assert built.steps == ["Gemm"]
 
 
 def test_a_gated_layer_of_odd_width_reads_and_writes_the_callers_tensors(planner):
@@ -83,10 +83,10 @@ def test_attention_with_rows_that_are_masked_throughout(planner):
 
 
 def test_statistics_hold_when_the_mean_dwarfs_the_spread(planner):
-    groups, rows = nn.GroupNorm(3, 12), nn.LayerNorm(12)
+    groups, rows, rms = nn.GroupNorm(3, 12), nn.LayerNorm(12), nn.RMSNorm(12, eps=1e-6)
     for parameter in (*groups.parameters(), *rows.parameters()):
         nn.init.normal_(parameter)
-    module = Lambda(lambda g, r, x: (g(x.mT).mT, r(x)), groups, rows)
+    module = Lambda(lambda g, r, s, x: (g(x.mT).mT, r(x) + s(x)), groups, rows, rms)
     check(planner, module, torch.randn(2, 75, 12) + 30, precision="fp32")
 
 

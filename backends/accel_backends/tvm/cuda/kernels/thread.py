@@ -49,7 +49,8 @@ def as_real(bits: Expr) -> Expr:
 
 
 def as_word(value: Expr) -> Expr:
-    return let(tirx.reinterpret("uint32", value))
+    # TVM's C takes the value's address, which a constant does not have.
+    return let(tirx.reinterpret("uint32", let(value)))
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
