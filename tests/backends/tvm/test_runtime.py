@@ -1,11 +1,11 @@
 """A loaded build: its inputs, its results, its weights and its threads."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import tvm
 from torch import nn
 
 from tests.backends.tvm.harness import Harness, Lambda, compiler_for, eager, error
@@ -97,13 +97,9 @@ def test_the_pool_follows_pytorchs_thread_count(harness: Harness, threads: int) 
     torch.set_num_threads(threads)
     try:
         built(x)
-        own, everyone = time.thread_time(), time.process_time()
-        for _ in range(5):
-            built(x)
-        share_of_work = (time.thread_time() - own) / (time.process_time() - everyone)
+        assert tvm.runtime.num_threads() == min(threads, len(os.sched_getaffinity(0)))
     finally:
         torch.set_num_threads(before)
-    assert (share_of_work > 0.8) == (min(threads, len(os.sched_getaffinity(0))) == 1)
 
 
 def test_autocast_does_not_reach_the_library_calls(any_harness: Harness) -> None:
