@@ -135,6 +135,8 @@ def launch(
     addresses: Sequence[int],
     numbers: Sequence[int],
 ) -> None:
+    if not blocks:  # An empty tensor, for which the driver refuses a launch.
+        return
     values = [*map(_Address, addresses), *map(c_int, numbers)]
     pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
     call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)

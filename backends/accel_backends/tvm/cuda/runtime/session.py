@@ -69,10 +69,11 @@ class Session:
         if key not in self._verdicts:
             try:
                 theirs()
+                their_seconds = self._seconds(theirs)
             except RuntimeError:  # The library has no kernel for this, or no memory for one.
                 self._verdicts[key] = False
             else:
-                self._verdicts[key] = self._seconds(theirs) < self._seconds(ours)
+                self._verdicts[key] = their_seconds < self._seconds(ours)
         return self._verdicts[key]
 
     def _seconds(self, call: Call) -> float:
