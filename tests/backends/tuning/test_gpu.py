@@ -8,11 +8,17 @@ from collections import Counter
 
 import pytest
 import torch
+import tvm
 from accel_backends.tvm import TvmBackend
+from accel_backends.tvm.codegen import link
 from accel_backends.tvm.cuda.codegen import find_nvcc
-from accel_backends.tvm.tuning import records
+from accel_backends.tvm.kernels.builder import loop, when
+from accel_backends.tvm.tuning import native, records
+from accel_backends.tvm.tuning.cuda import launcher
 from accel_backends.tvm.tuning.history import History
 from accel_backends.tvm.tuning.template_search import TemplateSearch
+from tvm import tirx
+from tvm.script.ir_builder import tirx as ir
 
 import accel
 from accel.protocol import Settings, Workload
@@ -23,24 +29,8 @@ from tests.backends.tvm.models import Block, picture
 TARGET = "nvidia/geforce-rtx-3070"
 needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
 
-# A driver that only prints what it is given.
-DRIVER = """
-#include <stdio.h>
-int cuModuleLoadData(void **module, const unsigned *image) { printf("%x\\n", *image); return 0; }
-int cuModuleGetFunction(void **kernel, void *module, const char *name) {
-    *kernel = kernel;
-    return puts(name) < 0;
-}
-int cuLaunchKernel(void *kernel, int blocks, int y, int z, int threads, int ty, int tz, int shared,
-                   void *stream, void **arguments, void **extra) {
-    printf("%d %d\\n", blocks, threads);
-    for (int i = 0; i < TENSORS; i++) printf("%d ", **(short **)arguments[i]);
-    for (int i = TENSORS; i < COUNT; i++) printf("%d ", *(int *)arguments[i]);
-    return 0;
-}
-"""
 LAUNCH = """
-import json, sys, numpy, tvm
+import json, sys, numpy, pytest, tvm
 from tvm import rpc
 trial, session = json.loads(sys.argv[1]), rpc.LocalSession()
 session.upload(trial["library"], "trial.so")
@@ -49,7 +39,11 @@ def value(arg):
     if not isinstance(arg, dict):
         return arg
     return tvm.runtime.tensor(numpy.full(1, 100 + arg["tensor"], "int16"), session.cpu())
-session.load_module("trial.so")[call["symbol"]](*map(value, call["args"]))
+timed = session.load_module("trial.so")["timed_" + call["symbol"]]
+blocks, *args = map(value, call["args"])
+assert 0 < timed(blocks, *args) < 10
+with pytest.raises(RuntimeError, match="REFUSED"):
+    timed(0, *args)
 """
 
 
@@ -70,24 +64,57 @@ def candidate(context, operator):
     return site, next(choice for choice in proposed if site.launch(choice).symbol != default)
 
 
+def write_driver(folder, tensors, count, image_bytes):
+    """A driver that only prints what it is given. It refuses a launch of no blocks."""
+
+    def show(*values):
+        for value in values:
+            native.call("printf", "%ld ", tirx.Cast("int64", value))
+
+    def function(name, count):
+        return library.function(name, {f"arg{i}": "int64" for i in range(count)})
+
+    library = native.Library()
+    with function("cuModuleLoadData", 2) as (_, image), loop(image_bytes) as at:
+        show(native.memory_at(image, image_bytes, "uint8")[at])
+    with function("cuModuleGetFunction", 3) as (_, _, name):
+        native.call("puts", name)
+    with function("cuLaunchKernel", 11) as (_, *shape, _, _, parameters, _):
+        with when(tirx.EQ(tirx.Cast("int32", shape[0]), 0)):
+            native.fail()
+        show(*(tirx.Cast("int32", size) for size in shape))
+        for i in range(count):
+            at = native.memory_at(parameters, count)[i]
+            if i < tensors:
+                show(native.memory_at(native.memory_at(at, 1)[0], 1, "int16")[0])
+            else:
+                show(native.memory_at(at, 1, "int32")[0])
+    with function("cuGetErrorName", 2) as (_, text):
+        name = native.memory_at(tvm.ir.StringImm("REFUSED"), 1, "uint8")
+        ir.buffer_store(native.memory_at(text, 1), native.address_of(name), [0])
+    for name in ("cuStreamSynchronize", "cuModuleUnload"):
+        with function(name, 1):
+            pass
+    link([library.write(folder / "driver.o")], folder / launcher.DRIVER)
+
+
 @needs_nvcc
 @pytest.mark.parametrize("operator", ["layer", "attention"])
 def test_a_candidate_builds_into_a_library_that_tvm_launches(context, operator, tmp_path):
     site, choice = candidate(context, operator)
-    trial = compiler().platform([Workload("block", context, 1)]).trial(site, choice, tmp_path)
+    platform = compiler().platform([Workload("block", context, 1)])
+    trial, image = platform.trial(site, choice, tmp_path), platform.image(site.launch(choice))
     (call,) = trial["calls"]
     blocks, threads, *args = call["args"]
-    sizes = f"-DTENSORS={len(trial['tensors'])}", f"-DCOUNT={len(args)}"
-    command = ["cc", "-shared", "-fPIC", *sizes, "-o", tmp_path / "libcuda.so.1", "-x", "c", "-"]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
+    write_driver(tmp_path, len(trial["tensors"]), len(args), len(image))
     printed = subprocess.check_output(
         [sys.executable, "-c", LAUNCH, json.dumps(trial)],
         env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
         text=True,
     )
     values = (100 + arg["tensor"] if isinstance(arg, dict) else arg for arg in args)
-    fat_binary = "ba55ed50"
-    assert printed.split() == [fat_binary, call["symbol"], *map(str, (blocks, threads, *values))]
+    load, launch = [*image, call["symbol"]], [blocks, 1, 1, threads, 1, 1, *values]
+    assert printed.split() == list(map(str, load + launch * (1 + launcher.LAUNCHES) + load))
 
 
 def test_a_record_is_used_only_for_its_gpu(context, tmp_path):

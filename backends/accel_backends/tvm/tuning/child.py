@@ -69,7 +69,7 @@ class Child:
             self._closed = True
             self._stop()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         with self._lock:
             self._stop()
             if not self._closed:
@@ -77,7 +77,7 @@ class Child:
 
     def wait_until_ready(self) -> None:
         if self._calls >= CALLS_IN_A_LIFE or self._process.poll() is not None:
-            self._restart()
+            self.restart()
         if not self._ready:
             try:
                 self._receive(START_SECONDS)
@@ -111,7 +111,7 @@ class Child:
             self._errors.seek(0)
             last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
             cause = f"the process ended with status {status}. {last[:300]}".strip()
-        self._restart()
+        self.restart()
         raise LostError(cause)
 
 

@@ -102,10 +102,8 @@ class Trial(TypedDict):
     library: str
     tensors: Sequence[Tensor]
     setup: Sequence[Call]  # run once and not timed, such as the packing of weights
-    calls: Sequence[Call]
+    calls: Sequence[Call]  # made through "timed_<symbol>", which returns its seconds
     result: int
-    # The library has "timed_<symbol>", which returns its seconds. Else TVM's evaluator times calls.
-    stopwatch: NotRequired[bool]
 
 
 class Machine(TypedDict):

@@ -80,6 +80,8 @@ class Machines:
                 except ChildError as error:
                     failure = error
                 if not isinstance(failure, LostError):
+                    if not self._tracker:  # After a fault, a GPU refuses the process all else.
+                        child.restart()
                     break
         return Measurement(machine, error=str(failure))
 

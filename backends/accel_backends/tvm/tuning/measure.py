@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ NOISE_VALUES = 262_139
 MAX_SAMPLES = 60
 # A candidate this much slower than the default gets no second run.
 HOPELESS = 2.5
-GPU_SAMPLE_MS = 2
 
 _open: list[tuple[rpc.RPCSession, Any, Machine]] = []
 
@@ -101,16 +100,12 @@ class _Loaded:
             named = (threads if arg == "threads" else arg for arg in call["args"])
             return [tensors[arg["tensor"]] if isinstance(arg, dict) else arg for arg in named]
 
-        def timer(call: Call) -> Callable[[], float]:
-            symbol, args = call["symbol"], arguments(call)
-            if trial.get("stopwatch"):
-                return functools.partial(module[f"timed_{symbol}"], *args)
-            evaluate = module.time_evaluator(symbol, device, 1, min_repeat_ms=GPU_SAMPLE_MS)
-            return lambda: evaluate(*args).mean
-
         for call in trial["setup"]:
             module[call["symbol"]](*arguments(call))
-        self._timers = [timer(call) for call in trial["calls"]]
+        self._timers = [
+            functools.partial(module[f"timed_{call['symbol']}"], *arguments(call))
+            for call in trial["calls"]
+        ]
         self._evict = session.get_function("cache_flush_cpu_non_first_arg")
         described = zip(trial["tensors"], tensors, strict=True)
         self._cold = [tensor for description, tensor in described if description.get("cold")]

@@ -63,7 +63,8 @@ class CpuPlatform:
         with self._locks.setdefault(name, threading.Lock()):
             if not library.exists():
                 objects = [self._object(launch, folder) for launch in job.launches.values()]
-                codegen.link(objects, library, stopwatch.source(job.launches))
+                timers = stopwatch.write(job.launches, library.with_suffix(".o"))
+                codegen.link([*objects, timers], library)
         trial["library"] = str(library)
         return trial
 

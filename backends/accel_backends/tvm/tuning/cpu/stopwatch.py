@@ -1,32 +1,21 @@
-"""The C source with which a trial's kernels time themselves.
-
-TVM's time evaluator always warms the caches first, which would hide the cost of reading weights.
-"""
+"""Times one run of a kernel, with the caches as it finds them."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
-_SOURCE = """
-#include <time.h>
-
-typedef struct { int type, padding; double number; } Result;
-enum { FLOAT = 3 };
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
-}
-
-#define TIMED(name) \\
-    int __tvm_ffi_##name(void *, void *, int, Result *); \\
-    int __tvm_ffi_timed_##name(void *self, void *arguments, int count, Result *result) { \\
-        double start = now(); \\
-        int status = __tvm_ffi_##name(self, arguments, count, result); \\
-        *result = (Result){FLOAT, 0, now() - start}; \\
-        return status; \\
-    }
-"""
+from ...kernels.builder import when
+from .. import native
 
 
-def source(symbols: Iterable[str]) -> str:
-    return _SOURCE + "".join(f"TIMED({symbol})\n" for symbol in symbols)
+def write(symbols: Iterable[str], path: Path) -> Path:
+    """An object file with a `timed_<symbol>` for each, which takes the kernel's arguments."""
+    library = native.Library()
+    for symbol in symbols:
+        with library.timed(symbol) as frame:
+            start = native.now()
+            given = frame.handle, frame.arguments, frame.count, frame.result
+            status = native.call(native.PREFIX + symbol, *given)
+            frame.give(native.now() - start)
+            with when(status != 0):
+                native.fail()
+    return library.write(path)

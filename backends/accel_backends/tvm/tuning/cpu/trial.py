@@ -85,6 +85,4 @@ def describe(node: Node, job: Job) -> Trial:
         else:
             calls.append(call(step, [operand.shape for operand in (*step.args, step)]))
     result = argument(values[function.outputs[0]])["tensor"]
-    return Trial(
-        library="", tensors=tensors, setup=setup, calls=calls, result=result, stopwatch=True
-    )
+    return Trial(library="", tensors=tensors, setup=setup, calls=calls, result=result)

@@ -1,53 +1,78 @@
-"""The C source that lets TVM's runtime launch one of our fat binaries.
+"""A library with which TVM's runtime times one of our fat binaries.
 
-Builds launch kernels from Python, but an RPC server has only TVM. So a trial is a library that
-holds the very image that a build would, behind `symbol(blocks, threads, *tensors, *integers)`.
+Builds launch kernels from Python, but an RPC server has only TVM. So a trial holds the very image
+that a build would, behind `timed_<symbol>(blocks, threads, *tensors, *integers)`.
 """
 
-from string import Template
+from pathlib import Path
 
-_SOURCE = Template("""
-#include <dlfcn.h>
-#include <stdio.h>
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import tirx as ir
+from tvm.support import cc
 
-typedef struct { int type, padding; union { long integer; char *pointer; }; } Any;
-enum { INTEGER = 1, BARE_TENSOR = 7, OBJECT_HEADER = 24 };
-void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message);
+from ...kernels.builder import Expr, index, loop, when
+from .. import native
+from ..native import address_of, call, memory_at, words
 
-static const unsigned char image[] __attribute__((aligned(64))) = {$image};
-static void *module, *kernel;
-static int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                     void *, void **, void **);
-
-static int load(void) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!driver) return -1;
-    int (*load_data)(void **, const void *) = dlsym(driver, "cuModuleLoadData");
-    int (*get_function)(void **, void *, const char *) = dlsym(driver, "cuModuleGetFunction");
-    launch = dlsym(driver, "cuLaunchKernel");
-    int status = load_data(&module, image);
-    return status ? status : get_function(&kernel, module, "$symbol");
-}
-
-int __tvm_ffi_$symbol(void *self, Any *arguments, int count, Any *result) {
-    void *addresses[count];
-    for (int i = 0; i < count; i++) {
-        Any *each = &arguments[i];
-        /* A tensor begins with its address, and a long with its low 32 bits. */
-        if (each->type == INTEGER) addresses[i] = &each->integer;
-        else addresses[i] = each->pointer + (each->type == BARE_TENSOR ? 0 : OBJECT_HEADER);
-    }
-    unsigned blocks = arguments[0].integer, threads = arguments[1].integer;
-    int status = kernel ? 0 : load();
-    if (!status) status = launch(kernel, blocks, 1, 1, threads, 1, 1, 0, 0, addresses + 2, 0);
-    if (!status) return 0;
-    char message[64];
-    snprintf(message, sizeof message, "the CUDA driver returned error %d", status);
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
-    return -1;
-}
-""")
+DRIVER = "libcuda.so.1"
+LAUNCHES = 8
+# TVM passes a tensor either bare or as an object, in which it follows a header.
+BARE_TENSOR, OBJECT_HEADER = 7, 24
 
 
-def source(symbol: str, image: bytes) -> str:
-    return _SOURCE.substitute(symbol=symbol, image=",".join(map(str, image)))
+def _driver(name: str, *args: Expr) -> None:
+    status = call(name, *args)
+    with when(status != 0):
+        text = words(1)
+        call("cuGetErrorName", status, address_of(text))
+        message = tirx.reinterpret("handle", text[0])
+        ir.evaluate(tirx.call_extern("", "TVMFFIErrorSetRaisedFromCStr", "RuntimeError", message))
+        native.fail()
+
+
+def _embedded(image: bytes) -> Expr:
+    """TensorIR's only constant arrays are text, so each byte is spelt as two letters."""
+    text = "".join(chr(64 + half) for byte in image for half in divmod(byte, 16))
+    letters = memory_at(tvm.ir.StringImm(text), len(text), "uint8")
+    start = address_of(words(len(image) // 8 + 1))
+    data = memory_at(start, len(image), "uint8")
+    with loop(len(image)) as at:
+        high, low = (tirx.Cast("int32", letters[2 * at + i]) - 64 for i in (0, 1))
+        ir.buffer_store(data, tirx.Cast("uint8", 16 * high + low), [at])
+    return start
+
+
+def _parameters(given: Expr, tensors: int, count: int) -> Expr:
+    """The address of each. A tensor begins with its data's address, a word with its low half."""
+    values, addresses = memory_at(given, 2 * count), words(count)
+    for i in range(count):
+        is_bare = tirx.EQ(tirx.Cast("int32", values[2 * i]), BARE_TENSOR)
+        tensor = values[2 * i + 1] + tirx.Select(is_bare, index(0), index(OBJECT_HEADER))
+        ir.buffer_store(addresses, tensor if i < tensors else address_of(values, 2 * i + 1), [i])
+    return address_of(addresses)
+
+
+def write(symbol: str, image: bytes, tensors: int, integers: int, path: Path) -> None:
+    library, null = native.Library(), index(0)
+    with library.timed(symbol) as frame:
+        module, kernel, grid = words(1), words(1), memory_at(frame.arguments, 4)
+        parameters = _parameters(frame.arguments + 32, tensors, tensors + integers)
+        _driver("cuModuleLoadData", address_of(module), _embedded(image))
+        _driver("cuModuleGetFunction", address_of(kernel), module[0], symbol)
+
+        def launch(times: int) -> Expr:
+            blocks, threads = (tirx.Cast("int32", grid[at]) for at in (1, 3))
+            with loop(times):
+                shape = blocks, 1, 1, threads, 1, 1
+                _driver("cuLaunchKernel", kernel[0], *shape, 0, null, parameters, null)
+            _driver("cuStreamSynchronize", null)
+            return native.now()
+
+        start = launch(1)
+        frame.give((launch(LAUNCHES) - start) / LAUNCHES)
+        _driver("cuModuleUnload", module[0])
+    code, stub = str(library.write(path.with_suffix(".o"))), str(path.with_suffix(".stub"))
+    # This machine may have no driver to link against, so a stub lends its name.
+    cc.create_shared(stub, [code], [f"-Wl,-soname,{DRIVER}"], cc="cc")
+    cc.create_shared(str(path), [code], ["-Wl,--no-as-needed", stub], cc="cc")

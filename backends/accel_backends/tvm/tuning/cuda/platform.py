@@ -12,7 +12,6 @@ import tvm
 from accel.errors import AccelError
 from accel.protocol import Context
 
-from ...codegen import link
 from ...cuda.gpu import Gpu
 from ...cuda.kernels.launch import Launch
 from ...cuda.sites import Site
@@ -53,7 +52,8 @@ class CudaPlatform:
                     if choice is None:
                         raise
                     raise RuntimeError(error) from error  # nvcc works, so the candidate is at fault
-                link([], library, launcher.source(launch.symbol, image))
+                count = len(launch.dtypes)
+                launcher.write(launch.symbol, image, count, len(launch.sizes) + 2 * count, library)
         tensors, numbers = [], list(launch.sizes.values())
         for seed, (name, shape) in enumerate(zip(launch.dtypes, site.shapes, strict=True)):
             tensors.append(Tensor(shape=shape, dtype=launch.dtypes[name]))
@@ -71,7 +71,10 @@ class CudaPlatform:
     def refusal(self, machine: Machine) -> str | None:
         address, model = machine["address"], machine["model"]
         if not model:
-            return f"TVM finds no NVIDIA GPU on the {address} machine. Check its driver."
+            return (
+                f"TVM finds no NVIDIA GPU on the {address} machine. Check its driver, and that "
+                "CUDA's libcudart.so.13 is on its library path."
+            )
         capability = int(model.removeprefix("sm_"))
         if capability == self.gpu.capability or (
             self.any_later and capability > self.gpu.capability
