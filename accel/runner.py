@@ -23,6 +23,8 @@ from accel.jobs import Job, open_job, require_capturable, within_job
 from accel.protocol import Compiler, Precision
 from accel.records import Record
 
+_CPU = torch.device("cpu")
+
 
 class Runner:
     def __init__(self, module: nn.Module, choices: Choices) -> None:
@@ -81,6 +83,8 @@ class Runner:
                 return job.capture.result(outputs)
         except UnsupportedError as error:
             reason, has_side_effects = str(error).rstrip("."), isinstance(error, SideEffectError)
+            if self.choices.target is not None and not rehearsing:
+                self._require_hardware(self._compiler(_CPU, self.choices.precision))
             if self.choices.strict:
                 self.record.reason = reason
                 raise UnsupportedError(
@@ -105,8 +109,10 @@ class Runner:
         allowed = check.tolerance(job, self.choices.precision)
         for precision in dict.fromkeys(precisions):
             compiler = self._compiler_for(job, precision)
-            if compiler.missing_hardware:
-                return self._build_ahead(job, compiler, rehearsing)
+            if compiler.missing_hardware and rehearsing:
+                self._builds.build_ahead(job, compiler)
+                return job.capture.blank_outputs(job.device)
+            self._require_hardware(compiler)
             verdict = self._verdicts.of(job, compiler)
             if (verdict.error or 0.0) <= allowed:
                 outputs = self._run_checked(job, compiler, verdict, expected, allowed)
@@ -160,15 +166,13 @@ class Runner:
         except AccelError as error:  # The model has moved since it was compiled.
             raise UnsupportedError(str(error)) from error
 
-    def _build_ahead(self, job: Job, compiler: Compiler, rehearsing: bool) -> list[torch.Tensor]:
-        if not rehearsing:
+    def _require_hardware(self, compiler: Compiler) -> None:
+        if compiler.missing_hardware:
             raise AccelError(
                 f"{self.choices.name} is built for {self.choices.target!r}, which needs "
                 f"{compiler.missing_hardware}. Copy {self.choices.store.work_dir} to a machine "
                 "that has it, or undo with `accel.restore(model)`."
             )
-        self._builds.build_ahead(job, compiler)
-        return job.capture.blank_outputs(job.device)
 
     def _warn_once(self, reason: str) -> None:
         self.record.reason = reason

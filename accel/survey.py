@@ -32,6 +32,8 @@ def survey(
             "keyword arguments of one call."
         )
     examples = as_examples({} if example is None else example)
+    if not examples:
+        raise AccelError("The list of examples is empty. Give it one call's keyword arguments.")
     store.require_writable()
     surveyors = {
         name: _Surveyor(name, module, store, name in wanted) for name, module in modules.items()

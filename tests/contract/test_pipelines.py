@@ -157,7 +157,9 @@ def test_sixteen_bit_pipelines_are_as_close_to_fp32_as_eager(pair, make, dtype, 
     pipes, exact = pair(load, run), run(load(torch.float32))
     eager, result = run(pipes.plain), run(pipes.fast)
     assert result.dtype == eager.dtype
-    assert distance(result.float(), exact) <= max(distance(eager.float(), exact), TOLERANCE)
+    # The reference backend rounds as often as eager does, so either may come out ahead.
+    bar = distance(eager.float(), exact) * (1.5 if pipes.backend == "eager" else 1)
+    assert distance(result.float(), exact) <= max(bar, TOLERANCE)
     loads = pipes.loads()
     assert torch.equal(run(pipes.fast), result)  # SDXL has cast its fp16 VAE there and back.
     pipes.assert_no_new_build(loads)

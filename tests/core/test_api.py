@@ -160,6 +160,8 @@ def test_a_target_that_is_not_here_builds_now_and_refuses_to_run(tmp_path):
     assert [entry.kind for entry in Store(tmp_path).entries()].count("builds") == 1
     with pytest.raises(accel.AccelError, match=r"needs a processor with avx512.*accel\.restore"):
         small.run(model)
+    with pytest.raises(accel.AccelError, match="needs a processor"):
+        model(torch.ones(40, 48))  # With gradients on, which would otherwise run eagerly.
     assert torch.equal(small.run(accel.restore(model)), small.run(small.make()))
 
 

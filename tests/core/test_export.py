@@ -141,6 +141,7 @@ def test_bad_input_loses_nothing(tmp_path):
     for path, arguments, message in [
         (tmp_path, dict(format="tflite"), "Unknown format 'tflite'.*onnx, relax"),
         (tmp_path, dict(), "Pass `example`"),
+        (tmp_path, dict(example=[]), "list of examples is empty"),
         (earlier, dict(example=SMALL_EXAMPLE), "Cannot export into"),
     ]:
         with pytest.raises(accel.AccelError, match=message):

@@ -46,10 +46,10 @@ def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
-def link(objects: Sequence[Path], library: Path, c_source: str = "") -> None:
+def link(objects: Sequence[Path], library: Path) -> None:
     paths = [str(path.absolute()) for path in (library, *objects)]
-    command = ["cc", "-shared", "-fPIC", "-o", *paths, *(["-x", "c", "-"] if c_source else [])]
-    result = subprocess.run(command, input=c_source, capture_output=True, text=True, check=False)
+    command = ["cc", "-shared", "-fPIC", "-o", *paths]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise AccelError(
             f"Linking the kernels failed: {result.stderr.strip()} Check that `cc` works and that "

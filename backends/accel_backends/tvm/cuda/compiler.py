@@ -23,7 +23,7 @@ from ..target import describe
 from ..tuning.choices import Choices
 from ..tuning.cuda.platform import CudaPlatform
 from . import codegen
-from .gpu import gpu_for
+from .gpu import gpu_for, records_name
 from .job import CudaJob
 from .kernels.launch import Launch
 from .kernels.thread import VECTOR
@@ -54,7 +54,8 @@ class CudaCompiler:
         self._ordinal = (settings.device.index or 0) if settings.device.type == "cuda" else 0
         self.gpu = gpu_for(settings.target, settings.device)
         self._dump = os.fspath(settings.options.get("dump_ir", ""))
-        self._choices = Choices.read(settings.tuning_dir, f"cuda-{self.gpu.name}")
+        self._any_later = settings.target is not None and "arch" not in describe(settings.target)
+        self._choices = Choices.read(settings.tuning_dir, records_name(self.gpu, self._any_later))
         # nvcc's version is left out: the machine that runs the builds may have no nvcc.
         self._code_key = {"gpu": self.gpu.name, **code_versions()}
         self.key = self._code_key | {
@@ -101,9 +102,7 @@ class CudaCompiler:
             built = self._kernel(workloads[0].context, launch)
             return (built / f"{launch.symbol}{SUFFIX}").read_bytes()
 
-        target = self._settings.target
-        any_later = target is not None and "arch" not in describe(target)
-        return CudaPlatform(self.gpu, any_later, self.sites, image)
+        return CudaPlatform(self.gpu, self._any_later, self.sites, image)
 
     def plan(self, context: Context, dump: Path | None = None) -> tuple[Plan, CudaJob]:
         """All of a build but its machine code."""

@@ -38,6 +38,11 @@ class Gpu:
         return f"{wanted} (this one has {present / 10})" if present < self.capability else None
 
 
+def records_name(gpu: Gpu, any_later: bool) -> str:
+    """A bare "cuda" may be tuned on any GPU, so its records must not pass for one generation's."""
+    return "cuda-any" if any_later else f"cuda-{gpu.name}"
+
+
 def gpu_for(target: str | Mapping[str, Any] | None, device: torch.device) -> Gpu:
     """A bare "cuda" means the same on every machine, so that its builds can be copied."""
     if target is None:

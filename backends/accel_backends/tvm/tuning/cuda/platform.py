@@ -12,7 +12,7 @@ import tvm
 from accel.errors import AccelError
 from accel.protocol import Context
 
-from ...cuda.gpu import Gpu
+from ...cuda.gpu import Gpu, records_name
 from ...cuda.kernels.launch import Launch
 from ...cuda.sites import Site
 from ...layout import dense_strides
@@ -35,7 +35,7 @@ class CudaPlatform:
 
     @property
     def name(self) -> str:
-        return f"cuda-{self.gpu.name}"
+        return records_name(self.gpu, self.any_later)
 
     @property
     def target(self) -> tvm.target.Target:
