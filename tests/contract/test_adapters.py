@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import peft
@@ -14,7 +15,7 @@ LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "conv1", "conv_shortcut", "proj_in
 def load_lora(name, seed):
     weights = lora_weights(models.unet(), "unet", LAYERS, seed)
     weights |= lora_weights(models.clip(), "text_encoder", ["q_proj", "v_proj", "fc2"], seed)
-    return lambda pipe: pipe.load_lora_weights(dict(weights), adapter_name=name)
+    return lambda pipe: pipe.load_lora_weights(copy.deepcopy(weights), adapter_name=name)
 
 
 @row("Load, scale, fuse, unfuse, switch or unload a LoRA")
@@ -57,7 +58,7 @@ def test_a_lora_on_a_transformer(pair):
     pipes.agree()
     loads, layers = pipes.loads(), ["to_q", "to_v", "proj_out", "x_embedder"]
     weights = lora_weights(pipes.plain.transformer, "transformer", layers, seed=1)
-    pipes.agree_on_change(lambda pipe: pipe.load_lora_weights(dict(weights)))
+    pipes.agree_on_change(lambda pipe: pipe.load_lora_weights(copy.deepcopy(weights)))
     pipes.agree_on_change(joint_attention_kwargs={"scale": 0.3})
     pipes.assert_no_new_build(loads)
 
