@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from accel.capture.call import DEVICE_TYPES, is_leaf
+from accel.capture.call import is_leaf
 from accel.capture.replay import flatten_result
 from accel.capture.structure import flatten, unflatten
 from accel.jobs import Job
@@ -37,7 +37,7 @@ def tolerance(job: Job, precision: Precision) -> float:
 @contextlib.contextmanager
 def without_autocast(job: Job) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for device in filter(job.call.autocast.__contains__, DEVICE_TYPES):
+        for device in job.call.autocast:
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
@@ -132,6 +132,9 @@ class Verdict:
     error: float | None = None  # The worst so far.
     checked: set[frozenset[str]] = field(default_factory=set)
     has_infinities: bool = False  # Whether eager gives them too, as for masked logits.
+
+    def exceeds(self, allowed: float) -> bool:
+        return self.error is not None and self.error > allowed
 
     def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
         if self.has_infinities:

@@ -114,14 +114,14 @@ class Runner:
                 return job.capture.blank_outputs(job.device)
             self._require_hardware(compiler)
             verdict = self._verdicts.of(job, compiler)
-            if (verdict.error or 0.0) <= allowed:
+            if not verdict.exceeds(allowed):
                 outputs = self._run_checked(job, compiler, verdict, expected, allowed)
                 self.record.precision, self.record.error = precision, verdict.error
                 if outputs is not None:
                     return outputs
-                if (verdict.error or 0.0) > allowed:
+                if verdict.exceeds(allowed):
                     self._builds.unload(compiler)
-        if (verdict.error or 0.0) <= allowed:
+        if not verdict.exceeds(allowed):
             raise UnsupportedError("its build overflows on this input")
         raise UnsupportedError(
             f"its build differs from eager fp32 by {verdict.error:.1e}, over the limit of "
@@ -139,7 +139,7 @@ class Runner:
         executable = self._builds.find_build(job, compiler)
         self.record.library_share = executable.library_share
         trusted = verdict.covers(job, executable)
-        if (verdict.error or 0.0) > allowed:
+        if verdict.exceeds(allowed):
             return None
         try:
             if not trusted:

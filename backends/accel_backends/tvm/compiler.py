@@ -60,6 +60,14 @@ def validate(settings: Settings, options: Sequence[str] = OPTIONS) -> None:
         raise AccelError('The tvm backend has no int8 kernels. Use precision "auto" or "fp32".')
 
 
+def require_measurable(missing_hardware: str | None, budget: Budget) -> None:
+    if missing_hardware and budget.tracker is None:
+        raise AccelError(
+            f"Tuning for this target needs {missing_hardware}. Run the job on such a "
+            "machine, or reach one with `tracker`."
+        )
+
+
 def dump_folder(dump: str) -> Path | None:
     if not dump:
         return None
@@ -125,11 +133,7 @@ class TvmCompiler:
                 "There is nothing to tune for this target: without AVX2, PyTorch's kernels compute "
                 "everything. Compile for it without tuning."
             )
-        if self.missing_hardware and budget.tracker is None:
-            raise AccelError(
-                f"Tuning for this target needs {self.missing_hardware}. Run the job on such a "
-                "machine, or reach one with `tracker`."
-            )
+        require_measurable(self.missing_hardware, budget)
 
         def compile_template(launch: Launch) -> Path:
             return self._object(workloads[0].context, processor.isa, launch)

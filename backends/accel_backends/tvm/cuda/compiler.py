@@ -14,7 +14,7 @@ from pathlib import Path
 from accel.errors import AccelError
 from accel.protocol import Budget, Context, Settings, Workload
 
-from ..compiler import OPTIONS, PLAN, code_versions, dump_folder, validate
+from ..compiler import OPTIONS, PLAN, code_versions, dump_folder, require_measurable, validate
 from ..frontend import export_module, module_of
 from ..passes import plan_memory
 from ..pipeline import FUSION_PASSES, Passes, optimise
@@ -90,11 +90,7 @@ class CudaCompiler:
     def tune(self, workloads: Sequence[Workload], budget: Budget) -> object:
         from ..tuning.job import tune
 
-        if self.missing_hardware and budget.tracker is None:
-            raise AccelError(
-                f"Tuning for this target needs {self.missing_hardware}. Run the job on such a "
-                "machine, or reach one with `tracker`."
-            )
+        require_measurable(self.missing_hardware, budget)
         return tune(self.platform(workloads), workloads, budget, self._settings.tuning_dir)
 
     def platform(self, workloads: Sequence[Workload]) -> CudaPlatform:
