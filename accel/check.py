@@ -50,7 +50,7 @@ def reference(job: Job) -> list[torch.Tensor]:
     args, kwargs = unflatten(structure, iter(leaves))
     widening = _Widening() if _halves(job) else contextlib.nullcontext()
     with torch.no_grad(), without_autocast(job), _without_tf32(job), widening:
-        return flatten_result(type(module).forward(module, *args, **kwargs))[1]
+        return flatten_result(job.call.entry(module, *args, **kwargs))[1]
 
 
 def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
@@ -91,8 +91,10 @@ def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
 @contextlib.contextmanager
 def _without_tf32(job: Job) -> Iterator[None]:
     """cuDNN rounds fp32 to 10 bits by default, which is far more than an fp32 build may differ."""
-    operators = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
-    before = {each: each.fp32_precision for each in operators if job.device.type == "cuda"}
+    before = {}
+    if job.device.type == "cuda":
+        operators = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+        before = {each: each.fp32_precision for each in operators}
     try:
         for each in before:
             each.fp32_precision = "ieee"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,24 @@ def is_pipeline(model: object) -> bool:
         and not isinstance(model, nn.Module)
         and isinstance(model, diffusers.DiffusionPipeline)
     )
+
+
+def is_language_model(model: object) -> bool:
+    """Whether it is a decoder-only transformers model that generates text, or PEFT's around one."""
+    if "transformers" not in sys.modules or not isinstance(model, nn.Module):
+        return False
+    module = _unwrapped(model)
+    return (
+        any(cls.__name__ == "GenerationMixin" for cls in type(module).__mro__)
+        and module.main_input_name == "input_ids"
+        and not module.config.is_encoder_decoder  # type: ignore[union-attr]
+    )
+
+
+def is_generation(model: object, example: Mapping[str, Any]) -> bool:
+    """Whether an example holds the arguments of `generate`, and not those of `forward`."""
+    scores = "labels" in example or example.get("use_cache") is False
+    return is_language_model(model) and not scores
 
 
 def find_components(model: object) -> dict[str, nn.Module]:

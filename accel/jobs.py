@@ -16,7 +16,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from accel import swap
-from accel.capture.call import Call, require_unobserved
+from accel.capture.call import Call, Entry, forward, require_unobserved
 from accel.capture.captures import Capture
 from accel.capture.trace import trace
 from accel.errors import UnsupportedError
@@ -107,12 +107,18 @@ def require_capturable(module: nn.Module, original: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def open_job(
-    name: str, store: Store, guard: Guard, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any]
+    name: str,
+    store: Store,
+    guard: Guard,
+    snapshot: Snapshot,
+    args: tuple,
+    kwargs: dict[str, Any],
+    entry: Entry = forward,
 ) -> Iterator[Job]:
     token = within_job.set(True)
     try:
         with lora.scaled_for_call(snapshot.root.module, kwargs) as rest:
-            call = Call(snapshot, args, rest)
+            call = Call(snapshot, args, rest, entry)
             yield Job(name, store, guard.state(snapshot), call)
     finally:
         within_job.reset(token)

@@ -15,6 +15,7 @@ from torch import nn
 
 from accel import check, rehearsal
 from accel.builds import Builds
+from accel.capture.call import Entry, forward
 from accel.choices import Choices
 from accel.errors import AccelError, FallbackWarning, SideEffectError, UnsupportedError, summarise
 from accel.guard.current import Guard
@@ -40,7 +41,7 @@ class Runner:
         self._left_by_call: Snapshot | None = None
 
     def for_copy(self, module: nn.Module) -> Runner:
-        return Runner(module, self.choices)
+        return type(self)(module, self.choices)
 
     def serves(self, choices: Choices, device: torch.device, compiler: Compiler) -> bool:
         """Whether compiling again would change nothing. New tuning records change the key."""
@@ -74,13 +75,10 @@ class Runner:
                 snapshot = self._guard.snapshot()
                 if snapshot is self._left_by_call:  # A new state each call, to be traced in vain.
                     raise SideEffectError(self.record.reason)
-                name, store = self.choices.name, self.choices.store
-                with open_job(name, store, self._guard, snapshot, args, kwargs) as job:
-                    self.record.guard_seconds += time.perf_counter() - start
-                    self._builds.find_capture(job)
-                    outputs = self._outputs(job, rehearsing is not None)
+                self.record.guard_seconds += time.perf_counter() - start
+                result = self._answer(snapshot, args, kwargs, rehearsing is not None)
                 self.record.compiled_calls += not rehearsing
-                return job.capture.result(outputs)
+                return result
         except UnsupportedError as error:
             reason, has_side_effects = str(error).rstrip("."), isinstance(error, SideEffectError)
             if self.choices.target is not None and not rehearsing:
@@ -101,6 +99,27 @@ class Runner:
             self.record.eager_calls += not rehearsing
             self._warn_once(reason)
         return result
+
+    def _answer(
+        self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
+    ) -> Any:
+        """What the module's `forward` would return. A language model's takes several runs."""
+        return self._run(snapshot, forward, args, kwargs, rehearsing)
+
+    def _run(
+        self,
+        snapshot: Snapshot,
+        entry: Entry,
+        args: tuple,
+        kwargs: dict[str, Any],
+        rehearsing: bool,
+    ) -> Any:
+        name, store, start = self.choices.name, self.choices.store, time.perf_counter()
+        with open_job(name, store, self._guard, snapshot, args, kwargs, entry) as job:
+            self.record.guard_seconds += time.perf_counter() - start
+            self._builds.find_capture(job)
+            outputs = self._outputs(job, rehearsing)
+        return job.capture.result(outputs)
 
     def _outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
         """Run at the chosen precision or, if that is off, in fp32."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from accel.guard import lora
 from accel.guard.snapshot import Snapshot
 from accel.guard.versions import require_plain
 
+Entry = Callable[..., Any]
 DEVICE_TYPES = ("cpu", "cuda")
 _LEAVES = (torch.Tensor, int, float, np.integer, np.floating)
 
@@ -40,16 +42,24 @@ def is_leaf(value: object) -> bool:
     return isinstance(value, _LEAVES) and not isinstance(value, bool)
 
 
+def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
 class Call:
-    """`leaves` are its tensors and Python numbers, followed by the adapters' scales.
+    """`entry(module, *args, **kwargs)`, where the entry is usually the module's own `forward`.
+
+    `leaves` are its tensors and Python numbers, followed by the adapters' scales.
 
     `form` leaves out sizes, and also devices, so that what is built on a CPU is found on a GPU.
     """
 
-    def __init__(self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], entry: Entry = forward
+    ) -> None:
         if snapshot.folds_adapters and lora.has_unapplied_scale((*args, *kwargs.values())):
             raise UnsupportedError("it is given a LoRA scale in a way that accel cannot follow")
-        self.args, self.kwargs = args, kwargs
+        self.args, self.kwargs, self.entry = args, kwargs, entry
         leaves: list[Any] = []
         arguments = with_float_timestep(snapshot.root.module, args, kwargs)
         self.structure = flatten((*arguments, snapshot.scales()), leaves, is_leaf)
@@ -69,7 +79,7 @@ class Call:
             if torch.is_autocast_enabled(device)
         }
         ambient = (*self.autocast.items(), torch.get_default_dtype())
-        self.form = (self.structure, tuple(map(_kind, self.leaves)), ambient)
+        self.form = (entry.__name__, self.structure, tuple(map(_kind, self.leaves)), ambient)
         self.shapes = tuple(tensor.shape for tensor in self.tensors)
 
 

@@ -38,7 +38,7 @@ class Replay:
             SymbolsInOperators() if has_symbols else contextlib.nullcontext(),
             _unchanged_arguments(twin.root, (args, kwargs)),
         ):
-            result = twin.root.forward(*args, **kwargs)
+            result = self._call.entry(twin.root, *args, **kwargs)
         twin.require_unchanged()
         self.structure, outputs = flatten_result(result)
         if not outputs:
