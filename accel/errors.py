@@ -21,3 +21,9 @@ def summarise(error: BaseException) -> str:
     """One line for an error that becomes the cause of one of ours."""
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:300]}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the CPU, PyTorch has no exception type for this.
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import html
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from accel.table import Table, cell
 
 
 @dataclass
@@ -41,22 +42,14 @@ class Report(dict[str, Record]):
     """Records by component name, shown as a table."""
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return repr(self._table())
 
     def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+    def _table(self) -> Table:
         rows = [
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for number, row in enumerate(self._rows())
-            for tag in ["td" if number else "th"]
+            [name, *(cell(getattr(record, column), spec) for column, spec in _COLUMNS.items())]
+            for name, record in self.items()
         ]
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-
-    def _rows(self) -> list[list[str]]:
-        def cell(record: Record, column: str) -> str:
-            value = getattr(record, column)
-            return "-" if value is None else format(value, _COLUMNS[column])
-
-        body = [[name, *(cell(record, c) for c in _COLUMNS)] for name, record in self.items()]
-        return [["component", *_COLUMNS], *body]
+        return Table(["component", *_COLUMNS], rows)

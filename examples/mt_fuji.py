@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import accel
-from accel.cli.loading import load_pipeline
+from accel.cli.loading import load_model
 
 PROMPT = "Mt. Fuji in the style of Gauguin"
 
@@ -24,7 +24,7 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
 
     # This only chooses between diffusers' own from_pretrained and from_single_file.
-    pipe = load_pipeline(args.model)
+    pipe = load_model(args.model)
     accel.compile(pipe, backend=args.backend)
 
     generator = torch.Generator().manual_seed(0)

@@ -20,7 +20,7 @@ _INTERRUPTED = 130
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="accel",
-        description="Compile diffusers pipelines, and draw pictures with them.",
+        description="Compile, run and measure diffusers pipelines and transformers models.",
         epilog="examples:\n  accel generate google/ddpm-cifar10-32 --steps 50 --out cifar.png",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -6,8 +6,8 @@ from argparse import Namespace
 
 import accel
 from accel.cli import flags
+from accel.cli.examples import example_from_flags
 from accel.cli.loading import compile_from_flags, is_export, load_from_flags
-from accel.cli.request import example_from_flags
 
 
 def register(commands: flags.Commands) -> None:
@@ -22,13 +22,13 @@ def register(commands: flags.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    """Build a pipeline or a Relax export ahead of its first picture, and print the report."""
+    """Build a model or a Relax export ahead of its first use, and print the report."""
     if is_export(args):
         from accel.exporting import relax
 
         settings = args.backend, args.target, args.precision, args.components, dict(args.option)
         print(relax.build(args.model, *settings, args.work_dir))
         return
-    pipe = load_from_flags(args)
-    compile_from_flags(pipe, args, example=example_from_flags(pipe, args))
-    print(accel.report(pipe))
+    model = load_from_flags(args)
+    compile_from_flags(model, args, example=example_from_flags(model, args))
+    print(accel.report(model))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import accel
 from accel.cli import flags
+from accel.cli.examples import example_from_flags
 from accel.cli.loading import load_from_flags
-from accel.cli.request import example_from_flags
 
 
 def register(commands: flags.Commands) -> None:
@@ -25,13 +25,13 @@ def register(commands: flags.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    """Write each component of a pipeline as ONNX or as a Relax module, and print the paths."""
-    pipe = load_from_flags(args)
+    """Write each component of a model as ONNX or as a Relax module, and print the paths."""
+    model = load_from_flags(args)
     files = accel.export(
-        pipe,
+        model,
         args.out,
         args.format,
-        example=example_from_flags(pipe, args),
+        example=example_from_flags(model, args),
         components=args.components,
         work_dir=args.work_dir,
     )

@@ -71,12 +71,25 @@ def add_model_flags(parser: argparse.ArgumentParser, compiles: bool = True) -> N
         _add_backend_flags(add)
     add_work_dir(add)
 
-    add = parser.add_argument_group("the picture (defaults are the pipeline's)").add_argument
+    add = parser.add_argument_group("the call (defaults are the model's)").add_argument
     add("--size", type=values.size, metavar="WxH", help="in pixels, each a multiple of 8")
-    add("--batch", type=values.positive_int, metavar="N", help="pictures drawn at once")
+    add("--batch", type=values.positive_int, metavar="N", help="pictures or texts made at once")
     add("--steps", type=values.positive_int, metavar="N", help="denoising steps")
     add("--guidance", type=values.number, metavar="SCALE", help="classifier-free guidance")
-    add("--seed", type=values.seed, metavar="N", help="default: random, and recorded in a PNG")
+    add("--seed", type=values.seed, metavar="N", help="generate's default is a random one")
+
+    add = parser.add_argument_group("a language model's call").add_argument
+    add("--beams", type=values.positive_int, metavar="N", help="the width of a beam search")
+    add("--new-tokens", type=values.positive_int, metavar="N", help="how many to add (default: 64)")
+    add("--truncate", type=values.positive_int, metavar="N", help="keep a prompt's first N tokens")
+
+
+def add_prompt_flags(parser: argparse.ArgumentParser, files: bool = True) -> None:
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--prompt", metavar="TEXT", help="what to draw, or the text to continue")
+    if files:
+        source("--prompts", type=Path, metavar="FILE", help="a prompt a line, or JSON Lines")
+    parser.add_argument("--negative-prompt", metavar="TEXT", help="what to keep out of a picture")
 
 
 def _add_backend_flags(add: Callable[..., object]) -> None:

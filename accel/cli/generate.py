@@ -5,12 +5,19 @@ from __future__ import annotations
 import secrets
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from accel.cli import flags
-from accel.cli.loading import compile_from_flags, load_from_flags
-from accel.cli.output import Output
-from accel.cli.prompts import read_prompts
-from accel.cli.request import Request
+from accel.cli.examples import arguments
+from accel.cli.loading import (
+    compile_from_flags,
+    is_transformers_model,
+    load_from_flags,
+    tokenizer_of,
+)
+from accel.cli.output import PICTURES, TEXTS, Output
+from accel.cli.prompts import requests_from_flags
+from accel.errors import AccelError
 
 
 def register(commands: flags.Commands) -> None:
@@ -21,37 +28,65 @@ def register(commands: flags.Commands) -> None:
         'accel generate ./dreamshaper.safetensors --prompt "a red fox" --out fox.png',
         "accel generate ./my-pipeline --prompts prompts.txt --size 512x768 --out pictures",
         "accel generate google/ddpm-cifar10-32 --steps 50 --batch 4 --out pictures",
+        'accel generate openai-community/gpt2 --prompt "Once upon a time" --new-tokens 40',
     )
-    source = parser.add_mutually_exclusive_group().add_argument
-    source("--prompt", metavar="TEXT", help="what to draw; an unconditional model takes none")
-    source("--prompts", type=Path, metavar="FILE", help="a prompt a line, or JSON Lines")
+    flags.add_prompt_flags(parser)
     add = parser.add_argument
-    add("--negative-prompt", metavar="TEXT", help="what to keep out of the picture")
     add(
         "--out",
         type=Path,
-        required=True,
         metavar="PATH",
-        help="a .png, .jpg or .webp file, or a folder in which to add 0001.png and so on",
+        help="a .png, .jpg, .webp or .txt file, or a folder in which to add 0001.png and so on; "
+        "without it, a language model's text is printed",
     )
     add("--overwrite", action="store_true", help="replace the file that --out names")
     flags.add_model_flags(parser)
+    parser.set_defaults(usage_error=parser.error)
 
 
 def run(args: Namespace) -> None:
-    """Draw pictures with a compiled pipeline."""
-    defaults = Request.from_flags(args)
-    requests = read_prompts(args.prompts, defaults) if args.prompts else [defaults]
-    output = Output(args.out, sum(request.batch or 1 for request in requests), args.overwrite)
-    pipe = load_from_flags(args)
-    calls = [request.arguments(pipe) for request in requests]
-    compile_from_flags(pipe, args)
+    """Draw pictures with a compiled pipeline, or continue text with a compiled language model."""
+    requests = requests_from_flags(args)
+    # Text needs a prompt and pictures need --out, so with neither there is nothing to look up.
+    writes = (args.out or requests[0].prompt is not None) and is_transformers_model(args.model)
+    if not writes and not args.out:
+        args.usage_error(
+            "the following arguments are required: --out, or for a language model a prompt"
+        )
+    count = sum(request.batch or 1 for request in requests)
+    output = args.out and Output(args.out, count, args.overwrite, TEXTS if writes else PICTURES)
+    model = load_from_flags(args)
 
-    import torch
+    from accel.components import is_language_model
 
-    for request, arguments in zip(requests, calls, strict=True):
+    if writes and not is_language_model(model):
+        raise AccelError(
+            f"{type(model).__name__} is neither a pipeline nor a causal language model, so it "
+            "generates nothing. `accel bench`, `profile`, `compile` and `export` take it."
+        )
+    calls = [arguments(model, request) for request in requests]
+    compile_from_flags(model, args)
+    for request, call in zip(requests, calls, strict=True):
         seed = secrets.randbits(32) if request.seed is None else request.seed
         with request.blamed():
-            pictures = pipe(**arguments, generator=torch.Generator().manual_seed(seed)).images
-        for picture in pictures:
-            print(output.save(picture, {**request.settings(), "seed": seed}), flush=True)
+            results = (_texts if writes else _pictures)(model, call, seed)
+        for result in results:
+            if not writes:
+                result = output.save(result, {**request.settings(), "seed": seed})
+            elif output:
+                result = output.save_text(result)
+            print(result, flush=True)
+
+
+def _pictures(pipe: Any, call: dict[str, Any], seed: int) -> list[Any]:
+    import torch
+
+    return pipe(**call, generator=torch.Generator().manual_seed(seed)).images
+
+
+def _texts(model: Any, call: dict[str, Any], seed: int) -> list[str]:
+    from accel import calling
+
+    tokens = calling.run(model, {**call, "return_dict_in_generate": False}, seed)
+    new = tokens[:, call["input_ids"].shape[1] :]
+    return tokenizer_of(model).batch_decode(new, skip_special_tokens=True)

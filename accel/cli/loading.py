@@ -2,45 +2,83 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import accel
-from accel.errors import AccelError
+from accel.errors import AccelError, summarise
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _CHECKPOINT_SUFFIXES = {".safetensors", ".ckpt"}
 
 
-def load_pipeline(
+def load_model(
     model: str, config: str | None = None, device: str = "cpu", dtype: str = "fp32"
 ) -> Any:
-    """Load a pipeline from a hub name, a folder or a single checkpoint file."""
+    """Load a pipeline or a transformers model from a hub name, a folder or a checkpoint file."""
     path = Path(model)
-    looks_local = path.is_absolute() or model.startswith(".") or path.suffix in _CHECKPOINT_SUFFIXES
-    if looks_local and not path.exists():
+    if _looks_local(model) and not path.exists():
         raise AccelError(f"{model} does not exist. Check the path, or give a hub name.")
     if config and not path.is_file():
         raise AccelError("--config is only for a single checkpoint file. Leave it out.")
     _check_device(device)
 
     import torch
-    from diffusers import DiffusionPipeline
 
     torch_dtype = getattr(torch, _DTYPES[dtype])
     try:
         if path.is_file():
-            pipe = _from_single_file(model, config, torch_dtype)
+            loaded = _from_single_file(model, config, torch_dtype)
+        elif is_transformers_model(model):
+            loaded = _from_transformers(model, torch_dtype)
         else:
-            pipe = DiffusionPipeline.from_pretrained(model, dtype=torch_dtype)
+            from diffusers import DiffusionPipeline
+
+            loaded = DiffusionPipeline.from_pretrained(model, dtype=torch_dtype)
     # The loaders raise a dozen unrelated types for a wrong name or a damaged file.
     except Exception as error:
         raise AccelError(
-            f"Cannot load {model}: {str(error).strip()}\nMODEL must be a diffusers pipeline's hub "
-            "name, a folder with a model_index.json, or a checkpoint file (see --config)."
+            f"Cannot load {model}: {str(error).strip()}\nMODEL must be a hub name, a folder with a "
+            "pipeline's model_index.json or a transformers model's config.json, or a checkpoint "
+            "file (see --config)."
         ) from error
-    return pipe.to(device)
+    return loaded.to(device)
+
+
+def is_transformers_model(model: str) -> bool:
+    """Tell by MODEL's config.json alone, which is quick."""
+    folder = Path(model)
+    if (folder / "model_index.json").exists():
+        return False
+    try:
+        file = folder / "config.json"
+        if not folder.exists() and not _looks_local(model):
+            from huggingface_hub import hf_hub_download
+
+            file = Path(hf_hub_download(model, "config.json"))
+        return "model_type" in json.loads(file.read_bytes())
+    except Exception:  # Most pipelines have no such file. Loading reports any other cause.
+        return False
+
+
+@functools.lru_cache(maxsize=1)
+def tokenizer_of(model: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    remedy = "Save the tokenizer in the model's folder, with `tokenizer.save_pretrained`."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    except Exception as error:
+        raise AccelError(
+            f"Cannot load the tokenizer of {model.name_or_path} ({summarise(error)}). {remedy}"
+        ) from error
+    # Without any files, transformers makes a tokenizer that knows no words.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise AccelError(f"{model.name_or_path} has no tokenizer. {remedy}")
+    return tokenizer
 
 
 def is_export(args: Namespace) -> bool:
@@ -49,8 +87,8 @@ def is_export(args: Namespace) -> bool:
 
     if not relax.is_export(Path(args.model)):
         return False
-    for flag in ("size", "batch", "steps", "guidance"):
-        if getattr(args, flag) is not None:
+    for flag in ("size", "batch", "steps", "guidance", "beams", "new-tokens", "truncate"):
+        if getattr(args, flag.replace("-", "_")) is not None:
             raise AccelError(
                 f"An export's shapes are fixed. Give --{flag} to `accel export` instead."
             )
@@ -58,12 +96,12 @@ def is_export(args: Namespace) -> bool:
 
 
 def load_from_flags(args: Namespace) -> Any:
-    return load_pipeline(args.model, args.config, args.device, args.dtype)
+    return load_model(args.model, args.config, args.device, args.dtype)
 
 
-def compile_from_flags(pipe: Any, args: Namespace, example: dict[str, Any] | None = None) -> None:
+def compile_from_flags(model: Any, args: Namespace, example: dict[str, Any] | None = None) -> None:
     accel.compile(
-        pipe,
+        model,
         args.backend,
         args.target,
         precision=args.precision,
@@ -73,6 +111,21 @@ def compile_from_flags(pipe: Any, args: Namespace, example: dict[str, Any] | Non
         strict=args.strict,
         options=dict(args.option),
     )
+
+
+def _looks_local(model: str) -> bool:
+    path = Path(model)
+    return path.is_absolute() or model.startswith(".") or path.suffix in _CHECKPOINT_SUFFIXES
+
+
+def _from_transformers(model: str, dtype: object) -> Any:
+    """Load the class that the checkpoint was saved from, so that it keeps its head."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    name = next(iter(config.architectures or []), "AutoModel")
+    model_class = getattr(transformers, name, transformers.AutoModel)
+    return model_class.from_pretrained(model, dtype=dtype, trust_remote_code=False)
 
 
 def _check_device(device: str) -> None:

@@ -1,11 +1,12 @@
-"""Where pictures go. Their names come from --out and a counter, never from a prompt."""
+"""Where pictures and texts go. Their names come from --out and a counter, never from a prompt."""
 
 from __future__ import annotations
 
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,24 +15,34 @@ from accel.errors import AccelError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp"}
-_SUFFIX_LIST = ".png, .jpg or .webp"
+
+@dataclass(frozen=True)
+class Kind:
+    plural: str
+    suffixes: tuple[str, ...]  # The first is that of numbered files.
+    listed: str
+
+
+PICTURES = Kind("pictures", (".png", ".jpg", ".jpeg", ".webp"), ".png, .jpg or .webp")
+TEXTS = Kind("texts", (".txt",), ".txt")
 
 
 class Output:
-    """A picture file, or a folder of numbered PNGs. Creating it proves that it can be written."""
+    """A file, or a folder of numbered ones. Creating it proves that it can be written."""
 
-    def __init__(self, path: Path, count: int, overwrite: bool) -> None:
-        self._file = path if path.suffix.lower() in _SUFFIXES and not path.is_dir() else None
+    def __init__(self, path: Path, count: int, overwrite: bool, kind: Kind = PICTURES) -> None:
+        self._file = path if path.suffix.lower() in kind.suffixes and not path.is_dir() else None
         self._folder = path.parent if self._file else path
-        self._overwrite = overwrite
+        self._overwrite, self._suffix = overwrite, kind.suffixes[0]
         if not self._file and path.suffix[1:].isalpha() and not path.is_dir():
             raise AccelError(
-                f"Cannot save pictures as {path.suffix}. End --out in {_SUFFIX_LIST}, "
+                f"Cannot save {kind.plural} as {path.suffix}. End --out in {kind.listed}, "
                 "or create it first if it is meant to be a folder."
             )
         if self._file and count > 1:
-            raise AccelError(f"{path} is one file, but there are {count} pictures. Give a folder.")
+            raise AccelError(
+                f"{path} is one file, but there are {count} {kind.plural}. Give a folder."
+            )
         if self._file and path.exists() and not overwrite:
             raise AccelError(f"{path} exists. Choose another --out, or add --overwrite.")
         try:
@@ -43,7 +54,7 @@ class Output:
         except OSError as error:
             raise AccelError(
                 f"Cannot write to {path}: {error.strerror}. Give --out a folder that you can "
-                f"write to, or a file in one that ends in {_SUFFIX_LIST}."
+                f"write to, or a file in one that ends in {kind.listed}."
             ) from error
 
     def save(self, picture: Image, settings: Mapping[str, object]) -> Path:
@@ -52,10 +63,16 @@ class Output:
 
         info = PngInfo()
         info.add_text("accel", json.dumps(settings))
-        # Writing aside first means that a full disk or Ctrl-C leaves no half picture behind.
+        return self._write(lambda path: picture.save(path, pnginfo=info))
+
+    def save_text(self, text: str) -> Path:
+        return self._write(lambda path: path.write_text(text, encoding="utf-8"))
+
+    def _write(self, write: Callable[[Path], object]) -> Path:
+        # Writing aside first means that a full disk or Ctrl-C leaves no half file behind.
         with tempfile.TemporaryDirectory(prefix=".accel-", dir=self._folder) as aside:
-            partial = Path(aside, self._file.name if self._file else "picture.png")
-            picture.save(partial, pnginfo=info)
+            partial = Path(aside, self._file.name if self._file else f"partial{self._suffix}")
+            write(partial)
             return partial.replace(self._claim_path())
 
     def _claim_path(self) -> Path:
@@ -72,6 +89,7 @@ class Output:
                 return path
 
     def _next_number(self) -> Path:
-        taken = (re.fullmatch(r"(\d+)\.png", p.name.lower()) for p in self._folder.iterdir())
+        numbered = re.compile(rf"(\d+){re.escape(self._suffix)}")
+        taken = (numbered.fullmatch(p.name.lower()) for p in self._folder.iterdir())
         last = max((int(match[1]) for match in taken if match), default=0)
-        return self._folder / f"{last + 1:04}.png"
+        return self._folder / f"{last + 1:04}{self._suffix}"

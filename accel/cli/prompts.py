@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "batch": values.positive_int,
     "steps": values.positive_int,
     "guidance": values.number,
+    "beams": values.positive_int,
+    "new_tokens": values.positive_int,
+    "truncate": values.positive_int,
     "seed": values.seed,
 }
 _ALIASES = {
@@ -33,7 +36,14 @@ _ALIASES = {
     "num_images_per_prompt": "batch",
     "num_inference_steps": "steps",
     "guidance_scale": "guidance",
+    "num_beams": "beams",
+    "max_new_tokens": "new_tokens",
 }
+
+
+def requests_from_flags(args: Namespace) -> list[Request]:
+    defaults = Request.from_flags(args)
+    return read_prompts(args.prompts, defaults) if args.prompts else [defaults]
 
 
 def read_prompts(path: Path, defaults: Request) -> list[Request]:

@@ -6,8 +6,8 @@ from argparse import Namespace
 
 import accel
 from accel.cli import flags, values
+from accel.cli.examples import example_from_flags
 from accel.cli.loading import is_export, load_from_flags
-from accel.cli.request import example_from_flags
 from accel.errors import AccelError
 
 _LIMITS = {
@@ -34,14 +34,14 @@ def register(commands: flags.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    """Search for faster kernels for a pipeline or a Relax export. Run it again to resume."""
+    """Search for faster kernels for a model or a Relax export. Run it again to resume."""
     if args.backend not in ("auto", "tvm"):
         raise AccelError(f"Only the tvm backend can be tuned, not {args.backend}. Drop --backend.")
-    pipe = None if is_export(args) else load_from_flags(args)
+    model = None if is_export(args) else load_from_flags(args)
     summary = accel.tune(
-        pipe or args.model,
+        args.model if model is None else model,
         args.target,
-        example=pipe and example_from_flags(pipe, args),
+        example=None if model is None else example_from_flags(model, args),
         work_dir=args.work_dir,
         seconds=args.seconds,
         tracker=args.tracker,

@@ -5,7 +5,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNe
 from safetensors.torch import save_file
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from accel.cli.loading import load_pipeline
+from accel.cli.loading import load_model
 
 # From diffusers' names to those in checkpoint files, for models with a single level.
 RENAMES = {
@@ -65,7 +65,7 @@ def test_a_checkpoint_file_gives_the_weights_and_config_the_rest(tmp_path):
             checkpoint[name] = weight
     save_file(checkpoint, tmp_path / "model.safetensors")
 
-    loaded = load_pipeline(str(tmp_path / "model.safetensors"), config=str(tmp_path / "config"))
+    loaded = load_model(str(tmp_path / "model.safetensors"), config=str(tmp_path / "config"))
 
     assert type(loaded) is StableDiffusionPipeline
     for component in RENAMES:

@@ -1,0 +1,150 @@
+"""Turns a request into the keyword arguments of a pipeline, of `generate` or of a `forward`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from accel.cli.loading import tokenizer_of
+from accel.cli.request import Request
+from accel.errors import AccelError
+
+NEW_TOKENS = 64
+_STOCK_PROMPT = "The lighthouse keeper climbed the stairs, looked out over the sea, and"
+_IMAGE_SIDE = 224
+# Pipelines agree on every name but the batch's.
+_PIPELINE_PARAMETERS = {
+    "prompt": ["prompt"],
+    "negative_prompt": ["negative_prompt"],
+    "width": ["width"],
+    "height": ["height"],
+    "batch": ["num_images_per_prompt", "batch_size"],
+    "steps": ["num_inference_steps"],
+    "guidance": ["guidance_scale"],
+}
+
+
+def example_from_flags(model: Any, args: Namespace) -> dict[str, Any]:
+    return example(model, Request.from_flags(args))
+
+
+def example(model: Any, request: Request) -> dict[str, Any]:
+    """A call to build or measure with: it needs no prompt, and text never ends early."""
+    import torch
+
+    from accel.calling import accepts
+    from accel.components import is_pipeline
+
+    if request.prompt is None and _takes_prompt(model):
+        request = replace(request, prompt=_STOCK_PROMPT)
+    call = arguments(model, request)
+    if "max_new_tokens" in call:
+        call["min_new_tokens"] = call["max_new_tokens"]
+    if request.seed is not None and is_pipeline(model) and accepts(model, "generator"):
+        call["generator"] = torch.Generator().manual_seed(request.seed)
+    return call
+
+
+def arguments(model: Any, request: Request) -> dict[str, Any]:
+    """Return the model's keyword arguments, or say which setting it cannot take."""
+    from accel.components import is_language_model, is_pipeline
+
+    kind = type(model).__name__
+    if request.prompt is None and _takes_prompt(model):
+        raise AccelError(f"{kind} needs a prompt. Give --prompt TEXT or --prompts FILE.")
+    if (request.width is None) != (request.height is None):
+        raise AccelError(f"{request.origin}: give both width and height, or neither.")
+    with request.blamed():
+        if is_pipeline(model):
+            return _for_pipeline(model, request)
+        if is_language_model(model):
+            return _for_generation(model, request)
+        if model.main_input_name == "pixel_values" and not model.config.is_encoder_decoder:
+            return _for_image_model(model, request)
+        if model.main_input_name == "input_ids" and not model.config.is_encoder_decoder:
+            _allow_only({"prompt", "batch", "truncate"}, model, request)
+            return _tokens(model, request, new_tokens=0)
+    raise AccelError(
+        f"The command line cannot make an input for {kind}. Use accel from Python, and pass "
+        "`example` with the keyword arguments of one call."
+    )
+
+
+def _takes_prompt(model: Any) -> bool:
+    from accel.calling import accepts
+    from accel.components import is_pipeline
+
+    return accepts(model, "prompt") if is_pipeline(model) else model.main_input_name == "input_ids"
+
+
+def _allow_only(known: Collection[str], model: Any, request: Request) -> None:
+    for name in request.settings():
+        if name not in known:
+            setting = "size" if name == "width" else name
+            kind = type(model).__name__
+            raise AccelError(f"{request.origin}: {kind} takes no {setting}. Leave it out.")
+
+
+def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
+    from accel.calling import accepts
+
+    parameters = {
+        name: parameter
+        for name, candidates in _PIPELINE_PARAMETERS.items()
+        for parameter in reversed(candidates)
+        if accepts(pipe, parameter)
+    }
+    _allow_only(parameters, pipe, request)
+    most_steps = pipe.scheduler.config.get("num_train_timesteps")
+    if request.steps and most_steps and request.steps > most_steps:
+        raise AccelError(
+            f"{request.origin}: {type(pipe).__name__} takes at most {most_steps} steps. Use fewer."
+        )
+    return {parameters[name]: value for name, value in request.settings().items()}
+
+
+def _for_generation(model: Any, request: Request) -> dict[str, Any]:
+    _allow_only({"prompt", "batch", "beams", "new_tokens", "truncate"}, model, request)
+    new_tokens = request.new_tokens or NEW_TOKENS
+    call = {**_tokens(model, request, new_tokens), "max_new_tokens": new_tokens}
+    if request.beams:
+        call["num_beams"] = request.beams
+    return call
+
+
+def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
+    encoded = tokenizer_of(model)(
+        request.prompt,
+        truncation=request.truncate is not None,
+        max_length=request.truncate,
+        return_tensors="pt",
+        return_token_type_ids=False,
+        verbose=False,
+    )
+    length = encoded["input_ids"].shape[1]
+    if not length:
+        raise AccelError(f"{request.origin}: the prompt is empty. Give it some text.")
+    most = getattr(model.config, "max_position_embeddings", None)
+    if most and length + new_tokens > most:
+        more = f" and {new_tokens} new ones" if new_tokens else ""
+        raise AccelError(
+            f"{request.origin}: the prompt's {length} tokens{more} are more than the {most} that "
+            f"the model holds. Lower --truncate{' or --new-tokens' if new_tokens else ''}."
+        )
+    return {
+        name: ids.repeat(request.batch or 1, 1).to(model.device) for name, ids in encoded.items()
+    }
+
+
+def _for_image_model(model: Any, request: Request) -> dict[str, Any]:
+    import torch
+
+    _allow_only({"width", "height", "batch"}, model, request)
+    side = getattr(model.config, "image_size", _IMAGE_SIDE)
+    height, width = (side, side) if isinstance(side, int) else side
+    channels = getattr(model.config, "num_channels", 3)
+    shape = request.batch or 1, channels, request.height or height, request.width or width
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(request.seed or 0))
+    return {"pixel_values": noise.to(model.device, model.dtype)}
