@@ -8,9 +8,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from torch import nn
+
 from accel import swap
 from accel.choices import choose
-from accel.components import device_of, find_components, is_pipeline, select_components
+from accel.components import device_of, find_components, is_language_model, is_pipeline, select_components
 from accel.errors import AccelError
 from accel.protocol import Precision
 from accel.records import Report
@@ -34,7 +36,7 @@ def compile(
     strict: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Make a diffusers pipeline or a module fast, in place, and return it.
+    """Make a diffusers pipeline, a language model or any module fast, in place, and return it.
 
     Args:
         backend: a name from `accel.backends()`, or "auto" for the fastest that is installed.
@@ -57,10 +59,10 @@ def compile(
     for name, module in modules.items():
         device = device_of(module)
         choices = choose(name, backend, device, target, precision, options, store, strict)
-        compiler, runner = choices.compiler(device, precision), swap.handler_of(module)
-        if not isinstance(runner, Runner) or not runner.serves(choices, device, compiler):
-            runner = Runner(module, choices)
-        missing = compiler.missing_hardware or missing
+        runner, earlier = _runner_type(module)(module, choices), swap.handler_of(module)
+        missing = runner.missing_hardware or missing
+        if isinstance(earlier, Runner) and earlier.is_like(runner):
+            runner = earlier
         runners[module] = runner
     if missing and not examples:
         if not is_pipeline(model):
@@ -80,6 +82,14 @@ def compile(
         for each in examples:
             rehearse(model, each)
     return model
+
+
+def _runner_type(module: nn.Module) -> type[Runner]:
+    if not is_language_model(module):
+        return Runner
+    from accel.language.runner import LanguageRunner  # This imports transformers.
+
+    return LanguageRunner
 
 
 def restore(model: Model) -> Model:

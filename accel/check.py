@@ -14,10 +14,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from accel.capture.call import is_leaf
 from accel.capture.replay import flatten_result
-from accel.capture.structure import flatten, unflatten
-from accel.jobs import Job
+from accel.jobs import HALVES, Job, without_autocast_or_gradients
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
 
@@ -25,41 +23,49 @@ from accel.recent import Recent
 TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 # A model in a 16-bit dtype is allowed this many of that dtype's epsilons more.
 ROUNDING_ALLOWANCE = 8
-_HALVES = (torch.float16, torch.bfloat16)
 _VERDICT = "verdict.json"
 
 
 def tolerance(job: Job, precision: Precision) -> float:
-    rounding = max((torch.finfo(dtype).eps for dtype in _halves(job)), default=0.0)
+    rounding = max((torch.finfo(dtype).eps for dtype in job.halves), default=0.0)
     return TOLERANCES[precision] + ROUNDING_ALLOWANCE * rounding
 
 
 @contextlib.contextmanager
-def without_autocast(job: Job) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device in job.call.autocast:
-            stack.enter_context(torch.autocast(device, enabled=False))
+def in_fp32(device: torch.device, widen: bool = True) -> Iterator[None]:
+    """Make eager code compute in fp32, widening 16-bit tensors an operator at a time."""
+    widening = _Widening() if widen else contextlib.nullcontext()
+    with without_autocast_or_gradients(), _without_tf32(device), widening:
         yield
 
 
 def reference(job: Job) -> list[torch.Tensor]:
-    """Run the real module eagerly in fp32, widening a 16-bit one an operator at a time."""
-    module, leaves = job.state.snapshot.root.module, []  # type: ignore[var-annotated]
-    # Lists are copied, since the module may use them up.
-    structure = flatten((job.call.args, job.call.kwargs), leaves, is_leaf)
-    args, kwargs = unflatten(structure, iter(leaves))
-    widening = _Widening() if _halves(job) else contextlib.nullcontext()
-    with torch.no_grad(), without_autocast(job), _without_tf32(job), widening:
-        return flatten_result(job.call.entry(module, *args, **kwargs))[1]
+    with in_fp32(job.device, widen=bool(job.halves)):
+        return flatten_result(job.run_eagerly())[1]
+
+
+class Expected:
+    """A job's reference, which is computed only if it is needed, and only once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._tensors: list[torch.Tensor] | None = None
+
+    def tensors(self) -> list[torch.Tensor]:
+        if self._tensors is None:
+            self._tensors = reference(self._job)
+        return self._tensors
 
 
 def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    return all(map(_is_finite, tensors))
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point():
+        return True
     # A sum is much quicker than `isfinite`, and overflows only where that is worth asking.
-    return all(
-        math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
-        for tensor in tensors
-        if tensor.is_floating_point()
-    )
+    return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
 
 
 def is_blank(tensors: Sequence[torch.Tensor]) -> bool:
@@ -89,10 +95,10 @@ def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 @contextlib.contextmanager
-def _without_tf32(job: Job) -> Iterator[None]:
+def _without_tf32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds fp32 to 10 bits by default, which is far more than an fp32 build may differ."""
     before = {}
-    if job.device.type == "cuda":
+    if device.type == "cuda":
         operators = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
         before = {each: each.fp32_precision for each in operators}
     try:
@@ -102,11 +108,6 @@ def _without_tf32(job: Job) -> Iterator[None]:
     finally:
         for each, precision in before.items():
             each.fp32_precision = precision
-
-
-def _halves(job: Job) -> set[torch.dtype]:
-    inputs = {tensor.dtype for tensor in job.call.tensors}
-    return {*job.state.dtypes, *inputs, *job.call.autocast.values()}.intersection(_HALVES)
 
 
 class _Widening(TorchFunctionMode):
@@ -122,8 +123,8 @@ class _Widening(TorchFunctionMode):
 
 def _widen(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype in _HALVES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+        return value.float() if value.dtype in HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
 @dataclass
@@ -131,12 +132,14 @@ class Verdict:
     """What the checks found for one checkpoint, Python state and form of call, at any size."""
 
     key: object
+    allowed: float
     error: float | None = None  # The worst so far.
     checked: set[frozenset[str]] = field(default_factory=set)
     has_infinities: bool = False  # Whether eager gives them too, as for masked logits.
 
-    def exceeds(self, allowed: float) -> bool:
-        return self.error is not None and self.error > allowed
+    @property
+    def failed(self) -> bool:
+        return self.error is not None and self.error > self.allowed
 
     def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
         if self.has_infinities:
@@ -168,12 +171,15 @@ class Verdict:
 
 
 class Verdicts:
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
+    def __init__(self, backend: str, precision: Precision) -> None:
+        self._backend, self._precision = backend, precision
         self._verdicts: Recent[Verdict] = Recent(64)
 
     def of(self, job: Job, compiler: Compiler) -> Verdict:
         subject = (job.state.key, job.state.checkpoint, job.call.form)
-        return self._verdicts.fetch(
-            (subject, compiler), lambda: Verdict([self._backend, compiler.key, repr(subject)])
-        )
+
+        def new() -> Verdict:
+            key = [self._backend, compiler.key, repr(subject)]
+            return Verdict(key, tolerance(job, self._precision))
+
+        return self._verdicts.fetch((subject, compiler), new)

@@ -18,14 +18,20 @@ from accel.store import Store
 class Choices:
     name: str
     backend_name: str
-    backend: Backend = field(compare=False)
+    is_automatic: bool
     target: str | Mapping[str, Any] | None
     precision: Precision
     options: Mapping[str, Any]
     store: Store
     strict: bool
+    backend: Backend = field(compare=False)
+    device: torch.device = field(compare=False)  # Where the component was at the time.
+    _unused: list[Compiler] = field(compare=False)  # The one that accepted these choices.
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+        """One that nobody else has. It knows the tuning records from when it was made."""
+        if self._unused and (device, precision) == (self.device, self.precision):
+            return self._unused.pop()
         settings = Settings(self.target, device, precision, self.options, self.store.tuning_dir)
         return self.backend.compiler(settings)
 
@@ -45,5 +51,9 @@ def choose(
         raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
     if not isinstance(options, Mapping | None):
         raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
-    chosen = registry.choose(backend, device)
-    return Choices(name, *chosen, target, precision, dict(options or {}), store, strict)
+    settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir)
+    backend_name, chosen, compiler = registry.choose(backend, settings)
+    return Choices(
+        *(name, backend_name, backend == "auto", target, precision, settings.options),
+        *(store, strict, chosen, device, [compiler]),
+    )

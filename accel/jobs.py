@@ -16,16 +16,18 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from accel import swap
-from accel.capture.call import Call, Entry, forward, require_unobserved
+from accel.capture.call import DEVICE_TYPES, Call, Entry, forward, is_leaf, require_unobserved
 from accel.capture.captures import Capture
+from accel.capture.structure import flatten, unflatten
 from accel.capture.trace import trace
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.current import Guard, State
 from accel.guard.snapshot import Snapshot
-from accel.protocol import Graph, Item, Weight
+from accel.protocol import Executable, Graph, Item, Weight
 from accel.store import Store
 
+HALVES = (torch.float16, torch.bfloat16)
 _QUIET_SECONDS = 2
 
 # While a component is traced or checked, any compiled ones inside it must stay eager.
@@ -83,7 +85,7 @@ class Job(StoreContext):
 
     @property
     def stored_key(self) -> object:
-        return [_source_digest(), repr(self.key)]
+        return [source_digest(), repr(self.key)]
 
     def trace(self) -> tuple[Capture, Graph]:
         self._traced = self._traced or trace(self.state.snapshot, self.call)
@@ -95,8 +97,34 @@ class Job(StoreContext):
             raise StaleCaptureError
         return graph
 
+    @property
+    def halves(self) -> set[torch.dtype]:
+        """The 16-bit dtypes among its weights, its inputs and autocast."""
+        inputs = {tensor.dtype for tensor in self.call.tensors}
+        return {*self.state.dtypes, *inputs, *self.call.autocast.values()}.intersection(HALVES)
+
     def weights(self) -> Mapping[str, Weight]:
         return self.state.weights_with(self.capture.constants)
+
+    def run(self, executable: Executable) -> list[torch.Tensor]:
+        is_plain = not (self.call.autocast or torch.is_grad_enabled())
+        with contextlib.nullcontext() if is_plain else without_autocast_or_gradients():
+            return executable(self.weights(), self.capture.gather_inputs(self.call.leaves))
+
+    def run_eagerly(self) -> Any:
+        """On the side of the real call. Lists are copied, since the module may use them up."""
+        leaves: list[Any] = []
+        structure = flatten((self.call.args, self.call.kwargs), leaves, is_leaf)
+        args, kwargs = unflatten(structure, iter(leaves))
+        return self.call.entry(self.state.snapshot.root.module, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_autocast_or_gradients() -> Iterator[None]:
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, DEVICE_TYPES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def require_capturable(module: nn.Module, original: Callable[..., Any]) -> None:
@@ -125,7 +153,7 @@ def open_job(
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     hashed = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         hashed.update(path.read_bytes())

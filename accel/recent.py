@@ -17,9 +17,12 @@ class Recent(OrderedDict[Hashable, Value], Generic[Value]):
         self._limit = limit
 
     def fetch(self, key: Any, make: Callable[[], Value]) -> Value:
-        if key not in self:
-            self[key] = make()
-            if len(self) > self._limit:
-                self.popitem(last=False)
-        self.move_to_end(key)
-        return self[key]
+        try:
+            self.move_to_end(key)
+            return self[key]
+        except KeyError:
+            pass
+        value = self[key] = make()
+        if len(self) > self._limit:
+            self.popitem(last=False)
+        return value

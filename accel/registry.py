@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING
 
 from accel.errors import AccelError, summarise
-from accel.protocol import Availability, Backend
-
-if TYPE_CHECKING:
-    import torch
+from accel.protocol import Availability, Backend, Compiler, Settings
 
 
 def backends() -> dict[str, Availability]:
@@ -17,18 +13,19 @@ def backends() -> dict[str, Availability]:
     return {name: _availability(entry) for name, entry in _registered().items()}
 
 
-def choose(name: str, device: torch.device) -> tuple[str, Backend]:
-    """Return the named backend, or for "auto" the one that ranks highest on the device."""
+def choose(name: str, settings: Settings) -> tuple[str, Backend, Compiler]:
+    """The named backend or, for "auto", the highest in rank that accepts the settings."""
     registered = _registered()
     if name == "auto":
-        name = _best(registered, device)
+        return _best(registered, settings)
     if not isinstance(name, str) or name not in registered:
         known = ", ".join(["auto", *registered])
         raise AccelError(f"Unknown backend {name!r}. Choose one of: {known}.")
     availability = _availability(registered[name])
     if not availability.available:
         raise AccelError(f"The {name} backend is not available: {availability.reason}.")
-    return name, registered[name].load()()
+    backend = registered[name].load()()
+    return name, backend, backend.compiler(settings)
 
 
 def _registered() -> dict[str, EntryPoint]:
@@ -45,15 +42,21 @@ def _availability(entry: EntryPoint) -> Availability:
         )
 
 
-def _best(registered: dict[str, EntryPoint], device: torch.device) -> str:
-    ranks, notes = {}, []
+def _best(registered: dict[str, EntryPoint], settings: Settings) -> tuple[str, Backend, Compiler]:
+    ranked, absences, refusals = [], [], []
     for name, entry in registered.items():
         availability = _availability(entry)
         if not availability.available:
-            notes.append(f" {name}: {availability.reason}.")
-        elif (rank := entry.load()().rank(device)) is not None:
-            ranks[name] = rank
-    if not ranks:
-        remedy = "".join(notes) or ' Move it with `.to("cpu")`.'
-        raise AccelError(f"No installed backend speeds up a model on {device}.{remedy}")
-    return max(ranks, key=ranks.__getitem__)
+            absences.append(f"{name}: {availability.reason}.")
+        elif (rank := (backend := entry.load()()).rank(settings.device)) is not None:
+            ranked.append((rank, name, backend))
+    for _, name, backend in sorted(ranked, key=lambda each: -each[0]):
+        try:
+            return name, backend, backend.compiler(settings)
+        except AccelError as error:
+            refusals.append(f"{name}: {error}")
+    if refusals:
+        reasons = " ".join(refusals + absences)
+        raise AccelError(f"No installed backend accepts these settings. {reasons}")
+    remedy = " ".join(absences) or 'Move it with `.to("cpu")`.'
+    raise AccelError(f"No installed backend speeds up a model on {settings.device}. {remedy}")

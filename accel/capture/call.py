@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from accel.capture.structure import flatten
 from accel.capture.timesteps import with_float_timestep
@@ -32,8 +31,8 @@ def require_unobserved() -> None:
         torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or _get_current_dispatch_mode_stack()
-        or not all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+        or torch._C._len_torch_dispatch_stack()
+        or not {DeviceContext}.issuperset(map(type, _get_current_function_mode_stack()))
     ):
         raise UnsupportedError("it is being traced or transformed, or a torch mode is active")
 
@@ -63,10 +62,19 @@ class Call:
         leaves: list[Any] = []
         arguments = with_float_timestep(snapshot.root.module, args, kwargs)
         self.structure = flatten((*arguments, snapshot.scales()), leaves, is_leaf)
-        self.leaves = [leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves]
-        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
-        for tensor in self.tensors:
-            require_plain(tensor, "an input")
+        self.leaves = leaves
+        self.tensors: list[torch.Tensor] = []
+        kinds: list[object] = []
+        shapes = []
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor):
+                require_plain(leaf, "an input")
+                self.tensors.append(leaf)
+                kinds.append(leaf.dtype)
+                shapes.append(leaf.shape)
+            else:
+                leaves[position] = leaf.item() if isinstance(leaf, np.generic) else leaf
+                kinds.append("float" if isinstance(leaves[position], float) else "int")
         if torch.is_grad_enabled() and (
             any(tensor.requires_grad for tensor in self.tensors) or snapshot.requires_grad()
         ):
@@ -79,11 +87,5 @@ class Call:
             if torch.is_autocast_enabled(device)
         }
         ambient = (*self.autocast.items(), torch.get_default_dtype())
-        self.form = (entry.__name__, self.structure, tuple(map(_kind, self.leaves)), ambient)
-        self.shapes = tuple(tensor.shape for tensor in self.tensors)
-
-
-def _kind(leaf: Any) -> object:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.dtype
-    return "float" if isinstance(leaf, float) else "int"
+        self.form = (entry.__name__, self.structure, tuple(kinds), ambient)
+        self.shapes = tuple(shapes)

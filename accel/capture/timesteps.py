@@ -20,8 +20,11 @@ _READS_A_NUMBER_AS: dict[str, Callable[[float], float]] = {
 def with_float_timestep(module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
     cls = type(module)
     read = _READS_A_NUMBER_AS.get(cls.__name__)
-    sinusoidal = type(module._modules.get("time_proj")).__name__ == "Timesteps"
-    if not (read and sinusoidal and cls.__module__.startswith("diffusers.")):
+    if not (
+        read
+        and cls.__module__.startswith("diffusers.")
+        and type(module._modules.get("time_proj")).__name__ == "Timesteps"
+    ):
         return args, kwargs
 
     def convert(timestep: Any) -> Any:

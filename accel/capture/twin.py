@@ -37,14 +37,8 @@ class Twin:
     def _copy(self, layer: Layer) -> nn.Module:
         if layer in self._copies:
             return self._copies[layer]
-        module = self._copies[layer] = object.__new__(type(layer.module))
+        module = self._copies[layer] = shallow_copy(layer.module)
         state = vars(module)
-        state.update(vars(layer.module))
-        for name in ("forward", "_compiled_call_impl", "__getstate__", "__deepcopy__"):
-            state.pop(name, None)
-        for name, table in list(state.items()):
-            if name in modules.TABLES or name.startswith("_forward_hooks"):
-                state[name] = copy.copy(table)
         for attribute, name in layer.weights.items():
             tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, state)
             next(table for table in tables if attribute in table)[attribute] = self._weights[name]
@@ -53,6 +47,17 @@ class Twin:
         if layer.scale_attribute:
             state[layer.scale_attribute] = self._scales[layer]
         return module
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """An uncompiled module with the same contents, in tables of its own."""
+    copied = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if name in modules.TABLES or name.startswith("_forward_hooks"):
+            vars(copied)[name] = copy.copy(value)
+        elif name not in ("forward", "_compiled_call_impl", "__getstate__", "__deepcopy__"):
+            vars(copied)[name] = value
+    return copied
 
 
 def _state(module: nn.Module) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.snapshot import Snapshot, Source
-from accel.guard.versions import Version, file_mappings, version
+from accel.guard.versions import Reading, Version
 from accel.protocol import Weight
 from accel.store import digest
 
@@ -61,10 +61,13 @@ class Guard:
         self._module = module
         self._snapshot: Snapshot | None = None
         self._state: State | None = None
+        self._reading = Reading([])
+        self._scales: list[float] = []
 
     def snapshot(self) -> Snapshot:
         if self._snapshot is None or self._snapshot.watch.changed():
             self._snapshot = self._state = None
+            self._reading = Reading([])  # It would keep replaced weights alive.
             try:
                 self._snapshot = Snapshot(self._module)
             except RecursionError:
@@ -73,15 +76,16 @@ class Guard:
 
     def state(self, snapshot: Snapshot) -> State:
         """Return the same object as last time unless something has changed."""
-        read = functools.partial(version, mappings=functools.cache(file_mappings))
-        versions = [_version(source, read) for source in snapshot.sources.values()]
-        if self._state is None or self._state.versions != versions:
-            self._state = State(snapshot, versions)
+        scales = [adapter.scale for adapter in snapshot.adapters]
+        if self._state is None or scales != self._scales or not self._reading.holds():
+            reading = Reading(snapshot.weights)
+            versions = [_version(source, reading) for source in snapshot.sources.values()]
+            if self._state is None or self._state.versions != versions:
+                self._state = State(snapshot, versions)
+            self._reading, self._scales = reading, scales
         return self._state
 
 
-def _version(source: Source, read: Callable[[torch.Tensor], Version]) -> tuple:
-    if not source.adapters:
-        return (read(source.tensor),)
-    adapters = ((read(each.down), read(each.up), each.scale) for each in source.adapters)
-    return (read(source.tensor), *adapters)
+def _version(source: Source, reading: Reading) -> tuple:
+    adapters = ((reading.of(a.down), reading.of(a.up), a.scale) for a in source.adapters)
+    return (reading.of(source.tensor), *adapters)

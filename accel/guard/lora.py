@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,16 +91,19 @@ def scale_attribute(module: nn.Module) -> str | None:
     return "scale" if is_ip_adapter and "scale" in vars(module) else None
 
 
-@contextlib.contextmanager
-def scaled_for_call(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def scaled_for_call(module: nn.Module, kwargs: dict[str, Any]) -> AbstractContextManager[dict]:
     """Apply `cross_attention_kwargs={"scale": s}` as `forward` would, and yield the rest."""
     name = _scale_argument(type(module).forward)
-    given = kwargs.get(name) if name else None
-    if not name or not isinstance(given, dict) or "scale" not in given:
-        yield kwargs
-        return
+    if name and isinstance(kwargs.get(name), dict) and "scale" in kwargs[name]:
+        return _scaled(module, kwargs, name)
+    return contextlib.nullcontext(kwargs)
+
+
+@contextlib.contextmanager
+def _scaled(module: nn.Module, kwargs: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
     from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 
+    given = kwargs[name]
     scale = given["scale"] if USE_PEFT_BACKEND else 1.0
     if not isinstance(scale, int | float | np.number):
         raise UnsupportedError(f'the "scale" in {name} is not a number')

@@ -50,15 +50,13 @@ class Snapshot:
         self.root = self._visit(module, "")
         self._note(self._describer.remainder())
         self.key = self._hash.hexdigest()
-        self._tensors = [
-            tensor
-            for source in self.sources.values()
-            for tensor in (source.tensor, *(t for a in source.adapters for t in (a.down, a.up)))
-        ] + self._describer.constants
+        self.adapters = [each for source in self.sources.values() for each in source.adapters]
+        self.weights = [source.tensor for source in self.sources.values()]
+        self.weights += [part for each in self.adapters for part in (each.down, each.up)]
         self.watch.start()
 
     def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self._tensors)
+        return any(tensor.requires_grad for tensor in (*self.weights, *self._describer.constants))
 
     def scales(self) -> list[Any]:
         """The current strengths of the adapters that are not folded."""

@@ -8,15 +8,17 @@ back, as by NumPy or another process, is hashed every time.
 from __future__ import annotations
 
 import ctypes
+import functools
 import re
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import xxhash
+from torch._C._dynamo.guards import TensorGuards
 
 from accel.errors import UnsupportedError
 
@@ -32,8 +34,8 @@ class Version(NamedTuple):
     device: torch.device
 
 
-# One table for all components: two that share a tensor also share its mark.
-_hashes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+# By the storage's id. One table for all components: two that share a tensor also share its mark.
+_hashes: dict[int, int | None] = {}
 _marking = threading.Lock()
 _PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ [1-9]", re.MULTILINE)
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -57,12 +59,43 @@ def file_mappings() -> list[range]:
 
 def version(tensor: torch.Tensor, mappings: Callable[[], list[range]] = file_mappings) -> Version:
     """For many tensors at once, pass a cached `file_mappings`, which takes milliseconds."""
-    hashed = _hashes.get(tensor.untyped_storage()) if _is_marked(tensor) else None
+    hashed = _hashes.get(id(tensor.untyped_storage())) if _is_marked(tensor) else None
     if hashed is None:
         with _marking:
             hashed = _hash_and_mark(tensor, mappings)
     offset = tensor.storage_offset()
     return Version(hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device)
+
+
+class Reading:
+    """The versions of many tensors, and a test that they still hold with no Python loop."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._tensors = tuple({id(tensor): tensor for tensor in tensors}.values())
+        mappings = functools.cache(file_mappings)
+        versions = [version(tensor, mappings) for tensor in self._tensors]
+        self._versions = dict(zip(map(id, self._tensors), versions, strict=True))
+        self._hashes = [each.hashed for each in versions]
+        self._offsets = [each.offset for each in versions]
+        # It compares types, dtypes and devices too.
+        self._layouts = TensorGuards(
+            *self._tensors,
+            dynamic_dims_sizes=[list(each.shape) for each in versions],  # type: ignore[misc]
+            dynamic_dims_strides=[list(each.strides) for each in versions],  # type: ignore[misc]
+        )
+
+    def of(self, tensor: torch.Tensor) -> Version:
+        return self._versions[id(tensor)]
+
+    def holds(self) -> bool:
+        """False may be a false alarm, as for a tensor that cannot be marked."""
+        storages = map(torch.Tensor.untyped_storage, self._tensors)
+        return (
+            self._layouts.check(*self._tensors)
+            and all(map(_is_marked, self._tensors))
+            and list(map(_hashes.get, map(id, storages))) == self._hashes
+            and list(map(torch.Tensor.storage_offset, self._tensors)) == self._offsets
+        )
 
 
 def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> int:
@@ -76,12 +109,14 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) ->
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
     storage = tensor.untyped_storage()
-    _hashes.pop(storage, None)
+    if id(storage) not in _hashes:
+        weakref.finalize(storage, _hashes.pop, id(storage))
+    _hashes[id(storage)] = None
     if not _mark(tensor):
         return _hash_values(tensor)
     hashed = _hash(storage.cpu())
     _mark(tensor)  # Taking the address to hash cleared it.
-    _hashes[storage] = hashed
+    _hashes[id(storage)] = hashed
     return hashed
 
 

@@ -1,0 +1,87 @@
+"""Runs a captured call on its build: at the chosen precision or, if that is off, in fp32."""
+
+from __future__ import annotations
+
+import torch
+
+from accel import check
+from accel.builds import Builds
+from accel.choices import Choices
+from accel.errors import AccelError, UnsupportedError, summarise
+from accel.jobs import Job
+from accel.protocol import Compiler, Executable, Precision
+from accel.records import Record
+
+
+class Executor:
+    def __init__(self, choices: Choices, builds: Builds, record: Record) -> None:
+        self._choices, self._builds, self._record = choices, builds, record
+        precisions: list[Precision] = [choices.precision, "fp32"]
+        self._precisions = list(dict.fromkeys(precisions))
+        self._verdicts = check.Verdicts(choices.backend_name, choices.precision)
+        self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
+        self.missing_hardware: str | None  # For the device that the component was last seen on.
+        self.key = self.compiler(choices.device, choices.precision).key
+
+    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+        compiler = self._compilers.get((device, precision))
+        if compiler is None:
+            compiler = self._choices.compiler(device, precision)
+            self._compilers[device, precision] = compiler
+        self.missing_hardware = compiler.missing_hardware
+        return compiler
+
+    def outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
+        expected = check.Expected(job)
+        for precision in self._precisions:
+            try:
+                compiler = self.compiler(job.device, precision)
+            except AccelError as error:  # The model has moved since it was compiled.
+                raise UnsupportedError(str(error)) from error
+            if compiler.missing_hardware:
+                if not rehearsing:
+                    raise UnsupportedError(f"it needs {compiler.missing_hardware}")
+                self._builds.build_ahead(job, compiler)
+                return job.capture.blank_outputs(job.device)
+            verdict = self._verdicts.of(job, compiler)
+            if not verdict.failed:
+                executable = self._builds.find_build(job, compiler)
+                outputs = _run_checked(job, executable, verdict, expected)
+                self._record.precision, self._record.error = precision, verdict.error
+                self._record.library_share = executable.library_share
+                if outputs is not None:
+                    return outputs
+                if verdict.failed:
+                    self._builds.unload(compiler)
+        if not verdict.failed:
+            raise UnsupportedError("its build overflows on this input")
+        raise UnsupportedError(
+            f"its build differs from eager fp32 by {verdict.error:.1e}, over the limit of "
+            f"{verdict.allowed:.1e}"
+        )
+
+
+def _run_checked(
+    job: Job, executable: Executable, verdict: check.Verdict, expected: check.Expected
+) -> list[torch.Tensor] | None:
+    """None if the result is off."""
+    trusted = verdict.covers(job, executable)
+    if verdict.failed:
+        return None
+    try:
+        if not trusted:
+            expected.tensors()  # First, so that its memory is free before the build's is used.
+        outputs = job.run(executable)
+        if trusted and verdict.looks_sound(outputs):
+            return outputs
+        error = check.relative_error(outputs, expected.tensors())
+    except Exception as fault:
+        raise UnsupportedError(f"running it failed ({summarise(fault)})") from fault
+    if not check.is_finite(expected.tensors()) and error > verdict.allowed:
+        # The model itself gives NaN here, which says nothing about the build.
+        raise UnsupportedError("its result is not finite even in eager fp32")
+    verdict.has_infinities |= any(tensor.isinf().any() for tensor in expected.tensors())
+    # One extreme input does not condemn a checked build, and zeros alone do not pass one.
+    if not trusted and (error > verdict.allowed or not check.is_blank(outputs)):
+        verdict.add(job, executable, error)
+    return outputs if error <= verdict.allowed else None
