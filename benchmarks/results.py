@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 
-from benchmarks import machine
+from accel import machine
 from benchmarks.figures import FAILURES, TIME, Figure
 from benchmarks.plan import Plan
 
@@ -16,7 +16,7 @@ class Results:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._processor = machine.processor()
-        self._versions = machine.versions()
+        self._versions = machine.versions("openvino")
         self._measured: list[Figure] = []
         plan.out.mkdir(parents=True, exist_ok=True)
         # Ratios count only within a run, so runs are never merged, and never replace each other.

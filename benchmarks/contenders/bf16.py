@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from accel.machine import has_bf16
 from benchmarks.contenders.swap import Forward
-from benchmarks.machine import has_bf16
 
 aten = torch.ops.aten
 _PRODUCTS = {

@@ -8,9 +8,9 @@ import torch
 import torch._inductor.config
 from torch.utils._pytree import tree_map_only
 
+from accel.machine import has_bf16
 from benchmarks.contenders.bf16 import in_bf16
 from benchmarks.contenders.swap import Forward
-from benchmarks.machine import has_bf16
 
 
 def convert(module: torch.nn.Module) -> Forward:

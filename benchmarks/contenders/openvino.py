@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from accel.machine import has_bf16
 from benchmarks.contenders.swap import Forward
-from benchmarks.machine import has_bf16
 
 
 class _TensorsOnly(torch.nn.Module):

@@ -11,12 +11,12 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
+from accel.machine import has_bf16
 from benchmarks import models, workloads
 from benchmarks.contenders import ours
 from benchmarks.contenders.bf16 import in_bf16
 from benchmarks.contenders.swap import swap
 from benchmarks.figures import Figure, or_failure
-from benchmarks.machine import has_bf16
 from benchmarks.measure import relative_error, remembered
 from benchmarks.plan import Plan
 

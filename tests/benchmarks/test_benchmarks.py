@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from accel.machine import has_bf16
 from benchmarks.__main__ import main, parse
-from benchmarks.machine import has_bf16
 
 ERROR = "Error against eager fp32"
 

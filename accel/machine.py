@@ -1,19 +1,27 @@
-"""What the figures were measured on."""
+"""What figures are measured on."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 from importlib import metadata
 from pathlib import Path
 
-_PACKAGES = ("accel-diffusers", "torch", "diffusers", "transformers", "apache-tvm", "openvino")
+_PACKAGES = (
+    *("accel-diffusers", "torch", "diffusers", "transformers"),
+    *("apache-tvm", "intel_extension_for_pytorch", "torchao", "triton"),
+)
 _NOTABLE_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16")
 
 
 def has_bf16() -> bool:
     """Without these instructions, PyTorch's bf16 convolutions are hundreds of times slower."""
-    return "avx512_bf16" in _cpuinfo().get("flags", "").split()
+    return _has_any("avx512_bf16", "bf16")
+
+
+def has_fp16() -> bool:
+    return _has_any("avx512_fp16", "asimdhp")
 
 
 def processor() -> str:
@@ -26,9 +34,18 @@ def processor() -> str:
     return f"{info['model name']} ({', '.join(details)}), {os.cpu_count()} logical cores"
 
 
-def versions() -> dict[str, str]:
-    installed = {package.name: package.version for package in metadata.distributions()}
-    return {name: installed[name] for name in _PACKAGES if name in installed}
+def versions(*others: str) -> dict[str, str]:
+    """Python's version, and those of the libraries that are installed."""
+    found = {"python": platform.python_version()}
+    for name in (*_PACKAGES, *others):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _has_any(*flags: str) -> bool:
+    info = _cpuinfo()
+    return not set(flags).isdisjoint(info.get("flags", info.get("Features", "")).split())
 
 
 def _cpuinfo() -> dict[str, str]:
