@@ -8,16 +8,21 @@ from accel.errors import AccelError, FallbackWarning
 
 if TYPE_CHECKING:
     from accel.api import compile, report, restore
+    from accel.benchmarking import Benchmark, benchmark
     from accel.exporting import export
+    from accel.profiling import profile
     from accel.registry import backends
     from accel.tuning import tune
 
 __all__ = [
     "AccelError",
+    "Benchmark",
     "FallbackWarning",
     "backends",
+    "benchmark",
     "compile",
     "export",
+    "profile",
     "report",
     "restore",
     "tune",
@@ -26,10 +31,13 @@ __all__ = [
 # Loaded on first use, so that `import accel` does not wait for torch.
 _HOMES = {
     "backends": "registry",
+    "Benchmark": "benchmarking",
+    "benchmark": "benchmarking",
     "compile": "api",
     "report": "api",
     "restore": "api",
     "export": "exporting",
+    "profile": "profiling",
     "tune": "tuning",
 }
 

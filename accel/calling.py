@@ -60,6 +60,8 @@ def accepts(pipe: Any, parameter: str) -> bool:
 def detached(value: object) -> object:
     if isinstance(value, torch.Generator):
         return value.clone_state()
+    if any(cls.__module__ == "transformers.cache_utils" for cls in type(value).__mro__):
+        return copy.deepcopy(value)  # A call appends to it.
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 

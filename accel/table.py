@@ -23,15 +23,15 @@ class Table:
     notes: Sequence[str] = ()  # Lines under the table.
 
     def __repr__(self) -> str:
-        rows = [[_one_line(text) for text in row] for row in [self.header, *self.rows]]
+        rows = [[one_line(text) for text in row] for row in [self.header, *self.rows]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         pads = [str.rjust if name in self.right else str.ljust for name in self.header]
         lines = [
             "  ".join(pad(*each) for pad, *each in zip(pads, row, widths, strict=True)).rstrip()
             for row in rows
         ]
-        title = [_one_line(self.title)] if self.title else []
-        return "\n".join([*title, *lines, *map(_one_line, self.notes)])
+        title = [one_line(self.title)] if self.title else []
+        return "\n".join([*title, *lines, *map(one_line, self.notes)])
 
     def _repr_html_(self) -> str:
         # Notebooks align cells to the right unless they are told otherwise.
@@ -52,10 +52,10 @@ class Table:
         )
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """A line break would tear the table, and an escape sequence would command the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _escaped(text: str) -> str:
-    return html.escape(_one_line(text))
+    return html.escape(one_line(text))

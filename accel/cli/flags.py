@@ -48,7 +48,9 @@ def work_dir(args: argparse.Namespace) -> Path:
     return args.work_dir or default_work_dir()
 
 
-def add_model_flags(parser: argparse.ArgumentParser, compiles: bool = True) -> None:
+def add_model_flags(
+    parser: argparse.ArgumentParser, compiles: bool = True, one_backend: bool = True
+) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("model", metavar="MODEL", help="a hub name, a folder or a single checkpoint file")
     add(
@@ -67,6 +69,8 @@ def add_model_flags(parser: argparse.ArgumentParser, compiles: bool = True) -> N
         metavar="A,B",
         help="such as unet,vae.decoder (default: all)",
     )
+    if compiles and one_backend:
+        add("--backend", default="auto", help="one that `accel doctor` lists (default: auto)")
     if compiles:
         _add_backend_flags(add)
     add_work_dir(add)
@@ -93,7 +97,6 @@ def add_prompt_flags(parser: argparse.ArgumentParser, files: bool = True) -> Non
 
 
 def _add_backend_flags(add: Callable[..., object]) -> None:
-    add("--backend", default="auto", help="one that `accel doctor` lists (default: auto)")
     add("--target", help="such as 'llvm -mcpu=cascadelake' (default: the device)")
     add("--precision", default="auto", help="fp32 forbids 16-bit arithmetic (default: auto)")
     add(

@@ -1,0 +1,81 @@
+"""Takes a model to another process, with the settings of PyTorch that bear on its speed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from accel.benchmarking.cases import Case
+from accel.components import find_components
+from accel.errors import AccelError, summarise
+from accel.store import Store
+
+# PyTorch has an older and a newer name for TF32, and refuses to read one that is out of date.
+_SWITCHES = (
+    *("cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
+    *("cudnn.conv.fp32_precision", "cuda.matmul.fp32_precision"),
+)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    descriptor: int  # Of a file without a name, so that no crash can leave it behind.
+    weight_bytes: int
+    device: torch.device
+    work_dir: Path
+    threads: int
+    autocast: torch.dtype | None
+    switches: Mapping[str, object]
+
+    def open(self) -> tuple[Any, list[Mapping[str, Any]]]:
+        """Return the model, never compiled, and the examples. One process may read at a time."""
+        torch.set_num_threads(self.threads)
+        if self.autocast:
+            torch.set_autocast_enabled(self.device.type, True)
+            torch.set_autocast_dtype(self.device.type, self.autocast)
+        for path, value in self.switches.items():
+            owner, _, name = path.rpartition(".")
+            setattr(attrgetter(owner)(torch.backends), name, value)
+        with open(self.descriptor, "rb") as file:
+            file.seek(0)
+            return torch.load(file, weights_only=False)
+
+
+@contextlib.contextmanager
+def packed(
+    model: Any, cases: Sequence[Case], device: torch.device, store: Store
+) -> Iterator[Parcel]:
+    switches = {}
+    for path in _SWITCHES if device.type == "cuda" else ():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            switches[path] = attrgetter(path)(torch.backends)
+    casts = torch.is_autocast_enabled(device.type)
+    autocast = torch.get_autocast_dtype(device.type) if casts else None
+    modules = find_components(model).values()
+    weights = set(itertools.chain.from_iterable(module.parameters() for module in modules))
+    size, threads = sum(weight.nbytes for weight in weights), torch.get_num_threads()
+
+    # The system's temporary folder may be in memory.
+    with tempfile.TemporaryFile(dir=store.work_dir) as file:
+        try:
+            # cloudpickle takes along classes and hooks that a script or a notebook defines.
+            torch.save((model, [case.example for case in cases]), file, pickle_module=cloudpickle)
+            file.flush()
+        except Exception as error:
+            cause = error if isinstance(error, OSError) else error.__context__
+            if isinstance(cause, OSError):
+                raise AccelError(store.cannot_write(cause)) from error
+            raise AccelError(
+                f"The model or the example cannot be copied to another process "
+                f"({summarise(error)}). Take that object off it while it is measured."
+            ) from error
+        yield Parcel(file.fileno(), size, device, store.work_dir, threads, autocast, switches)
