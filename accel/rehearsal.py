@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-import copy
-import inspect
-import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
-from accel.components import find_components, is_pipeline
-from accel.errors import AccelError, summarise
+from accel import calling
+from accel.components import find_components, is_generation, is_pipeline
+from accel.errors import AccelError
+
+# One token shows both phases of generation, and the second a step of every beam.
+_BRIEFLY = {"max_new_tokens": 2, "min_new_tokens": 2, "max_length": None, "streamer": None}
 
 
 class Rehearsal:
@@ -48,23 +47,15 @@ def as_examples(example: object) -> list[Mapping[str, Any]]:
 
 
 def rehearse(model: Any, example: Mapping[str, Any]) -> None:
-    bare = None if is_pipeline(model) else find_components(model).get("model")
-    arguments = tree_map(_detached, dict(example))
-    if is_pipeline(model):
-        model = _understudy(model)
-        if "prompt" in inspect.signature(model.__call__).parameters:
-            arguments.setdefault("prompt", None if "prompt_embeds" in arguments else "")
+    bare = None
+    if is_generation(model, example):
+        example = {**example, **_BRIEFLY}
+    elif not is_pipeline(model):
+        bare = find_components(model).get("model")
     token = current.set(Rehearsal(bare is not None))
     try:
-        with torch.no_grad(), _same_random_streams():
-            (model if bare is None else bare.forward)(**arguments)
-    except AccelError:
-        raise
-    except Exception as error:
-        raise AccelError(
-            f"{type(model).__name__} fails on the example ({summarise(error)}). Pass as `example` "
-            "the keyword arguments of a call that works."
-        ) from error
+        with calling.blaming_the_example(model):
+            calling.run(model if bare is None else bare.forward, example)
     finally:
         current.reset(token)
 
@@ -73,31 +64,3 @@ def _outline(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype
     return value if isinstance(value, bool | str | None) else type(value)
-
-
-def _detached(value: object) -> object:
-    if isinstance(value, torch.Generator):
-        return value.clone_state()
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
-
-
-def _understudy(pipe: Any) -> Any:
-    """The same components, in a pipeline whose scheduler and notes are its own."""
-    understudy = copy.copy(pipe)
-    for name, value in vars(pipe).items():
-        if name.endswith("scheduler"):
-            vars(understudy)[name] = copy.deepcopy(value)
-    understudy.set_progress_bar_config(disable=True)
-    return understudy
-
-
-@contextlib.contextmanager
-def _same_random_streams() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -1,0 +1,111 @@
+"""Answers a call of any size with steps of fixed sizes, so that no length needs its own build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel import kv_cache
+from accel.capture.call import Entry
+from accel.errors import UnsupportedError
+from accel.language import caches, steps
+from accel.language.request import Request
+from accel.language.sequences import Sequences, chunk_size
+
+Run = Callable[[Entry, dict[str, Any]], steps.Step]
+
+
+def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> Any:
+    """What `forward` would return. The cache is changed last, once nothing can fail."""
+    like = model.get_input_embeddings().weight
+    chunk, leaders = chunk or chunk_size(like.device), request.leaders()
+    rows, order = np.unique(leaders, return_inverse=True)
+    sequences = _sequences(request, order, like).extended(request.count, leaders)
+    _fill_mask(sequences, request.seen)
+    stepper = _Stepper(request, sequences, rows, run)
+
+    kept = min(request.keep or request.count, request.count)
+    first = 0 if request.hidden_states else request.count - kept
+    token = kv_cache.current.set(sequences.pool)
+    try:
+        # Even a prompt of one token is prefilled, so that a longer one finds the build.
+        stepper.run(steps.prefill, 0, first or int(request.keep == 1 and not request.past), chunk)
+        if first == request.count - 1:
+            # Batch sizes share a build up to the next power of two.
+            width = min(1 << (request.rows - 1).bit_length(), chunk)
+            results = stepper.run(steps.decode, first, request.count, width)
+        else:
+            results = stepper.run(steps.score, first, request.count, chunk)
+    finally:
+        kv_cache.current.reset(token)
+
+    def joined(parts: list[Tensor]) -> Tensor:
+        flat = (torch.cat(parts, 1) if parts[1:] else parts[0])[0]
+        shape = len(rows), request.count - first
+        whole = flat[: shape[0] * shape[1]].unflatten(0, shape)
+        return whole if len(rows) == request.rows else whole[order.tolist()]
+
+    outputs = [result.output for result in results]
+    fields = {"logits": joined([output.logits for output in outputs])[:, -kept:].contiguous()}
+    if request.hidden_states:
+        layers = zip(*(output.hidden_states for output in outputs), strict=True)
+        fields["hidden_states"] = tuple(joined(list(parts)) for parts in layers)  # type: ignore[assignment]
+    if (labels := request.tensors.get("labels")) is not None:
+        size = model.config.get_text_config().vocab_size
+        fields["loss"] = model.loss_function(fields["logits"], labels, vocab_size=size)
+    if request.cache is not None:
+        dtypes = results[0].key_dtype, results[0].value_dtype
+        caches.hold(request.cache, replace(sequences, dtypes=dtypes))
+    output = type(outputs[0])(**fields, cache=request.cache)
+    return output if request.as_dict else output.to_tuple()
+
+
+def _sequences(request: Request, families: np.ndarray, like: Tensor) -> Sequences:
+    held = caches.sequences_of(request.cache, like) if request.cache is not None else None
+    if held and len(held.families) != request.rows:
+        raise UnsupportedError("its cache has another batch size than its tokens")
+    return held or Sequences.empty(families, request.count, like)
+
+
+def _fill_mask(sequences: Sequences, seen: np.ndarray) -> None:
+    used = int(sequences.slots[:, -1].max()) + 1
+    mask = np.full((len(seen), used), -np.inf, np.float32)
+    mask[np.arange(len(seen))[:, None], sequences.slots] = np.where(seen, 0, -np.inf)
+    sequences.pool.mask[: len(seen), :used] = torch.from_numpy(mask)
+
+
+class _Stepper:
+    """Lays the tokens of the distinct `rows` end to end, and runs them a few at a time."""
+
+    def __init__(self, request: Request, sequences: Sequences, rows: np.ndarray, run: Run) -> None:
+        self._request, self._sequences, self._rows, self._run = request, sequences, rows, run
+
+    def run(self, entry: Entry, start: int, stop: int, width: int) -> list[steps.Step]:
+        if start == stop:
+            return []
+        request, sequences = self._request, self._sequences
+        rows = np.repeat(self._rows, stop - start)
+        columns = np.tile(np.arange(start, stop), len(self._rows))
+        slots = sequences.slots[rows, request.past + columns]
+        places = np.stack([sequences.families[rows], rows, slots], axis=1)
+        # The last token fills the last step, since it is one that the model accepts.
+        padded = np.arange(len(rows) + -len(rows) % width).clip(max=len(rows) - 1)
+        index = torch.from_numpy(rows[padded]), torch.from_numpy(columns[padded])
+        tokens, positions = request.tokens[index][None], request.positions[index][None]
+        wanted = {"output_hidden_states": bool(request.hidden_states)}
+        results = []
+        for at in range(0, len(rows), width):
+            sequences.pool.place(places[at : at + width])
+            inputs = {
+                request.source: tokens[:, at : at + width],
+                "position_ids": positions[:, at : at + width],
+            }
+            result = self._run(entry, inputs | wanted)
+            if entry is not steps.prefill:
+                results.append(result)
+        return results

@@ -1,0 +1,69 @@
+"""The runner of a causal language model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from accel.capture.call import Entry
+from accel.choices import Choices
+from accel.errors import UnsupportedError
+from accel.guard.snapshot import Snapshot
+from accel.jobs import source_digest, within_job
+from accel.language.answer import answer
+from accel.language.request import Request
+from accel.language.steps import Step
+from accel.language.trial import Findings, trial
+from accel.recent import Recent
+from accel.runner import Runner
+
+_FINDINGS = "findings.json"
+
+
+class LanguageRunner(Runner):
+    def __init__(self, module: nn.Module, choices: Choices) -> None:
+        super().__init__(module, choices)
+        self._findings: Recent[Findings] = Recent(32)
+
+    def _answer(
+        self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
+    ) -> Any:
+        try:
+            request = Request(self._module, args, kwargs)
+            self._require_steps_fit(snapshot, request)
+        except UnsupportedError:
+            if kwargs.get("use_cache") is not False:
+                raise
+            return super()._answer(snapshot, args, kwargs, rehearsing)  # As any other module.
+
+        def run(entry: Entry, inputs: dict[str, Any]) -> Step:
+            return self._run(snapshot, entry, (), inputs, rehearsing)
+
+        return answer(self._module, request, run)
+
+    def _require_steps_fit(self, snapshot: Snapshot, request: Request) -> None:
+        key = snapshot.key, request.form
+        findings = self._findings.fetch(key, lambda: self._stored_findings(*key))
+        if findings.refusal:
+            raise UnsupportedError(findings.refusal)
+        if findings.window and request.past + request.count >= findings.window:
+            raise UnsupportedError(f"the text fills its sliding window of {findings.window} tokens")
+
+    def _stored_findings(self, state: str, form: tuple[str, ...]) -> Findings:
+        def make(folder: Path) -> None:
+            facts = dataclasses.asdict(trial(self._module, form))
+            (folder / _FINDINGS).write_text(json.dumps(facts), encoding="utf-8")
+
+        store, key = self.choices.store, [source_digest(), state, form]
+        with contextlib.ExitStack() as stack:
+            stack.callback(within_job.reset, within_job.set(True))
+            try:
+                folder = stack.enter_context(store.open("checks", key, make, self.choices.name))
+            except OSError as error:
+                raise UnsupportedError(store.cannot_write(error)) from error
+            return Findings(**json.loads((folder / _FINDINGS).read_bytes()))

@@ -1,0 +1,100 @@
+"""Where each sequence's keys and values lie in a `Pool`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel.kv_cache import Pool
+
+# The most tokens in one step. On a CPU, a step of this many takes about as long as a short prompt
+# does eagerly, and its arithmetic still hides the reading of the weights.
+_CPU_CHUNK, _GPU_CHUNK = 48, 512
+_SPARE_SLOTS = 1024
+
+
+def chunk_size(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Never changed, and neither are its slots, so a call that fails leaves the cache as it was."""
+
+    pool: Pool
+    families: np.ndarray  # (sequence,)
+    slots: np.ndarray  # (sequence, position), rising along each sequence.
+    dtypes: tuple[torch.dtype, ...] = ()  # Of the keys and the values, as eager would keep them.
+    # Every layer is asked for the same change, and must get the same object.
+    _changes: dict[object, Sequences] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def empty(cls, families: np.ndarray, slots: int, like: Tensor) -> Sequences:
+        size = int(families.max()) + 1, len(families), slots + _SPARE_SLOTS
+        pool = Pool(*size, chunk_size(like.device), like)
+        return cls(pool, families, np.zeros((len(families), 0), np.int64))
+
+    @classmethod
+    def holding(cls, layers: Sequence[tuple[Tensor, Tensor]], like: Tensor) -> Sequences:
+        """Copy in keys and values of (sequence, head, position, channel)."""
+        count, _, length, _ = layers[0][0].shape
+        pool = cls.empty(np.arange(count), length, like).pool
+        _fill(pool, dict(enumerate(layers)))
+        return cls(pool, np.arange(count), np.tile(np.arange(length), (count, 1)))
+
+    @property
+    def length(self) -> int:
+        return self.slots.shape[1]
+
+    def read(self, layer: int) -> list[Tensor]:
+        """A copy of a layer's keys and values, as `holding` takes them."""
+        families, slots = (
+            torch.tensor(index, device=self.pool.device)
+            for index in (self.families[:, None], self.slots)
+        )
+        return [
+            pooled[families, :, slots].transpose(1, 2).to(dtype).contiguous()
+            for pooled, dtype in zip(self.pool.layers[layer], self.dtypes, strict=True)
+        ]
+
+    def picked(self, rows: list[int]) -> Sequences:
+        if (key := tuple(rows)) not in self._changes:
+            self._changes[key] = replace(self, families=self.families[rows], slots=self.slots[rows])
+        return self._changes[key]
+
+    def cropped(self, length: int) -> Sequences:
+        return self._changes.setdefault(length, replace(self, slots=self.slots[:, :length]))
+
+    def extended(self, count: int, leaders: np.ndarray) -> Sequences:
+        """Give each sequence `count` more slots: new ones, or those of its leader, an equal one."""
+        free = np.zeros(self.pool.families, np.int64)
+        if self.length:
+            np.maximum.at(free, self.families, self.slots[:, -1] + 1)
+        starts = np.zeros(len(leaders), np.int64)
+        for row in sorted(set(leaders.tolist())):
+            starts[row] = free[self.families[row]]
+            free[self.families[row]] += count
+        slots = np.hstack([self.slots, starts[leaders, None] + np.arange(count)])
+        return replace(self, pool=self._with_room(int(free.max())), slots=slots)
+
+    def _with_room(self, slots: int) -> Pool:
+        old = self.pool
+        if slots <= old.slots and len(self.families) <= old.sequences:
+            return old
+        like = torch.empty(0, dtype=old.dtype, device=old.device)
+        size = old.families, len(self.families), max(2 * slots, old.slots)
+        pool = Pool(*size, len(old.tokens), like)
+        _fill(pool, old.layers)
+        return pool
+
+
+def _fill(pool: Pool, layers: dict[int, tuple[Tensor, Tensor]]) -> None:
+    for number, (keys, values) in layers.items():
+        _, heads, length, key_size = keys.shape
+        targets = pool.layer(number, heads, key_size, values.shape[3])
+        for target, source in zip(targets, (keys, values), strict=True):
+            target[:, :, :length] = source

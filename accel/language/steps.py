@@ -1,0 +1,130 @@
+"""The three ways into a language model that are compiled. Each takes a flat row of tokens.
+
+They run the model's own `forward`, with `accel::attend` for its attention and its cache.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
+
+from accel import kv_cache
+from accel.capture.twin import shallow_copy
+from accel.errors import UnsupportedError
+
+_IMPLEMENTATION = "accel"
+# What models hand their attention function that does not change its result.
+_PASSED_ALONG = frozenset(
+    {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "logits_to_keep"}
+    | {"output_router_logits", "is_causal", "sliding_window"}
+)
+
+
+class Step(NamedTuple):
+    output: Any
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    window: int | None  # The shortest sliding window of any layer.
+
+
+def prefill(model: nn.Module, /, **inputs: Any) -> Step:
+    """Only fill the cache. With the last attention as its result, no logits are computed."""
+    recorder = _Recorder(decoding=False)
+    recorder.run(model, inputs)
+    return recorder.step(recorder.attended[-1])
+
+
+def decode(model: nn.Module, /, **inputs: Any) -> Step:
+    """The model's output for one token of each sequence."""
+    recorder = _Recorder(decoding=True)
+    return recorder.step(recorder.run(model, inputs))
+
+
+def score(model: nn.Module, /, **inputs: Any) -> Step:
+    """The model's output for any tokens."""
+    recorder = _Recorder(decoding=False)
+    return recorder.step(recorder.run(model, inputs))
+
+
+class _Recorder(DynamicCache):
+    """Stands in for the cache, and checks that each layer attends to just what it stored."""
+
+    def __init__(self, decoding: bool) -> None:
+        super().__init__()
+        self._decoding = decoding
+        self._stored: list[tuple[Tensor, Tensor]] = []
+        self.attended: list[Tensor] = []
+        self.windows: list[int] = []
+
+    def run(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
+        copied = self._copy(model)
+        output = type(copied).forward(
+            copied, **inputs, cache=self, use_cache=True, return_dict=True
+        )
+        if not self.attended or len(self.attended) != len(self._stored):
+            raise UnsupportedError("its layers do not use transformers' attention interface")
+        return type(output)(**{name: output[name] for name in output if name != "cache"})
+
+    def step(self, output: Any) -> Step:
+        key, value = self._stored[0]
+        return Step(output, key.dtype, value.dtype, min(self.windows, default=None))
+
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
+        if layer != len(self._stored):
+            raise UnsupportedError("its layers do not each store their keys once, in order")
+        self._stored.append((key, value))
+        return key, value
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        layer = len(self.attended)
+        if [(id(k), id(v)) for k, v in self._stored[layer:]] != [(id(key), id(value))]:
+            raise UnsupportedError("its attention reads other keys than those that it stores")
+        scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+        flat = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        self.attended.append(kv_cache.attend(*flat, layer, scale, self._decoding))
+        return self.attended[-1][None]
+
+    def _copy(self, module: nn.Module) -> nn.Module:
+        """The same layers and weights, with configurations that choose our attention."""
+        copied = shallow_copy(module)
+        for name, value in vars(module).items():
+            if isinstance(value, PreTrainedConfig):
+                config = vars(copied)[name] = copy.copy(value)
+                vars(config).update(_attn_implementation_internal=_IMPLEMENTATION, recorder=self)
+        for name, child in module._modules.items():
+            copied._modules[name] = child if child is None else self._copy(child)
+        return copied
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    extras |= {"a mask of its own": attention_mask, "dropout": dropout or None}
+    if unknown := [name for name in extras.keys() - _PASSED_ALONG if extras[name] is not None]:
+        raise UnsupportedError(f"its attention has {min(unknown)}")
+    recorder = module.config.recorder
+    if window := extras.get("sliding_window"):
+        recorder.windows.append(window)
+    return recorder.attend(query, key, value, scaling), None
+
+
+def _mask(config: Any, use_vmap: bool = False, local_size: int | None = None, **_: Any) -> None:
+    if use_vmap:  # transformers sets this for a mask function of the model's own.
+        raise UnsupportedError("its attention has a mask of its own")
+    if local_size:
+        config.recorder.windows.append(local_size)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
