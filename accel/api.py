@@ -102,10 +102,12 @@ def restore(model: Model) -> Model:
 def report(model: object) -> Report:
     """Map each compiled component's name to a record of what it has done so far."""
     runners = {name: swap.handler_of(module) for name, module in find_components(model).items()}
-    return Report(
+    records = Report(
         {
             name: copy.deepcopy(each.record)
             for name, each in runners.items()
             if isinstance(each, Runner)
         }
     )
+    records.plain = tuple(name for name in runners if name not in records)
+    return records

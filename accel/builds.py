@@ -88,8 +88,13 @@ class Builds:
         """Store a build for hardware that is not here, and do not load it."""
         stored_build(job, compiler, self._record, lambda folder: None)
 
-    def unload(self, compiler: Compiler) -> None:
-        self._drop(lambda build: build.compiler is compiler)
+    def unload(self, compiler: Compiler, fingerprint: str | None = None) -> None:
+        """Drop one of a compiler's builds from memory, or by default all of them."""
+        if fingerprint is None:
+            self._drop(lambda build: build.compiler is compiler)
+        else:
+            key: Any = fingerprint, compiler
+            self._builds.pop(key, None)
 
     def _drop(self, unwanted: Callable[[Build], bool]) -> None:
         for key, build in list(self._builds.items()):

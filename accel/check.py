@@ -18,6 +18,7 @@ from accel.capture.replay import flatten_result
 from accel.jobs import HALVES, Job, without_autocast_or_gradients
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
+from accel.timing import timed
 
 # Relative L2 error of the worst result. "auto" is about what eager bf16 has on a UNet.
 TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
@@ -50,10 +51,11 @@ class Expected:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._tensors: list[torch.Tensor] | None = None
+        self.seconds: float | None = None
 
     def tensors(self) -> list[torch.Tensor]:
         if self._tensors is None:
-            self._tensors = reference(self._job)
+            self._tensors, self.seconds = timed(lambda: reference(self._job), self._job.device)
         return self._tensors
 
 

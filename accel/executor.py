@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from accel import check
 from accel.builds import Builds
+from accel.capture.call import forward
 from accel.choices import Choices
 from accel.errors import AccelError, UnsupportedError, summarise
 from accel.jobs import Job
 from accel.protocol import Compiler, Executable, Precision
+from accel.race import Races
 from accel.records import Record
 
 
@@ -19,6 +24,8 @@ class Executor:
         precisions: list[Precision] = [choices.precision, "fp32"]
         self._precisions = list(dict.fromkeys(precisions))
         self._verdicts = check.Verdicts(choices.backend_name, choices.precision)
+        may_yield = choices.is_automatic and not choices.strict
+        self._races = Races(choices.backend_name) if may_yield else None
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self.missing_hardware: str | None  # For the device that the component was last seen on.
         self.key = self.compiler(choices.device, choices.precision).key
@@ -45,10 +52,8 @@ class Executor:
                 return job.capture.blank_outputs(job.device)
             verdict = self._verdicts.of(job, compiler)
             if not verdict.failed:
-                executable = self._builds.find_build(job, compiler)
-                outputs = _run_checked(job, executable, verdict, expected)
+                outputs = self._try_build(job, compiler, verdict, expected)
                 self._record.precision, self._record.error = precision, verdict.error
-                self._record.library_share = executable.library_share
                 if outputs is not None:
                     return outputs
                 if verdict.failed:
@@ -60,9 +65,36 @@ class Executor:
             f"{verdict.allowed:.1e}"
         )
 
+    def _try_build(
+        self, job: Job, compiler: Compiler, verdict: check.Verdict, expected: check.Expected
+    ) -> list[torch.Tensor] | None:
+        # A step of a language model has no eager counterpart.
+        race = self._races.of(job, compiler) if self._races and job.call.entry is forward else None
+        if not (race and race.eager_wins):
+            executable = self._builds.find_build(job, compiler)
+            self._record.library_share = executable.library_share
+            run = functools.partial(job.run, executable)
+            if race is None or race.eager_wins is False:
+                return _checked(run, job, executable, verdict, expected)
+            timed_run = functools.partial(race.run_build, job, run)
+            outputs = _checked(timed_run, job, executable, verdict, expected)
+            if outputs is not None:
+                race.finish(job, run, expected.seconds)
+            if not race.eager_wins:
+                return outputs
+            self._builds.unload(compiler, job.fingerprint)
+        name = self._choices.backend_name
+        raise UnsupportedError(
+            f'PyTorch is faster than its {name} build; backend="{name}" would use that anyway'
+        )
 
-def _run_checked(
-    job: Job, executable: Executable, verdict: check.Verdict, expected: check.Expected
+
+def _checked(
+    run: Callable[[], list[torch.Tensor]],
+    job: Job,
+    executable: Executable,
+    verdict: check.Verdict,
+    expected: check.Expected,
 ) -> list[torch.Tensor] | None:
     """None if the result is off."""
     trusted = verdict.covers(job, executable)
@@ -71,7 +103,7 @@ def _run_checked(
     try:
         if not trusted:
             expected.tensors()  # First, so that its memory is free before the build's is used.
-        outputs = job.run(executable)
+        outputs = run()
         if trusted and verdict.looks_sound(outputs):
             return outputs
         error = check.relative_error(outputs, expected.tensors())

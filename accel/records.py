@@ -41,6 +41,8 @@ _COLUMNS = {
 class Report(dict[str, Record]):
     """Records by component name, shown as a table."""
 
+    plain: tuple[str, ...] = ()  # The model's other components.
+
     def __repr__(self) -> str:
         return repr(self._table())
 
@@ -52,4 +54,5 @@ class Report(dict[str, Record]):
             [name, *(cell(getattr(record, column), spec) for column, spec in _COLUMNS.items())]
             for name, record in self.items()
         ]
-        return Table(["component", *_COLUMNS], rows)
+        notes = [f"Not compiled: {', '.join(self.plain)}."] if self.plain else []
+        return Table(["component", *_COLUMNS], rows, notes=notes)

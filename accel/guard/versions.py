@@ -34,11 +34,12 @@ class Version(NamedTuple):
     device: torch.device
 
 
-# By the storage's id. One table for all components: two that share a tensor also share its mark.
-_hashes: dict[int, int | None] = {}
+# One table for all components: two that share a tensor also share its mark.
+_hashes: dict[int, int | None] = {}  # By `_storage_of`.
 _marking = threading.Lock()
 _PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ [1-9]", re.MULTILINE)
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def require_plain(tensor: torch.Tensor, what: str) -> None:
@@ -59,7 +60,7 @@ def file_mappings() -> list[range]:
 
 def version(tensor: torch.Tensor, mappings: Callable[[], list[range]] = file_mappings) -> Version:
     """For many tensors at once, pass a cached `file_mappings`, which takes milliseconds."""
-    hashed = _hashes.get(id(tensor.untyped_storage())) if _is_marked(tensor) else None
+    hashed = _hashes.get(_storage_of(tensor)) if _is_marked(tensor) else None
     if hashed is None:
         with _marking:
             hashed = _hash_and_mark(tensor, mappings)
@@ -89,11 +90,10 @@ class Reading:
 
     def holds(self) -> bool:
         """False may be a false alarm, as for a tensor that cannot be marked."""
-        storages = map(torch.Tensor.untyped_storage, self._tensors)
         return (
             self._layouts.check(*self._tensors)
             and all(map(_is_marked, self._tensors))
-            and list(map(_hashes.get, map(id, storages))) == self._hashes
+            and list(map(_hashes.get, map(_storage_of, self._tensors))) == self._hashes
             and list(map(torch.Tensor.storage_offset, self._tensors)) == self._offsets
         )
 
@@ -108,15 +108,15 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) ->
         if tensor.is_cpu and any(address in mapping for mapping in mappings()):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
-    storage = tensor.untyped_storage()
-    if id(storage) not in _hashes:
-        weakref.finalize(storage, _hashes.pop, id(storage))
-    _hashes[id(storage)] = None
+    storage, place = tensor.untyped_storage(), _storage_of(tensor)
+    if place not in _hashes:
+        weakref.finalize(storage, _hashes.pop, place)
+    _hashes[place] = None
     if not _mark(tensor):
         return _hash_values(tensor)
     hashed = _hash(storage.cpu())
     _mark(tensor)  # Taking the address to hash cleared it.
-    _hashes[id(storage)] = hashed
+    _hashes[place] = hashed
     return hashed
 
 

@@ -70,12 +70,14 @@ class Watch:
                 self._views += _views(each)
         self._stamps = list(map(dict_version, self._stamped))
         self._before = {key: _contents(each) for key, each in self._containers.items()}
+        self._types = list(map(type, self._objects))
         self._values = list(map(operator.call, self._reads))
         self._items, self._summary = list(self._all_items()), self._summarise()
 
     def changed(self) -> bool:
         return (
             any(self._empty)
+            or list(map(type, self._objects)) != self._types
             or self._summarise() != self._summary
             or not _same(self._all_items(), self._items)
             or self._a_dict_changed()
@@ -107,8 +109,7 @@ class Watch:
         return len(now) != len(before) or not _same(now, before)
 
     def _all_items(self) -> chain[Any]:
-        variables = map(operator.call, self._reads)
-        return chain(chain.from_iterable(self._views), map(type, self._objects), variables)
+        return chain(chain.from_iterable(self._views), map(operator.call, self._reads))
 
     def _summarise(self) -> list[object]:
         return [*map(len, self._views), *map(operator.call, self._probes)]

@@ -96,6 +96,14 @@ def test_components(pipe, names, chosen):
     accel.restore(pipe)
 
 
+def test_a_component_that_is_assigned_afterwards_shows_as_not_compiled():
+    pipe = accel.compile(models.stable_diffusion(), "eager")
+    assert "Not compiled" not in str(accel.report(pipe))
+    pipe.unet = models.unet()
+    assert "unet" not in accel.report(pipe)
+    assert str(accel.report(pipe)).endswith("\nNot compiled: unet.")
+
+
 def test_an_example_builds_now_and_changes_nothing_else():
     pipe, generator = models.stable_diffusion(), torch.Generator().manual_seed(3)
     expected, scheduler = draw(pipe), copy.deepcopy(pipe.scheduler)

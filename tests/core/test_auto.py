@@ -1,0 +1,136 @@
+"""backend="auto", shown on a plug-in that outranks the rest and is slow on purpose."""
+
+import sys
+import time
+
+import pytest
+import torch
+from accel_backends.eager import EagerBackend, EagerCompiler, EagerExecutable
+from torch import nn
+
+import accel
+from accel import race
+from accel.jobs import Job
+from tests.contract import small
+
+SLEEP = {"seconds": 0.0}
+
+
+class SleepyExecutable(EagerExecutable):
+    def __call__(self, weights, inputs):
+        time.sleep(SLEEP["seconds"])
+        return super().__call__(weights, inputs)
+
+
+class SleepyCompiler(EagerCompiler):
+    made = 0
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        SleepyCompiler.made += 1
+
+    def load(self, context, folder):
+        return SleepyExecutable(context.graph(), widen=True)
+
+
+class SleepyBackend(EagerBackend):
+    def rank(self, device):
+        return 10_000
+
+    def compiler(self, settings):
+        return SleepyCompiler(settings)
+
+
+class Dawdling(nn.Module):
+    """Its graph leaves out the Python that takes all of its time."""
+
+    def forward(self, x):
+        return x * (sum(range(3_000_000)) > 0)
+
+
+@pytest.fixture
+def auto(tmp_path, monkeypatch):
+    metadata = tmp_path / "sleepy-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: sleepy\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[accel.backends]\nsleepy = sleepy:SleepyBackend\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "sleepy", sys.modules[__name__])
+    monkeypatch.setitem(SLEEP, "seconds", 0.2)
+    monkeypatch.setattr(race, "_PATIENCE_SECONDS", 0)
+    small.run(small.make())  # PyTorch's first call is slow.
+    return lambda model, **settings: accel.compile(model, work_dir=tmp_path, **settings)
+
+
+def calls(model):
+    record = accel.report(model)["model"]
+    return record.compiled_calls, record.eager_calls
+
+
+def forbid_eager_runs_on_the_side(monkeypatch):
+    monkeypatch.setattr(Job, "run_eagerly", lambda job: pytest.fail("it ran eagerly on the side"))
+
+
+def test_the_highest_rank_that_accepts_the_settings_is_chosen(auto, tmp_path):
+    def chosen(**settings):
+        return accel.report(auto(small.make(), **settings))["model"].backend
+
+    assert chosen() == "sleepy"
+    assert chosen(target="llvm -mcpu=x86-64") == chosen(options={"dump_ir": tmp_path}) == "tvm"
+    with pytest.raises(accel.AccelError, match=r"accepts.*sleepy: Unknown option.*tvm: .*dump_ir"):
+        chosen(options={"speed": 11})
+
+
+def test_the_compiler_that_accepts_the_settings_is_the_one_that_builds(auto):
+    earlier = SleepyCompiler.made
+    small.run(auto(small.make(), strict=True))
+    assert SleepyCompiler.made == earlier + 1
+
+
+def test_a_slower_build_yields_to_eager_here_and_in_later_runs(auto):
+    for builds in (1, 0):
+        model = auto(small.make())
+        with pytest.warns(accel.FallbackWarning, match="faster than its sleepy build") as warned:
+            for _ in range(2):
+                assert torch.equal(small.run(model), small.run(small.make()))
+        record = accel.report(model)["model"]
+        assert (calls(model), len(warned), record.builds + record.cache_hits) == ((0, 2), 1, builds)
+        assert 'backend="sleepy"' in record.reason
+        assert not accel.swap.handler_of(model)._builds._builds
+        SLEEP["seconds"] = 0.0
+
+
+def test_a_faster_build_is_kept_and_never_timed_again(auto, monkeypatch):
+    SLEEP["seconds"] = 0.0
+    for _ in range(2):
+        model = auto(Dawdling())
+        assert model(torch.ones(1)) == 1
+        assert calls(model) == (1, 0)
+        SLEEP["seconds"] = 0.2
+        forbid_eager_runs_on_the_side(monkeypatch)
+
+
+@pytest.mark.parametrize("settings", [dict(backend="sleepy"), dict(strict=True)])
+def test_a_named_backend_or_strict_keeps_a_build_that_has_lost(auto, settings):
+    with pytest.warns(accel.FallbackWarning):
+        small.run(auto(small.make()))
+    model = auto(small.make(), **settings)
+    small.run(model)
+    assert calls(model) == (1, 0)
+
+
+def test_a_long_calls_new_size_follows_the_size_that_was_checked(auto, monkeypatch):
+    monkeypatch.setattr(race, "LONG_SECONDS", 0)
+    model = auto(small.make())
+    with pytest.warns(accel.FallbackWarning, match="faster"):
+        small.run(model)
+    forbid_eager_runs_on_the_side(monkeypatch)
+    small.run(model, rows=7)
+    assert calls(model) == (0, 2)
+
+
+def test_emulated_16_bits_are_not_timed(auto, monkeypatch):
+    monkeypatch.setattr(accel.machine, "has_bf16", lambda: False)
+    model = auto(nn.Tanh())
+    assert model(torch.ones(4, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    assert calls(model) == (1, 0)
