@@ -8,6 +8,7 @@ Weights are never part of a build: they arrive with each call.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
@@ -110,6 +111,31 @@ class Executable(Protocol):
 
         `weights` is never changed in place, so the same object means the same values.
         """
+
+
+@dataclass(frozen=True)
+class KernelNote:
+    """What `torch.profiler`, and so `accel.profile`, learns of a kernel that is not PyTorch's.
+
+    An `Executable` need not use this. If it does, it runs each kernel within its `mark` while
+    `torch.autograd._profiler_enabled()`.
+    """
+
+    name: str
+    shapes: str = ""
+    flops: int = 0  # By the operator's definition.
+    executed_flops: int = 0  # If the algorithm needs fewer, as Winograd's does.
+    arithmetic: str = ""  # Such as "fp32" or "int16".
+    schedule: str = ""
+    weights: str = ""  # The names of those that tell its module, with a line break between two.
+
+    def mark(self) -> AbstractContextManager[None]:
+        """It can be entered again and again, by one thread at a time."""
+        from torch._C._profiler import _RecordFunctionFast
+
+        facts = {key: value for key, value in vars(self).items() if value and key != "name"}
+        # `record_function` takes ten times as long, which would swamp a small kernel.
+        return _RecordFunctionFast(self.name, (), {"kernel": True, **facts})
 
 
 class Compiler(Protocol):

@@ -10,10 +10,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from accel.cli import bench, cache, compile, doctor, export, generate, tune
+from accel.cli import bench, cache, compile, doctor, export, generate, profile, tune
 from accel.errors import AccelError
 
-_COMMANDS = (generate, compile, tune, export, bench, doctor, cache)
+_COMMANDS = (generate, compile, tune, export, bench, profile, doctor, cache)
 _INTERRUPTED = 130
 
 

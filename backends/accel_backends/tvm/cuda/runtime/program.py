@@ -2,7 +2,8 @@
 
 The first call goes step by step, and times each product against its rival in PyTorch. After it,
 each run of kernels whose memory is the same in every call is one CUDA graph. Steps that touch the
-caller's tensors are launched on their own, so that those need no copy.
+caller's tensors are launched on their own, so that those need no copy. Under a profiler every
+step is, since a graph hides which of them a kernel belongs to.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from accel.protocol import Weight
 
 from ...runtime.dtypes import torch_dtype
 from ...runtime.library import OPERATORS
+from ...runtime.notes import note
 from ...runtime.plan import Plan, Step, View
 from . import driver, rivals
 from .device import Call, Memory, Place
@@ -43,6 +47,7 @@ class CudaProgram:
         # A graph, or the numbers of steps to take one by one.
         self._schedule: list[Call | list[int]] = []
         self._recorded_for: int | None = None
+        self._marks: list[AbstractContextManager[None]] = []
 
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
@@ -59,11 +64,13 @@ class CudaProgram:
             session.reserve(self.plan.arena_bytes)
             try:
                 self._passing = self._inputs_and_outputs(inputs)
-                if self._recorded_for == session.arenas:
+                if self._recorded_for != session.arenas:
+                    self._run_and_record()
+                elif torch.autograd._profiler_enabled():
+                    self._run_marked()
+                else:
                     for part in self._schedule:
                         part() if callable(part) else self._take(part)
-                else:
-                    self._run_and_record()
                 return [self._tensor(view).to(session.home) for view in self.plan.outputs]
             finally:
                 self._passing = {}
@@ -99,6 +106,18 @@ class CudaProgram:
         graphs = iter(recorded if recorded is not calls else ())
         self._schedule = [next(graphs, run) if steady else run for steady, run in runs]
         self._recorded_for = self._session.arenas
+
+    def _run_marked(self) -> None:
+        # A PyTorch that cannot see the GPU can neither time its kernels nor measure its peak.
+        is_unseen = not self._device.shares_memory
+        if not self._marks:
+            notes = (note(self.plan, s, n in self._lent) for n, s in enumerate(self.plan.steps))
+            self._marks = [(replace(n, arithmetic="") if is_unseen else n).mark() for n in notes]
+        for number, mark in enumerate(self._marks):
+            with mark:
+                self._take([number])
+                if is_unseen:
+                    self._device.synchronize()
 
     def _rival_wins(self, step: Step) -> bool:
         key = repr((step.attrs, [view.strides for view in step.args]))

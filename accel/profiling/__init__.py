@@ -1,0 +1,140 @@
+"""`profile`: where the time of one call goes, by component, operator and module."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel import calling, swap
+from accel.choices import Choices
+from accel.components import device_of, find_components, is_pipeline
+from accel.errors import AccelError
+from accel.profiling import overhead, peaks
+from accel.profiling.marks import Marks
+from accel.profiling.origins import weights_read
+from accel.profiling.recording import Recording, record
+from accel.profiling.result import Profile
+from accel.profiling.rows import IDLE, Ledger, Row
+from accel.profiling.spans import is_pytorchs, tree
+from accel.runner import Runner
+from accel.timing import timed
+
+# Unless told how many runs to make, we stop at whichever of these comes first.
+_MOST_RUNS, _SECONDS = 20, 5.0
+# DDPM's own 1,000 steps would fill gigabytes with events.
+_MOST_DEFAULT_STEPS = 50
+
+
+def profile(
+    model: Any, *, example: Mapping[str, Any] | None = None, runs: int | None = None
+) -> Profile:
+    """Profile one call of a model as it is, compiled or not. The result prints as tables.
+
+    Args:
+        model: a diffusers pipeline, a causal language model or any module.
+        example: the keyword arguments of the call, which for a language model is `generate`. A
+            pipeline needs none.
+        runs: how often to make the call, both with the profiler and without, after one warm-up.
+            The fastest of each counts. None is as often as fits in 5 seconds, up to 20 times.
+
+    Raises:
+        AccelError: for a bad argument, or if the model fails on the example.
+    """
+    components = find_components(model)
+    if runs is not None and (type(runs) is not int or runs < 1):
+        raise AccelError(f"runs must be a whole number of at least 1, not {runs!r}.")
+    if torch.autograd._profiler_enabled():
+        raise AccelError("Another profiler is running. Call accel.profile outside it.")
+    example, notes = _completed(model, example)
+    devices = [device_of(module) for module in components.values()]
+    device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+    runners, marks = _runners(components), Marks(model, example)
+
+    with calling.blaming_the_example(model), marks.on_compiled():
+        earlier = {name: runner.record.eager_calls for name, runner in runners.items()}
+        calling.run(model, example)
+        fell_back = [name for name in runners if runners[name].record.eager_calls > earlier[name]]
+        with marks.within(fell_back):
+            if fell_back:
+                calling.run(model, example)
+            seconds, recording = _fastest(model, example, marks, device, runs)
+    backends = dict.fromkeys(components, "not compiled")
+    backends |= {name: runner.record.backend for name, runner in runners.items()}
+    backends |= dict.fromkeys(fell_back, "fell back")
+    notes += [f"{name} ran eagerly: {runners[name].record.reason}." for name in fell_back]
+
+    root = tree(recording.results.events(), marks.places, marks.whole)
+    on_gpu = any(span.launched for span in root.walk())
+    compiled = [components[name] for name in runners]
+    weights = weights_read(recording.results, compiled) if compiled else {}
+    costs = overhead.event_seconds(root, recording.seconds - seconds)
+    ledger = Ledger(root, weights, costs, on_gpu)
+    rows = ledger.rows()
+    if on_gpu:
+        idle = max(seconds - sum(row.seconds for row in rows), 0.0)
+        rows.append(Row(marks.places[marks.whole].component, "", IDLE, seconds=idle))
+    return Profile(
+        sorted(rows, key=lambda row: -row.seconds),
+        seconds,
+        recording.seconds,
+        peaks.measure(_arithmetics(rows, runners), device),
+        ledger.calls,
+        backends,
+        notes,
+        root,
+        ledger.modules,
+    )
+
+
+def _completed(model: Any, example: object) -> tuple[Mapping[str, Any], list[str]]:
+    """The call to make, and what the user should know about it."""
+    if example is None and is_pipeline(model):
+        example = {}
+    if not isinstance(example, Mapping):
+        raise AccelError(
+            f"accel needs one call of {type(model).__name__} to profile. Pass its keyword "
+            'arguments as `example`, such as {"input_ids": ids}.'
+        )
+    if is_pipeline(model) and "num_inference_steps" not in example:
+        steps = inspect.signature(model.__call__).parameters.get("num_inference_steps")
+        if steps and isinstance(steps.default, int) and steps.default > _MOST_DEFAULT_STEPS:
+            note = f"It has {_MOST_DEFAULT_STEPS} steps, not the pipeline's {steps.default}."
+            return {**example, "num_inference_steps": _MOST_DEFAULT_STEPS}, [note]
+    return example, []
+
+
+def _runners(components: Mapping[str, nn.Module]) -> dict[str, Runner]:
+    handlers = {name: swap.handler_of(module) for name, module in components.items()}
+    return {name: each for name, each in handlers.items() if isinstance(each, Runner)}
+
+
+def _fastest(
+    model: Any, example: Mapping[str, Any], marks: Marks, device: torch.device, runs: int | None
+) -> tuple[float, Recording]:
+    """The two kinds of run take turns, so that a busy spell slows both."""
+    times, best, end = [], None, time.perf_counter() + _SECONDS
+    for _ in range(runs or _MOST_RUNS):
+        with calling.prepared(model, example) as call:
+            times.append(timed(call, device)[1])
+        with calling.prepared(model, example) as call:
+            latest = record(call, marks, device)
+        best = best if best and best.seconds <= latest.seconds else latest
+        del latest  # Its events may take hundreds of megabytes.
+        if runs is None and time.perf_counter() > end:
+            break
+    assert best
+    return min(times), best
+
+
+def _arithmetics(rows: Sequence[Row], runners: Mapping[str, Runner]) -> dict[str, Choices | None]:
+    """Those that the rows compute in, each with the backend that has its own kernels for it."""
+    found: dict[str, Choices | None] = {row.arithmetic: None for row in rows if row.arithmetic}
+    for row in rows:
+        if row.arithmetic and not is_pytorchs(row.operator) and row.component in runners:
+            found[row.arithmetic] = runners[row.component].choices
+    return found

@@ -1,0 +1,93 @@
+"""The machine's peak in an arithmetic: the best rate that a large matrix product reaches in it."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from accel import api, calling
+from accel.choices import Choices
+from accel.errors import AccelError
+from accel.profiling.marks import Marks
+from accel.profiling.recording import record
+from accel.profiling.spans import tree
+from accel.timing import timed
+
+_DTYPES = {
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+# Sizes grow only while a product is quick, since a processor may emulate a dtype.
+_SIDES = {"cpu": (96, 256, 768, 1536), "cuda": (1024, 4096)}
+_LONG_CALL_SECONDS, _SECONDS_A_SIZE = 0.004, 0.05
+_LAYER_ROWS, _LAYER_WIDTH, _LAYER_CALLS = 1152, 1024, 12
+
+
+def measure(wanted: Mapping[str, Choices | None], device: torch.device) -> dict[str, float]:
+    """Return FLOPs a second, for each arithmetic that can be measured.
+
+    One that a backend's own kernels use comes with that backend's choices, and the faster of its
+    product and PyTorch's counts. PyTorch has none in int16.
+    """
+    with calling.same_random_streams(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        in_pytorch = functools.cache(functools.partial(_of_pytorch, device))
+        peaks = {}
+        for arithmetic, choices in wanted.items():
+            rates = [_of_backend(choices, arithmetic, device)] if choices else []
+            if dtype := _DTYPES.get(arithmetic):
+                rates.append(in_pytorch(dtype))
+                if dtype.itemsize == 2:  # A kernel is free to widen its operands.
+                    rates.append(in_pytorch(torch.float32))
+            if any(rates):
+                peaks[arithmetic] = max(rates)
+        return peaks
+
+
+def _of_pytorch(device: torch.device, dtype: torch.dtype) -> float:
+    best = 0.0
+    for side in _SIDES.get(device.type, ()):
+        x, y, out = torch.randn(3, side, side, device=device).to(dtype)
+        product = functools.partial(torch.mm, x, y, out=out)
+        end = time.perf_counter() + _SECONDS_A_SIZE
+        _, seconds = timed(product, device)
+        while time.perf_counter() < end:
+            seconds = min(seconds, timed(product, device)[1])
+        best = max(best, 2 * side**3 / seconds)
+        if seconds > _LONG_CALL_SECONDS:
+            break
+    return best
+
+
+def _of_backend(choices: Choices, arithmetic: str, device: torch.device) -> float:
+    """Compile one linear layer, and time its kernel alone. The store keeps the build."""
+    if device.type != "cpu":
+        return 0.0  # The vendor's library sets the mark there.
+    layer = nn.Linear(_LAYER_WIDTH, _LAYER_WIDTH, device=device, dtype=torch.float32).eval()
+    x = torch.randn(_LAYER_ROWS, _LAYER_WIDTH, device=device, dtype=torch.float32)
+    marks = Marks(layer, {})
+    try:
+        api.compile(
+            layer,
+            choices.backend_name,
+            choices.target,
+            precision="fp32" if arithmetic == "fp32" else choices.precision,
+            work_dir=choices.store.work_dir,
+            strict=True,
+        )(x)
+        recording = record(lambda: all(len(layer(x)) for _ in range(_LAYER_CALLS)), marks, device)
+    except AccelError:
+        return 0.0
+    finally:
+        api.restore(layer)
+    rates = (
+        facts.get("flops", 0) * 1e9 / (span.end - span.start)
+        for span in tree(recording.results.events(), marks.places, marks.whole).walk()
+        if (facts := span.event.kwinputs()).get("arithmetic") == arithmetic
+    )
+    return max(rates, default=0.0)
