@@ -230,6 +230,26 @@ def _group_norm(call: Call) -> Node | None:
     )
 
 
+@converts("batch_norm", "_native_batch_norm_legit_no_training")
+def _batch_norm(call: Call) -> Node | list[Node] | None:
+    """With stored statistics it is a scale and a shift, which the layer before takes in."""
+    if call.named.get("training") or call["running_mean"] is None:
+        return None
+    emit, (gain, bias) = call.emit, _affine(call, call.shape[1])
+    variance = emit("add", call["running_var"], emit.constant(call["eps"]))
+    scale = emit("divide", gain, emit.packed("sqrt", [variance], {}, variance.shape))
+    shift = emit("subtract", bias, emit("multiply", call["running_mean"], scale))
+    scale, shift = (
+        emit.reshape(x, (*x.shape, *(1 for _ in call.shape[2:]))) for x in (scale, shift)
+    )
+    result = emit("add", emit("multiply", call.x, scale), shift)
+    return (
+        [result, *(call.filled(shape, 0.0) for shape in call.shapes[1:])]
+        if call.shapes[1:]
+        else result
+    )
+
+
 @converts("layer_norm")
 def _layer_norm(call: Call) -> Node | None:
     if len(call["normalized_shape"]) != 1:
@@ -291,3 +311,10 @@ def _attention(call: Call) -> Node | None:
     scale = 1 / math.sqrt(q.shape[3]) if call["scale"] is None else call["scale"]
     op = "nn.attention" if mask is None else "nn.attention_bias"
     return emit.permute(emit(op, *args, scale=scale), [0, 2, 1, 3])
+
+
+@converts("accel.attend")
+def _cached_attention(call: Call) -> Node:
+    tensors = [call[name] for name in "qkv"]
+    attrs = {name: call[name] for name in ("layer", "scale", "decoding")}
+    return call.emit.packed("attend", tensors, attrs, call.shape)

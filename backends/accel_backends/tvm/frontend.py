@@ -103,7 +103,7 @@ def _convert(emit: Emitter, node: fx.Node, args: Any, kwargs: Any) -> Any:
         raise UnsupportedError(f"the tvm backend cannot run the operator {name}")
     several = isinstance(value, list | tuple)
     types = [_type(item) for item in value] if several else [_type(value)]  # type: ignore[union-attr]
-    converter = CONVERTERS.get(name.removeprefix("aten.").partition(".")[0])
+    converter = CONVERTERS.get(name.removeprefix("aten.").rpartition(".")[0])
     empty = any(0 in shape for shape, _ in types) or any(
         isinstance(v := source.meta.get("val"), torch.Tensor) and v.numel() == 0
         for source in node.all_input_nodes

@@ -13,6 +13,7 @@ from .passes import (
     fuse,
     mixed_precision,
     nhwc,
+    recognise,
     simplify,
     split_norms,
 )
@@ -23,6 +24,7 @@ Passes = tuple[tuple[str, Pass], ...]
 
 GRAPH_PASSES: Passes = (
     ("simplify", simplify.run),
+    ("recognise", recognise.run),
     ("common_subexpressions", common_subexpressions.run),
     ("combine_parallel_dense", combine_parallel_dense.run),
     ("nhwc", nhwc.run),

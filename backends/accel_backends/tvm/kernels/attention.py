@@ -35,7 +35,7 @@ def _top_weight(key_block: int) -> float:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """One packed block: K as [key][word, scale], then V as [word, scale][channel]."""
 
     isa: InstructionSet
@@ -82,9 +82,7 @@ class PackKeys:
 
     def emit(self, worker: Worker) -> None:
         n, lanes, product = worker.sizes, worker.isa.lanes, Product(worker, self.arithmetic)
-        layout = _Layout(
-            worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block
-        )
+        layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
         with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
             sequence, block = divide(task, n.blocks)
             batch, head = divide(sequence, n.heads)
@@ -155,8 +153,8 @@ class Attention:
             with loop(0, count, width) as at:
                 self._finish(worker, self._queries(worker, at), batch, head, first + at)
 
-    def layout(self, isa: InstructionSet) -> _Layout:
-        return _Layout(isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
+    def layout(self, isa: InstructionSet) -> Layout:
+        return Layout(isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
 
     def state_rows(self, isa: InstructionSet) -> list[int]:
         return [self.layout(isa).used_key_words, self.value_size, 1, 1, 1]
@@ -282,6 +280,17 @@ class Attention:
                 (out + channel).store((queries.sums + channel * width + query).scalar() * factor)
 
 
+def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) -> dict[str, int]:
+    return dict(
+        state=query_block * sum(kernel.state_rows(isa)),
+        transposed=round_up(kernel.key_size, isa.lanes) * isa.panel,
+        scores=kernel.key_block * isa.panel,
+        weights=kernel.key_block * isa.panel,
+        old=isa.panel,
+        new=isa.panel,
+    )
+
+
 def attention(
     isa: InstructionSet,
     kernel: Attention,
@@ -314,14 +323,7 @@ def attention(
             mask_head_rows=mask_queries * (mask_heads > 1),
             mask_query_rows=int(mask_queries > 1),
         ),
-        dict(
-            state=query_block * sum(kernel.state_rows(isa)),
-            transposed=padded * isa.panel,
-            scores=kernel.key_block * isa.panel,
-            weights=kernel.key_block * isa.panel,
-            old=isa.panel,
-            new=isa.panel,
-        ),
+        attention_scratch(isa, kernel, query_block),
         flops=2 * batch * heads * queries * keys * (kernel.key_size + kernel.value_size),
     )
     return pack, attend

@@ -6,7 +6,8 @@ strides arrive at run time, so one kernel serves every layer of its kind in ever
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -67,12 +68,26 @@ def intrinsic(dtype: str, name: str, *args: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, name, *args)
 
 
-def lane_sum(vector: Expr) -> Expr:
+def across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
     while (half := lanes_of(vector) // 2) > 0:
         vector = let(vector)
         low, high = (tirx.Shuffle([vector], list(range(at, at + half))) for at in (0, half))
-        vector = low + high
+        vector = combine(low, high)
     return let(vector)
+
+
+def lane_sum(vector: Expr) -> Expr:
+    return across_lanes(operator.add, vector)
+
+
+def lane_sums(vectors: Sequence[Expr]) -> Expr:
+    """Sum each of as many vectors as there are lanes, into one vector."""
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        pairs = [vectors[at : at + 2] for at in range(0, len(vectors), 2)]
+        even, odd = (list(range(start, 2 * lanes, 2)) for start in (0, 1))
+        vectors = [let(tirx.Shuffle(pair, even) + tirx.Shuffle(pair, odd)) for pair in pairs]
+    return vectors[0]
 
 
 class Register:
@@ -170,11 +185,14 @@ class Worker:
     def columns(self, start: Expr, stop: Expr, ragged: bool) -> Iterator[tuple[Expr, Expr | None]]:
         """Loop over columns a vector at a time, with a mask if the last may be partial."""
         with loop(start, stop, self.isa.lanes) as column:
-            mask = None
-            if ragged:
-                left = let(tirx.Cast("int32", least(stop - column, self.isa.lanes)))
-                mask = tirx.Ramp(tirx.const(0), tirx.const(1), self.isa.lanes) < self.splat(left)
-            yield column, mask
+            yield column, self.first_lanes(stop - column) if ragged else None
+
+    def first_lanes(self, count: Expr) -> Expr | None:
+        """A mask of so many lanes, or None where that is known to be all of them."""
+        if isinstance(count, int) and count >= self.isa.lanes:
+            return None
+        left = let(tirx.Cast("int32", least(count, self.isa.lanes)))
+        return tirx.Ramp(tirx.const(0), tirx.const(1), self.isa.lanes) < self.splat(left)
 
     def keep(self, mask: Expr | None, vector: Expr) -> Expr:
         """Zero the lanes outside `mask`."""

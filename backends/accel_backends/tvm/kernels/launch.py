@@ -16,6 +16,7 @@ from ..isa import InstructionSet
 from .builder import Pointer, Tensor, Worker, index, let
 
 CACHE_LINE_WORDS = 16
+_SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block")
 
 
 class Kernel(Protocol):
@@ -39,6 +40,12 @@ class Launch:
     def symbol(self) -> str:
         digest = hashlib.sha256(repr(self.kernel).encode()).hexdigest()[:12]
         return f"{type(self.kernel).__name__}_{digest}"
+
+    @property
+    def schedule(self) -> str:
+        """What was chosen for it, in words for a profile."""
+        chosen = vars(self.kernel) | self.sizes
+        return ", ".join(f"{name} {chosen[name]}" for name in _SCHEDULE if name in chosen)
 
     @property
     def scratch_bounds(self) -> list[int]:

@@ -10,12 +10,15 @@ import tvm
 
 from ..ir import Emitter, Function, Node, rewrite
 from ..kernels.attention import Attention, attention
+from ..kernels.cache_append import CacheAppend, cache_append
+from ..kernels.decode_attention import DecodeAttention, decode_attention
 from ..kernels.formula import Formula
 from ..kernels.generated import Anchor, generated
 from ..kernels.launch import Launch
 from ..kernels.layer import Layer
 from ..kernels.pack_weights import pack_weights
 from ..kernels.pointwise import pointwise
+from ..kernels.prefill_attention import PrefillAttention, prefill_attention
 from ..kernels.statistics import group_statistics, row_statistics
 from ..tuning.cpu.sites import AttentionSite, LayerSite
 from ..tuning.interface import GENERATED, canonical
@@ -41,11 +44,18 @@ class _Chooser:
             "scratch": launch.scratch_bounds[-1],
             "flops": launch.flops,
             "parallel": values > MAX_SERIAL_VALUES or launch.flops > MAX_SERIAL_FLOPS,
+            "arithmetic": getattr(launch.kernel, "arithmetic", "fp32"),
+            "schedule": launch.schedule,
         }
 
-    def launch(self, launch: Launch, args: Sequence[Node]) -> Node:
+    def launch(
+        self, launch: Launch, args: Sequence[Node], tuned: bool = False, **attrs: object
+    ) -> Node:
         rows = [to_rows(self.emit, arg) for arg in args]
-        return self.emit.packed("kernel", rows, self.register(launch, args), launch.shape)
+        attrs = self.register(launch, args) | attrs
+        if tuned:
+            attrs["schedule"] = f"tuned: {launch.schedule}"
+        return self.emit.packed("kernel", rows, attrs, launch.shape)
 
     def layer(self, node: Node, weight: Node, *operands: Node) -> Node:
         isa, attrs = self.job.isa, dict(node.attrs)
@@ -73,7 +83,7 @@ class _Chooser:
         form = {"arithmetic": arithmetic, "scheme": scheme, "parts": parts, "shape": packing.shape}
         form |= self.register(packing, [weight])
         packed = self.emit.packed("pack", [weight], form, packing.shape)
-        return self.launch(launch, [packed, *operands])
+        return self.launch(launch, [packed, *operands], tuned=bool(choice))
 
     def generated(
         self, site: LayerSite, trace: str, weight: Node, operands: Sequence[Node]
@@ -87,7 +97,9 @@ class _Chooser:
             weight, (anchor.panels, anchor.width, layer.channels, layer.taps)
         )
         product = self.launch(
-            generated(anchor, trace, layer), [self.emit.permute(panels, [0, 3, 2, 1]), x]
+            generated(anchor, trace, layer),
+            [self.emit.permute(panels, [0, 3, 2, 1]), x],
+            tuned=True,
         )
         epilogue = layer.epilogue.reading_product()
         return self.launch(pointwise(isa, epilogue, layer.shape), [product, *operands[count:]])
@@ -100,10 +112,31 @@ class _Chooser:
         mask_rows = (mask.shape[1], mask.shape[2]) if mask else (1, 1)
         shape = batch, heads, queries, k.shape[1]
         site = AttentionSite(self.job.isa, kernel, shape, node)
-        kernel, query_block = site.template(self.job.choose(site))
+        kernel, query_block = site.template(choice := self.job.choose(site))
         pack, attend = attention(self.job.isa, kernel, shape, mask_rows, query_block)
         q, k, v = (self.emit.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (q, k, v))
-        return self.launch(attend, [self.launch(pack, [k, v]), q, *([mask] if mask else [])])
+        return self.launch(
+            attend, [self.launch(pack, [k, v]), q, *([mask] if mask else [])], tuned=bool(choice)
+        )
+
+    def attend(self, node: Node, q: Node, k: Node, v: Node) -> Node:
+        isa, scale, angles = self.job.isa, node.attrs["scale"], list(q.args[1:])
+        rotary = q.op == k.op == "rotary" and angles == list(k.args[1:])
+        q, k = (q.args[0], k.args[0]) if rotary else (q, k)
+        (tokens, heads, key_size), (_, key_heads, value_size) = q.shape, v.shape
+        counts, cache = (
+            (tokens, heads, key_heads),
+            [node.attrs["layer"], key_heads, key_size, value_size],
+        )
+        append = cache_append(CacheAppend(key_size, value_size, rotary), *counts)
+        q = self.launch(append, [q, k, v, *(angles if rotary else ())], cache=cache)
+        if not node.attrs["decoding"]:
+            kernel = PrefillAttention("fp32", key_size, value_size, scale, masked=True)
+            return self.launch(
+                prefill_attention(isa, kernel, *counts), [q], cache=cache, parallel=True
+            )
+        parts, join = decode_attention(isa, DecodeAttention(key_size, value_size, scale), *counts)
+        return self.launch(join, [self.launch(parts, [q], cache=cache, parallel=True)])
 
     def pointwise(self, node: Node, *operands: Node) -> Node:
         formula = Formula.from_json("x", node.attrs["formula"])
@@ -120,6 +153,7 @@ class _Chooser:
 _CHOICES: dict[str, Callable[..., Node]] = {
     "layer": _Chooser.layer,
     "attention": _Chooser.attention,
+    "attend": _Chooser.attend,
     "pointwise": _Chooser.pointwise,
     "row_statistics": _Chooser.row_statistics,
     "group_statistics": _Chooser.group_statistics,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from accel import kv_cache
 from accel.errors import UnsupportedError
 
 from .dtypes import torch_dtype, widened
@@ -73,10 +74,16 @@ def _pad(x: Tensor, pad_width: list[int]) -> Tensor:
     return functional.pad(x, [pad_width[2 * axis + side] for axis in axes for side in (0, 1)])
 
 
+def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
+
+
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "additive_mask": lambda keep: torch.where(keep, 0.0, -torch.inf).float(),
     "astype": lambda x, dtype: x.to(torch_dtype(dtype)),
+    "attend": kv_cache.attend,
     "broadcast_to": lambda x, shape: x.expand(shape),
     "causal_mask": lambda shape: torch.ones(shape, dtype=torch.bool, device="cpu").tril(),
     "concat": lambda *parts, axis: torch.cat(parts, axis),
@@ -109,7 +116,9 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "nn.silu": functional.silu,
     "permute_dims": lambda x, axes: x.permute(axes),
     "reshape": lambda x, shape: x.reshape(shape),
+    "rotary": _rotary,
     "sigmoid": torch.sigmoid,
+    "sqrt": torch.sqrt,
     "strided_slice": lambda x, axes, begin, end: x.narrow(axes[0], begin[0], end[0] - begin[0]),
     "subtract": torch.sub,
     "torch": _aten,

@@ -94,12 +94,17 @@ class PreparedWeights:
         self._values[key] = value
         return value
 
-    def refresh(
-        self, values: Sequence[Prepared], weights: Mapping[str, Weight], pack: Pack | None
-    ) -> None:
+    def generation_of(self, weights: Mapping[str, Weight]) -> int:
+        """A number that changes whenever the weights may have."""
         if weights is not self._weights:
             self._generation += 1
             self._weights = weights
+        return self._generation
+
+    def refresh(
+        self, values: Sequence[Prepared], weights: Mapping[str, Weight], pack: Pack | None
+    ) -> None:
+        self.generation_of(weights)
         for value in values:
             if value.generation != self._generation or value.is_alias:
                 value.refresh(weights, pack)
