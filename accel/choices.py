@@ -32,7 +32,9 @@ class Choices:
         """One that nobody else has. It knows the tuning records from when it was made."""
         if self._unused and (device, precision) == (self.device, self.precision):
             return self._unused.pop()
-        settings = Settings(self.target, device, precision, self.options, self.store.tuning_dir)
+        settings = Settings(
+            self.target, device, precision, self.options, self.store.tuning_dir, self.name
+        )
         return self.backend.compiler(settings)
 
 
@@ -51,7 +53,7 @@ def choose(
         raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
     if not isinstance(options, Mapping | None):
         raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
-    settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir)
+    settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir, name)
     backend_name, chosen, compiler = registry.choose(backend, settings)
     return Choices(
         *(name, backend_name, backend == "auto", target, precision, settings.options),

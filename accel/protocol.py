@@ -7,6 +7,7 @@ Weights are never part of a build: they arrive with each call.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 Precision = Literal["auto", "fp32", "int8"]
 Item = TypeVar("Item")
+
+# PyTorch's tracers patch `nn.Module` and set flags for the whole process. Hold this to use one.
+tracing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Settings:
     precision: Precision
     options: Mapping[str, Any]
     tuning_dir: Path | None = None  # Never pruned, and may not exist yet.
+    component: str = "model"  # Its name, such as "vae.decoder".
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,11 +20,8 @@ from accel.capture.replay import Replay
 from accel.errors import SideEffectError, UnsupportedError, summarise
 from accel.guard.snapshot import Snapshot
 from accel.guard.versions import version
-from accel.protocol import Graph
+from accel.protocol import Graph, tracing
 from accel.store import digest
-
-# While it runs, `torch.export` patches `nn.Module` and sets flags for the whole process.
-exporting = threading.RLock()
 
 
 class ChangedMeanwhileError(UnsupportedError):
@@ -33,7 +29,7 @@ class ChangedMeanwhileError(UnsupportedError):
 
 
 def trace(snapshot: Snapshot, call: Call) -> tuple[Capture, Graph]:
-    with exporting, torch.inference_mode(False), torch.no_grad():
+    with tracing, torch.inference_mode(False), torch.no_grad():
         traced, changes = _trace_and_undo(snapshot, call)
         if changes:
             # What changes again is the call's own doing. The rest is another thread's, and stays.

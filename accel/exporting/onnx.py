@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_flatten_with_path
 from accel.capture.numbers import as_tensor
 from accel.capture.replay import Replay
 from accel.capture.structure import unflatten
-from accel.capture.trace import exporting
 from accel.errors import AccelError, summarise
 from accel.jobs import Job
+from accel.protocol import tracing
 from accel.store import Store
 
 _AXES = {2: ("batch", "length"), 3: ("batch", "length"), 4: ("batch", None, "height", "width")}
@@ -75,7 +75,7 @@ def _convert(job: Job) -> Any:
     open_axes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs)
     input_names = _input_names(job)
     try:
-        with exporting, torch.no_grad(), _quietly():
+        with tracing, torch.no_grad(), _quietly():
             # Traced here, because the exporter's own way fails on a resize to an open size.
             with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
                 traced = torch.export.export(
