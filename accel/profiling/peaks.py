@@ -70,7 +70,6 @@ def _of_backend(choices: Choices, arithmetic: str, device: torch.device) -> floa
         return 0.0  # The vendor's library sets the mark there.
     layer = nn.Linear(_LAYER_WIDTH, _LAYER_WIDTH, device=device, dtype=torch.float32).eval()
     x = torch.randn(_LAYER_ROWS, _LAYER_WIDTH, device=device, dtype=torch.float32)
-    marks = Marks(layer, {})
     try:
         api.compile(
             layer,
@@ -80,6 +79,7 @@ def _of_backend(choices: Choices, arithmetic: str, device: torch.device) -> floa
             work_dir=choices.store.work_dir,
             strict=True,
         )(x)
+        marks = Marks(layer, {})
         recording = record(lambda: all(len(layer(x)) for _ in range(_LAYER_CALLS)), marks, device)
     except AccelError:
         return 0.0
