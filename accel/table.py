@@ -27,7 +27,7 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         pads = [str.rjust if name in self.right else str.ljust for name in self.header]
         lines = [
-            "  ".join(pad(*each) for pad, *each in zip(pads, row, widths, strict=True)).rstrip()
+            "  ".join(pads[n](text, widths[n]) for n, text in enumerate(row)).rstrip()
             for row in rows
         ]
         title = [one_line(self.title)] if self.title else []

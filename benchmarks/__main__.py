@@ -1,17 +1,20 @@
-"""Time accel beside OpenVINO, Inductor and eager PyTorch on Stable Diffusion 1.5.
+"""Time accel beside OpenVINO, Inductor and eager PyTorch on Stable Diffusion 1.5 and SmolLM2.
 
 sections:
   compare   time, error, first call and peak memory of each contender on each workload
   startup   what a first picture adds: empty store, warm store, and a second size
   guards    the share of a picture spent on noticing changes
+  overhead  what accel adds to a tiny module's call, and to a language model's token
   lora      loading and switching a LoRA, and a step with one against a step without
   quality   error on trained weights beside eager bf16's, with the pictures saved
+  language  SmolLM2-135M on each backend, beside eager and, if it is on PATH, llama.cpp
   gpu       on a GPU, if there is one: time and error beside eager fp16 and torch.compile
 
 examples:
   python -m benchmarks
   python -m benchmarks --sections compare --contenders accel openvino --workloads unet --repeats 3
   python -m benchmarks --sections startup guards lora quality
+  python -m benchmarks --sections language --repeats 3
 """
 
 from __future__ import annotations
@@ -38,6 +41,7 @@ def parse(argv: list[str] | None) -> Plan:
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
     add("--backend", default="tvm", help="accel's backend (default: tvm)")
+    add("--language-backends", nargs="+", metavar="NAME", help="default: all that are installed")
     add("--tiny", action="store_true", help="use toy models, to try the benchmark itself")
     add("--size", type=size, metavar="WxH", help="default: 512x512, or 32x32 with --tiny")
     add("--steps", type=positive_int, default=4, help="of the compared picture (default: 4)")

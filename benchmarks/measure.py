@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import resource
-import sys
-import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
+from accel import check
+from accel.timing import peak_bytes, timed
 from benchmarks.plan import Plan
-
-Result = TypeVar("Result")
-
-
-def timed(call: Callable[[], Result]) -> tuple[Result, float]:
-    start = time.perf_counter()
-    result = call()
-    return result, time.perf_counter() - start
 
 
 def best_seconds(call: Callable[[], object], repeats: int) -> float:
@@ -31,12 +21,11 @@ def best_seconds(call: Callable[[], object], repeats: int) -> float:
 
 def peak_gib() -> float:
     """Return the most memory that this process has had resident, mapped weights included."""
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+    return peak_bytes() / 2**30
 
 
 def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
-    return float((result.double() - reference.double()).norm() / reference.double().norm())
+    return check.relative_error([result], [reference])
 
 
 def remembered(plan: Plan, name: str, compute: Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import diffusers
@@ -21,11 +22,12 @@ from diffusers import (
     UNet2DConditionModel,
     UNet2DModel,
 )
-from transformers import CLIPTextConfig, CLIPTextModel
+from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.plan import Plan
 
 _SD_VAE = "stabilityai/sd-vae-ft-mse"
+_SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def stable_diffusion(plan: Plan) -> StableDiffusionPipeline:
@@ -43,6 +45,17 @@ def vae_sources(plan: Plan) -> list[str]:
     if plan.tiny:
         return [str(_saved(plan, "vae", _toy_vae))]
     return [_SD_VAE, "stabilityai/sdxl-vae"]
+
+
+def language_model(plan: Plan, dtype: torch.dtype) -> tuple[LlamaForCausalLM, torch.Tensor]:
+    """Return the model, and as its prompt 900 tokens of the Python Language Reference."""
+    transformers.logging.disable_progress_bar()
+    text = " ".join(f"{topics['objects']} {topics['execmodel']}".replace("*", "").split())
+    if plan.tiny:
+        source, tokens = str(_saved(plan, "llama", _toy_llama)), list(text.encode())[:40]
+    else:
+        source, tokens = _SMOL_LM, AutoTokenizer.from_pretrained(_SMOL_LM).encode(text)[:900]
+    return LlamaForCausalLM.from_pretrained(source, dtype=dtype), torch.tensor([tokens])
 
 
 def _load(pipeline_class: Any, source: Path | str, **components: None) -> Any:
@@ -103,6 +116,11 @@ def _toy_ddim() -> DDIMPipeline:
         add_attention=False,
     )
     return DDIMPipeline(unet, DDIMScheduler())
+
+
+def _toy_llama() -> LlamaForCausalLM:
+    sizes = dict(vocab_size=256, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1))
 
 
 def _assemble(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-SECTIONS = ("compare", "startup", "guards", "lora", "quality", "gpu")
+SECTIONS = ("compare", "startup", "guards", "overhead", "lora", "quality", "language", "gpu")
 WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
 # Eager goes first because its outputs are the references, which then cost nothing more.
 CONTENDERS = ("eager", "accel", "openvino", "inductor", "eager-bf16", "accel-fp32")
@@ -26,6 +26,7 @@ class Plan:
     contenders: list[str]
     workloads: list[str]
     backend: str
+    language_backends: list[str] | None
     tiny: bool
     size: tuple[int, int]
     steps: int
@@ -42,6 +43,11 @@ class Plan:
     def store(self) -> Path:
         return self.model_dir / "store"
 
+    @property
+    def language_store(self) -> Path:
+        """Apart from the other, which is emptied to time a first call."""
+        return self.work_dir / "language" / "store"
+
     def jobs(self) -> list[Job]:
         comparison = [
             Job(name, "compare:measure", (name,)) for name in CONTENDERS if name in self.contenders
@@ -57,10 +63,12 @@ class Plan:
             "compare": comparison,
             "startup": startup,
             "guards": [Job("guards", "guards:measure")],
+            "overhead": [Job("overhead", "overhead:measure")],
             "lora": [Job("LoRA", "lora:measure")],
             "quality": [Job("DDIM", "quality:ddim"), Job("photograph", "quality:photograph")],
+            "language": [Job("language", "language:speed"), Job("logits", "language:error")],
             "gpu": [Job("GPU", "gpu:measure")],
         }
         jobs = [job for name in SECTIONS if name in self.sections for job in by_section[name]]
-        needs_weights = set(self.sections) != {"quality"}
+        needs_weights = set(self.sections) - {"quality", "language"}
         return [Job("weights", "prepare:weights"), *jobs] if needs_weights else jobs

@@ -37,7 +37,8 @@ class Results:
             f"{'Toy models' if plan.tiny else 'SD 1.5'} at {plan.size[0]}x{plan.size[1]} on "
             f"{self._processor}. accel's backend is {plan.backend}, and peers compute in "
             f"{'bf16' if machine.has_bf16() else 'fp32'}. A component's time is the best of at "
-            f"least {plan.repeats} after its first call, and a picture is timed once.\n\n"
+            f"least {plan.repeats} after its first call, and a picture is timed once. A language "
+            f"model's times are medians of {plan.repeats} turns.\n\n"
             + ", ".join(f"{name} {version}" for name, version in self._versions.items())
         )
         titles = dict.fromkeys(figure.table for figure in figures)

@@ -64,8 +64,13 @@ def benchmark(
     _validate(method, timeout)
     cases = find_cases(model, example, sweep, labels)
     device = _device(modules.values())
-    shared = dict(target=target, precision=precision, options=options, strict=strict)
-    shared["components"] = None if components is None else wanted
+    shared = dict(
+        target=target,
+        precision=precision,
+        components=None if components is None else wanted,
+        options=options,
+        strict=strict,
+    )
     entrants = contenders.enter(modules, device, backends, ablation, shared)
     store = Store(work_dir)
     store.require_writable()

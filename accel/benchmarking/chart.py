@@ -66,7 +66,7 @@ def _panel(panel: Any, name: str, results: Benchmark, places: list[float]) -> No
     scale, unit = (1, "seconds") if longest >= 1 else (1e3, "milliseconds")
     reach = longest * scale
     for place, row, each in zip(places, results.rows, measured, strict=True):
-        end, label = 0.0, row.status if is_whole else ""
+        end, label = 0.0, str(row.status) if is_whole else ""
         if each and each.time:
             number = contenders.index(row.contender)
             colour = f"C{(number - 1) % 7}" if number else _BASELINE_COLOUR

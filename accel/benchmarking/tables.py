@@ -77,7 +77,7 @@ def as_csv(results: Benchmark) -> str:
     for row in results.rows:
         parts: list[tuple[str, Any]] = [(END_TO_END, row), *row.parts.items()]
         for name, each in parts:
-            line = {"case": row.case, "contender": row.contender, "part": name}
+            line: dict[str, Any] = {"case": row.case, "contender": row.contender, "part": name}
             line |= {key: getattr(each, key, None) for key in ("status", *_CSV_FIELDS, "note")}
             if time := each.time:
                 figures = getattr(each, "calls", 1), time.median, time.iqr, len(time.samples)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import tempfile
 from argparse import ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import accel
 from accel.cli import flags, values
 from accel.cli.examples import example
 from accel.cli.loading import load_from_flags
+from accel.cli.output import require_writable
 from accel.cli.prompts import requests_from_flags
 from accel.cli.request import Request
 from accel.errors import AccelError
@@ -159,10 +159,5 @@ def _files(args: Namespace) -> dict[str, Path]:
     for file in files.values():
         if named.count(file.resolve()) > 1:
             raise AccelError(f"{file} is named twice. Give each result a file of its own.")
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with file.open("ab") if file.exists() else tempfile.TemporaryFile(dir=file.parent):
-                pass
-        except OSError as error:
-            raise AccelError(f"Cannot write {file}: {error.strerror}. Choose another.") from error
+        require_writable(file)
     return files

@@ -69,13 +69,12 @@ def run(args: Namespace) -> None:
     for request, call in zip(requests, calls, strict=True):
         seed = secrets.randbits(32) if request.seed is None else request.seed
         with request.blamed():
-            results = (_texts if writes else _pictures)(model, call, seed)
-        for result in results:
-            if not writes:
-                result = output.save(result, {**request.settings(), "seed": seed})
-            elif output:
-                result = output.save_text(result)
-            print(result, flush=True)
+            pictures = [] if writes else _pictures(model, call, seed)
+            texts = _texts(model, call, seed) if writes else []
+        for picture in pictures:
+            print(output.save(picture, {**request.settings(), "seed": seed}), flush=True)
+        for text in texts:
+            print(output.save_text(text) if output else text, flush=True)
 
 
 def _pictures(pipe: Any, call: dict[str, Any], seed: int) -> list[Any]:

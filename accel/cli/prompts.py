@@ -113,6 +113,8 @@ def _settings(row: dict[str, Any], origin: str) -> dict[str, Any]:
 
 def _parse(name: str, value: object) -> Any:
     if isinstance(value, str):
+        if re.search("[\\ud800-\\udfff]", value):  # What is left of an emoji that was cut in two.
+            raise ArgumentTypeError("expected whole characters, not half of a \\u surrogate pair")
         return _PARSERS[name](value)
     if name.endswith("prompt"):
         raise ArgumentTypeError(f"expected a string, not {json.dumps(value)}")

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from accel.machine import has_bf16
 from benchmarks.contenders.swap import Forward
 
+BF16_LABEL = "eager bf16" if has_bf16() else "eager bf16 (emulated)"
 aten = torch.ops.aten
 _PRODUCTS = {
     aten.convolution,

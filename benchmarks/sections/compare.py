@@ -10,11 +10,12 @@ from operator import attrgetter
 from typing import Any
 
 from accel.machine import has_bf16
+from accel.timing import timed
 from benchmarks import models
 from benchmarks.contenders import bf16, inductor, openvino, ours
 from benchmarks.contenders.swap import swap
 from benchmarks.figures import TIME, Figure, or_failure
-from benchmarks.measure import best_seconds, peak_gib, relative_error, remembered, timed
+from benchmarks.measure import best_seconds, peak_gib, relative_error, remembered
 from benchmarks.plan import Plan
 from benchmarks.workloads import PICTURE_PARTS, Workload, selected
 

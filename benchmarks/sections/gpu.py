@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 import accel
+from accel.timing import peak_bytes, reset_peak, timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure, or_failure
-from benchmarks.measure import best_seconds, relative_error, timed
+from benchmarks.measure import best_seconds, relative_error
 from benchmarks.plan import Plan
 from benchmarks.workloads import PICTURE_PARTS, seeded
 
 Workloads = dict[str, Callable[[], torch.Tensor]]
+_GPU = torch.device("cuda")
 
 
 def _max_autotune(pipe: Any, plan: Plan) -> None:
@@ -52,7 +54,7 @@ def measure(plan: Plan) -> Iterator[Figure]:
     our_seconds: dict[str, float] = {}
     for name in _CONTENDERS:
         gc.collect()
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak(_GPU)
         yield from or_failure(f"{name} on the GPU", _contend(plan, name, expected, our_seconds))
 
 
@@ -71,7 +73,7 @@ def _contend(
             our_seconds[title] = seconds
         elif title in our_seconds:
             yield Figure("GPU speed-up", f"over {name}", title, seconds / our_seconds[title], "x")
-    yield Figure("GPU memory", name, "peak", torch.cuda.max_memory_allocated() / 2**30, "GiB")
+    yield Figure("GPU memory", name, "peak", peak_bytes(_GPU) / 2**30, "GiB")
     yield from ours.report_figures(pipe, f"GPU report of {name}")
 
 

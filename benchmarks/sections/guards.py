@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from accel.timing import timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure
-from benchmarks.measure import timed
 from benchmarks.plan import Plan
 from benchmarks.workloads import picture, workloads
 

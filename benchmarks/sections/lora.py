@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
+from accel.timing import timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure
-from benchmarks.measure import best_seconds, peak_gib, relative_error, timed
+from benchmarks.measure import best_seconds, peak_gib, relative_error
 from benchmarks.plan import Plan
 from benchmarks.workloads import FEW_STEPS, picture, workloads
 

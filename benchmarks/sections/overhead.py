@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import statistics
+import timeit
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +19,7 @@ from benchmarks.plan import Plan
 
 TABLE = "Overhead"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ROUNDS, _CALLS, _TOKENS = 40, 50, 32
+_ROUNDS, _CALLS, _TOKENS = 100, 20, 32
 
 
 def measure(plan: Plan) -> Iterator[Figure]:
@@ -37,8 +38,8 @@ def _tiny_module(plan: Plan) -> Iterator[Figure]:
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(_ROUNDS):  # In turns, so that a busy moment slows them all.
         for name, model in models.items():
-            times[name] += [timed(functools.partial(model, rows))[1] for _ in range(_CALLS)]
-    medians = {name: statistics.median(each) for name, each in times.items()}
+            times[name].append(timeit.timeit(functools.partial(model, rows), number=_CALLS))
+    medians = {name: statistics.median(each) / _CALLS for name, each in times.items()}
     for name, seconds in medians.items():
         row = f"Two-layer MLP on 4 rows, {name if name == 'PyTorch' else f'{name} backend'}"
         yield Figure(TABLE, row, "call", seconds, "s")

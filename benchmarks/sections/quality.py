@@ -11,17 +11,15 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from accel.machine import has_bf16
 from benchmarks import models, workloads
 from benchmarks.contenders import ours
-from benchmarks.contenders.bf16 import in_bf16
+from benchmarks.contenders.bf16 import BF16_LABEL, in_bf16
 from benchmarks.contenders.swap import swap
 from benchmarks.figures import Figure, or_failure
 from benchmarks.measure import relative_error, remembered
 from benchmarks.plan import Plan
 
 _TABLE = "Error against eager fp32, trained weights"
-_BF16 = "eager bf16" if has_bf16() else "eager bf16 (emulated)"
 
 
 def ddim(plan: Plan) -> Iterator[Figure]:
@@ -37,7 +35,7 @@ def ddim(plan: Plan) -> Iterator[Figure]:
     ours.compile_model(compiled, plan)
     reference = remembered(plan, row, partial(draw, plain))
     results = {
-        _BF16: remembered(plan, f"{row} in bf16", partial(draw, rounded)),
+        BF16_LABEL: remembered(plan, f"{row} in bf16", partial(draw, rounded)),
         "accel": draw(compiled),
     }
     yield from _errors(row, reference, results)
@@ -62,7 +60,7 @@ def _through_vae(plan: Plan, source: str) -> Iterator[Figure]:
         row = f"{name} {half}"
         reference = remembered(plan, row, partial(run, plain, given))
         results = {
-            _BF16: remembered(plan, f"{row} in bf16", partial(run, rounded, given)),
+            BF16_LABEL: remembered(plan, f"{row} in bf16", partial(run, rounded, given)),
             "accel": run(compiled, given),
         }
         yield from _errors(row, reference, results)

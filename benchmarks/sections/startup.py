@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from accel.timing import timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure
-from benchmarks.measure import peak_gib, timed
+from benchmarks.measure import peak_gib
 from benchmarks.plan import Plan
 from benchmarks.workloads import FEW_STEPS, picture
 

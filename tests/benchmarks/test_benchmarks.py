@@ -1,6 +1,7 @@
 """Runs the benchmark on toy models. Their times mean nothing, but counts and errors do."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import accel
 from accel.machine import has_bf16
 from benchmarks.__main__ import main, parse
+from benchmarks.contenders.bf16 import BF16_LABEL
 
 ERROR = "Error against eager fp32"
 
@@ -30,7 +33,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def figures(folder):
-    return benchmark(folder, "--contenders eager accel openvino eager-bf16 accel-fp32")
+    contenders = "eager accel openvino eager-bf16 accel-fp32"
+    return benchmark(folder, f"--contenders {contenders} --language-backends eager")
 
 
 def test_contenders_are_compared_on_the_same_work(figures, folder):
@@ -69,6 +73,18 @@ def test_quality_is_measured_and_its_pictures_saved(figures, folder):
         assert 0 < figures[f"{ERROR}, trained weights", row, "accel"] < 1e-2
     assert Image.open(folder / "out" / "vae.png").size == (3 * 32, 32)
     assert Image.open(folder / "out" / "ddim.png").size == (3 * 32, 4 * 32)
+
+
+def test_a_language_model_is_timed_by_phase_and_its_logits_compared(figures, folder):
+    for search in ("2 beams", "greedy"):
+        table = f"Language model, 40 + 4 tokens, {search}"
+        assert figures[table, "captured eager", "eager's tokens"] == 1
+        assert figures[table, "captured eager", "each later token, speed-up"] > 0
+    assert (table, "llama.cpp", "first token") in figures or not shutil.which("llama-bench")
+    logits = "Error of the logits against eager fp32"
+    for phase in ("prefill", "decode"):
+        assert figures[logits, "captured eager", phase] < 1e-4 < figures[logits, BF16_LABEL, phase]
+    assert len(accel.Benchmark.load(folder / "out" / "language.json").rows) == 4
 
 
 def test_a_failure_is_recorded_and_the_run_goes_on(tmp_path):

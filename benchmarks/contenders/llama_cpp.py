@@ -1,0 +1,95 @@
+"""llama.cpp at 16 bits, timed by its own `llama-bench`.
+
+That program feeds random tokens and chooses none, so its times leave out the work of sampling.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+
+from accel.machine import has_bf16
+from accel.timing import Times
+
+
+@dataclass(frozen=True)
+class Timing:
+    time: Times
+    settings: str
+
+
+def is_installed() -> bool:
+    return shutil.which("llama-bench") is not None
+
+
+def measure(model: Any, prompt: int, new: int, repeats: int, folder: Path) -> tuple[Timing, Timing]:
+    """Return the time of the prompt and of each later token, each under its fastest settings."""
+    prefill, decode = [], []
+    with tempfile.TemporaryDirectory(dir=folder) as aside:
+        for kind in ["F16", "BF16"] if has_bf16() else ["F16"]:
+            file = Path(aside, f"{kind}.gguf")
+            _save(_converted(model, file, gguf.GGMLQuantizationType[kind]))
+            prefill += _bench(file, repeats, 1, f"-p {prompt} -n 0")
+            decode += _bench(file, repeats, new - 1, f"-p 0 -n {new - 1} -d {prompt}")
+    return _fastest(prefill), _fastest(decode)
+
+
+def _fastest(timings: list[Timing]) -> Timing:
+    return min(timings, key=lambda timing: timing.time.median)
+
+
+def _bench(file: Path, repeats: int, tokens: int, test: str) -> list[Timing]:
+    threads = torch.get_num_threads()
+    flags = f"{test} -t {threads} -r {repeats} -ngl 0 -fa 0,1 -o json".split()
+    run = subprocess.run(["llama-bench", "-m", file, *flags], capture_output=True, text=True)
+    if run.returncode:
+        raise RuntimeError(f"llama-bench failed: {run.stderr.strip()[-200:]}")
+    return [
+        Timing(
+            Times.of(nanoseconds / 1e9 / tokens for nanoseconds in each["samples_ns"]),
+            f"build {each['build_number']}, {file.stem}, {each['n_threads']} threads, "
+            f"flash attention {'on' if each['flash_attn'] else 'off'}",
+        )
+        for each in json.loads(run.stdout)
+    ]
+
+
+def _converted(model: Any, file: Path, kind: gguf.GGMLQuantizationType) -> gguf.GGUFWriter:
+    """A Llama's weights and sizes. The timing needs no tokenizer."""
+    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        weight = parameter.detach().float()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring channels, where transformers pairs a head's halves.
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2)
+            weight = weight.reshape(parameter.shape)
+        stored = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        values = gguf.quantize(weight.numpy(), stored)
+        writer.add_tensor(names.get_name(name, [".weight"]) or name, values, raw_dtype=stored)
+    return writer
+
+
+def _save(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

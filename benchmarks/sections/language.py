@@ -1,0 +1,105 @@
+"""A language model on real text: its speed beside eager and llama.cpp, and its logits' error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+import accel
+from accel.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
+from accel.machine import has_bf16
+from benchmarks import models
+from benchmarks.contenders import llama_cpp
+from benchmarks.contenders.bf16 import BF16_LABEL, EmulatedBf16
+from benchmarks.figures import Figure, failure, or_failure
+from benchmarks.measure import relative_error
+from benchmarks.plan import Plan
+
+_SEARCHES = {"2 beams": 2, "greedy": 1}
+_PHASES = (FIRST_TOKEN, LATER_TOKEN)
+_DECODED = 16
+_ERROR = "Error of the logits against eager fp32"
+
+
+def speed(plan: Plan) -> Iterator[Figure]:
+    """Eager is timed at its fastest precision."""
+    model, prompt = models.language_model(plan, torch.bfloat16 if has_bf16() else torch.float32)
+    new = 4 if plan.tiny else 90
+    call = dict(input_ids=prompt, attention_mask=torch.ones_like(prompt), do_sample=False)
+    call |= dict(max_new_tokens=new, min_new_tokens=new)
+    results = accel.benchmark(
+        model,
+        _backends(plan),
+        example=[{**call, "num_beams": beams} for beams in _SEARCHES.values()],
+        labels=list(_SEARCHES),
+        repeats=plan.repeats,
+        strict=True,
+        work_dir=plan.language_store,
+    )
+    results.save(plan.out / "language.json")
+    title = f"Language model, {prompt.shape[1]} + {new} tokens"
+    for row in results.rows:
+        table = f"{title}, {row.case}"
+        if not row.time:
+            yield failure(f"{row.contender}, {row.case}", row.note or row.status)
+            continue
+        for phase in _PHASES:
+            yield Figure(table, row.contender, phase, row.parts[phase].time.median, "s")
+            if speedup := row.parts[phase].speedup:
+                yield Figure(table, row.contender, f"{phase}, speed-up", speedup, "x")
+        if row.token_agreement is not None:
+            yield Figure(table, row.contender, "eager's tokens", row.token_agreement, "share")
+
+    if not llama_cpp.is_installed():
+        yield Figure("llama.cpp", "skipped", "cause", "there is no llama-bench on PATH", "text")
+        return
+    timings = llama_cpp.measure(model, prompt.shape[1], new, max(plan.repeats, 3), plan.out)
+    for phase, timing in zip(_PHASES, timings, strict=True):
+        yield Figure(f"{title}, greedy", "llama.cpp", phase, timing.time.median, "s")
+        yield Figure("llama.cpp", phase, "fastest settings", timing.settings, "text")
+        for row in results.rows:
+            if row.case == "greedy" and row.time:
+                ratio = timing.time.median / row.parts[phase].time.median
+                yield Figure("Speed-up over llama.cpp", row.contender, phase, ratio, "x")
+
+
+def error(plan: Plan) -> Iterator[Figure]:
+    model, text = models.language_model(plan, torch.float32)
+    expected = _logits(model, text)
+
+    def figures(row: str, candidate: Any) -> Iterator[Figure]:
+        for column, logits in _logits(candidate, text).items():
+            yield Figure(
+                _ERROR, row, column, relative_error(logits, expected[column]), "relative L2"
+            )
+
+    def compiled(backend: str) -> Iterator[Figure]:
+        accel.compile(model, backend, work_dir=plan.language_store, strict=True)
+        row = "captured eager" if backend == "eager" else backend
+        yield from figures(row, model)
+        yield Figure(_ERROR, row, "precision", accel.report(model)["model"].precision, "text")
+
+    rounded, _ = models.language_model(plan, torch.bfloat16)
+    with nullcontext() if has_bf16() else EmulatedBf16():
+        of_bf16 = list(figures(BF16_LABEL, rounded))
+    yield from of_bf16
+    for backend in _backends(plan):
+        yield from or_failure(f"{backend}, logits", compiled(backend))
+
+
+def _logits(model: Any, text: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Every model is fed the text's own tokens: the last few one at a time, as in decoding."""
+    output = model(text[:, :-_DECODED], use_cache=True)
+    prefill, decode = output.logits, []
+    for token in text[:, -_DECODED:].split(1, dim=1):
+        output = model(token, cache=output.cache, use_cache=True)
+        decode.append(output.logits)
+    return {"prefill": prefill.float(), "decode": torch.cat(decode, dim=1).float()}
+
+
+def _backends(plan: Plan) -> list[str]:
+    installed = [name for name, state in accel.backends().items() if state.available]
+    return plan.language_backends or [name for name in installed if name != "eager"]
