@@ -7,6 +7,19 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("tests.contract.pairs")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        help="run the contract suite on this backend alone; it must be available",
+    )
+    parser.addoption(
+        "--whole-contract",
+        action="store_true",
+        help="on inductor and ipex too, run more than the tests marked `representative`",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_work_dir(tmp_path_factory):
     """One store for the whole run, so that each kernel is compiled once.

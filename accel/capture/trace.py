@@ -133,8 +133,9 @@ def _constant(value: Any) -> Constant:
 
 @contextlib.contextmanager
 def _without_stack_traces() -> Iterator[None]:
-    """Nothing reads them, and they take a fifth of the time."""
-    before, fx_config.do_not_emit_stack_traces = fx_config.do_not_emit_stack_traces, True
+    """Nothing reads them, and they take a fifth of the time. torch 2.8 ignores the switch."""
+    before = getattr(fx_config, "do_not_emit_stack_traces", False)
+    fx_config.do_not_emit_stack_traces = True
     try:
         yield
     finally:

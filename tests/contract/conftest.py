@@ -4,16 +4,25 @@ import accel
 from tests import models
 from tests.contract.pairs import DOCUMENTED, Pair, denoise, draw
 
+AVAILABLE = [name for name, state in accel.backends().items() if state.available]
+# The whole suite on these takes longer than CI has. `make test-contract` runs it.
+SAMPLED = ("inductor", "ipex")
+
 
 def pytest_configure(config):
     config.addinivalue_line(
         "markers", "row(text): the row of docs/supported.md that this keeps true"
     )
+    config.addinivalue_line("markers", "representative: always run, on every backend")
 
 
-@pytest.fixture(params=[name for name, state in accel.backends().items() if state.available])
-def backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.config.getoption("backend") or AVAILABLE
+        is_marked = metafunc.definition.get_closest_marker("representative")
+        if not (is_marked or metafunc.config.getoption("whole_contract")):
+            names = [name for name in names if name not in SAMPLED]
+        metafunc.parametrize("backend", names)
 
 
 @pytest.fixture

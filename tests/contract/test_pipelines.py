@@ -22,6 +22,7 @@ def assert_all_ran(pair, idle=("vae.encoder",)):
 
 
 @row("Stable Diffusion 1.5")
+@pytest.mark.representative
 @pytest.mark.parametrize(("precision", "tolerance"), [("auto", TOLERANCE), ("fp32", 1e-4)])
 def test_stable_diffusion(pair, precision, tolerance):
     pipes = pair(models.stable_diffusion, draw, precision=precision)

@@ -1,0 +1,48 @@
+"""Builds a program whose layers are IPEX's."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from pathlib import Path
+
+from accel.errors import AccelError
+from accel.protocol import Context, Settings
+
+from ..shared import program
+from ..shared.passes import optimised
+from ..shared.prepared import Prepared
+from ..shared.settings import FLAG, checked_options, compute_dtype, dtype_tolerance, versions
+from . import PACKAGE, layers
+
+OPTIONS = {"dtype": ("auto", "bf16", "fp32"), "vae_fp32": FLAG}
+
+
+class IpexCompiler:
+    missing_hardware = None
+
+    def __init__(self, settings: Settings) -> None:
+        options = checked_options("ipex", settings, OPTIONS)
+        if settings.device.type != "cpu":
+            raise AccelError(
+                f"The ipex backend runs on the CPU, and the model is on {settings.device}. Move it "
+                'with `.to("cpu")`, or use backend="inductor".'
+            )
+        if settings.precision == "int8":
+            raise AccelError(
+                'The ipex backend has no int8. Use precision "auto" or "fp32", or '
+                'backend="inductor".'
+            )
+        self._device = settings.device
+        self._dtype = compute_dtype(options["dtype"], settings.device)
+        self._prepared = Prepared(settings.device)
+        self.tolerance = dtype_tolerance(options["dtype"])
+        self.key = {"dtype": str(self._dtype), "ipex": metadata.version(PACKAGE)}
+        self.key |= versions(Path(__file__).parent)
+
+    def build(self, context: Context, folder: Path) -> None:
+        with optimised(context.graph(), self._device, self._dtype) as graph:
+            layers.lower(graph)
+            program.save(graph, folder)
+
+    def load(self, context: Context, folder: Path) -> program.Program:
+        return program.Program(folder, self._device, self._prepared)

@@ -1,0 +1,90 @@
+"""Which dtype a graph computes in. Its inputs and results keep theirs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from accel.errors import UnsupportedError
+
+from .nodes import (
+    ATTENTION,
+    CAST,
+    CONV,
+    DECONV,
+    HALVES,
+    LINEAR,
+    aten,
+    calls,
+    cast,
+    infer,
+    is_fixed,
+    is_foreign,
+    may_alias,
+    val,
+)
+
+_PRODUCTS = (CONV, DECONV, LINEAR, ATTENTION, aten.matmul.default, aten.bmm.default)
+# These accumulate in fp32, or only move values, so a 16-bit input need not be widened for them.
+_TOLERANT = {
+    *(aten.group_norm, aten.layer_norm, aten.silu, aten.gelu, aten.relu, aten.sigmoid, aten.mul),
+    *(aten.cat, aten.upsample_nearest2d, aten.max_pool2d, aten.pad),
+}
+
+
+def widen(graph: fx.Graph) -> None:
+    """Compute in fp32 whatever the graph computes in 16 bits."""
+    for node in calls(graph):
+        if node.target is aten.view.dtype and {val(node).dtype, val(node.args[0]).dtype} & {
+            *HALVES
+        }:
+            raise UnsupportedError("it reads the bits of a 16-bit tensor")
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wider)  # type: ignore[misc]
+        # Widening the rows that are looked up spares a copy of the table.
+        if node.target not in (aten.embedding.default, CAST):
+            for source in node.all_input_nodes:
+                if _dtype(source) in HALVES:
+                    node.replace_input_with(source, cast(node, source, torch.float32))
+        infer(node)
+
+
+def narrow(graph: fx.Graph, dtype: torch.dtype) -> None:
+    """Autocast, spelt out: products in `dtype`, and sums such as the residual stream in fp32."""
+    wide = {node for node in graph.nodes if _dtype(node) == torch.float32}
+    for node in calls(graph):
+        if not is_fixed(node):
+            for source in filter(wide.__contains__, node.all_input_nodes):
+                if wanted := _wanted(node, source, dtype):
+                    node.replace_input_with(source, cast(node, source, wanted))
+            infer(node)
+
+
+def _wanted(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> torch.dtype | None:
+    if node.target in _PRODUCTS:
+        return dtype
+    if node.target is CAST or (may_alias(node) and not is_foreign(node) and _keeps_dtype(node)):
+        return None
+    is_tolerant = getattr(node.target, "overloadpacket", None) in _TOLERANT
+    # A norm's own weights may be wider than its input, but not narrower.
+    return (
+        None
+        if is_tolerant and (source is node.args[0] or node.target in _PROMOTING)
+        else torch.float32
+    )
+
+
+_PROMOTING = (aten.mul.Tensor, aten.cat.default)
+
+
+def _keeps_dtype(node: fx.Node) -> bool:
+    return _dtype(node) == torch.float32
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)
+
+
+def _wider(argument: Any) -> Any:
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in HALVES else argument

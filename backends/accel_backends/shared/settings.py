@@ -1,0 +1,85 @@
+"""The options that choose a precision, and the checks of any option."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel.errors import AccelError
+from accel.protocol import Settings
+
+FLAG = (False, True)
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# What a dtype that is asked for by name may differ from eager fp32 by.
+_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
+
+
+def checked_options(
+    backend: str, settings: Settings, known: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """`known` lists each option's values, with the default first."""
+    if settings.target is not None:
+        raise AccelError(
+            f"The {backend} backend builds for the device that the model is on, and takes no "
+            f'target such as {settings.target!r}. Leave it out, or use backend="tvm".'
+        )
+    for name, value in settings.options.items():
+        if name not in known:
+            raise AccelError(
+                f"Unknown option {name!r}. The {backend} backend has: {', '.join(known)}."
+            )
+        if not any(type(value) is type(each) and value == each for each in known[name]):
+            choices = ", ".join(map(repr, known[name]))
+            raise AccelError(f"The option {name} cannot be {value!r}. Choose one of: {choices}.")
+    options = {name: settings.options.get(name, values[0]) for name, values in known.items()}
+    if options["vae_fp32"] and settings.component.partition(".")[0] == "vae":
+        options["dtype"] = "fp32"
+    elif settings.precision == "fp32":
+        if options["dtype"] not in ("auto", "fp32"):
+            raise contradiction("dtype", options["dtype"])
+        options["dtype"] = "fp32"
+    return options
+
+
+def contradiction(name: str, value: str) -> AccelError:
+    return AccelError(
+        f'precision="fp32" rules out the option {name}={value!r}. Leave one of them out.'
+    )
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype | None:
+    """None, on a GPU, stands for the model's own 16-bit dtype, or else fp16."""
+    if name != "auto":
+        return DTYPES[name]
+    if device.type != "cpu":
+        return None
+    return torch.bfloat16 if has_bf16() else torch.float32
+
+
+def dtype_tolerance(name: str) -> float | None:
+    return _TOLERANCES.get(DTYPES.get(name, torch.float32))
+
+
+def has_bf16() -> bool:
+    """oneDNN also emulates bf16 on plain AVX-512, which is slower than fp32."""
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+@functools.cache
+def versions(package: Path) -> dict[str, str]:
+    """What a stored build depends on: this package's code, a backend's, and PyTorch."""
+    hashed = hashlib.sha256()
+    for folder in (Path(__file__).parent, package):
+        for path in sorted(folder.glob("*.py")):
+            hashed.update(path.read_bytes())
+    return {"source": hashed.hexdigest(), "torch": torch.__version__, "machine": platform.machine()}

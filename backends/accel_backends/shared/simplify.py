@@ -1,0 +1,110 @@
+"""Fewer operators, each spelt one way, and none that cares how a tensor is laid out."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from .nodes import (
+    CONV,
+    DECONV,
+    LINEAR,
+    arguments,
+    aten,
+    before,
+    calls,
+    cast,
+    is_fixed,
+    is_foreign,
+    replace,
+    val,
+)
+
+
+def simplify(graph: fx.Graph) -> None:
+    for node in calls(graph):
+        rule = _RULES.get(getattr(node.target, "overloadpacket", node.target))
+        if rule and (simpler := rule(node)):
+            replace(node, simpler)
+
+
+def merge_duplicates(graph: fx.Graph) -> None:
+    seen: dict[Any, fx.Node] = {}
+    for node in calls(graph):
+        if not is_foreign(node):
+            # By text, since 1, 1.0 and True are equal in Python.
+            first = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def _unchanged(node: Any) -> fx.Node:
+    return node.args[0]
+
+
+def _conversion(node: Any) -> fx.Node:
+    return cast(node, node.args[0], val(node).dtype)
+
+
+def _reshape(node: Any) -> fx.Node | None:
+    source, result = node.args[0], val(node)
+    if val(source).dtype != result.dtype:  # A view of the bits.
+        return None
+    if val(source).shape == result.shape:
+        return source
+    if source.target is aten.reshape.default:
+        source = source.args[0]
+    return before(node, aten.reshape.default, source, list(result.shape))
+
+
+def _times_one(node: Any) -> fx.Node | None:
+    source, factor = node.args[:2]
+    is_plain = isinstance(source, fx.Node) and not node.kwargs and factor == 1
+    return source if is_plain and val(source).dtype == val(node).dtype else None
+
+
+def _part(node: Any) -> fx.Node | None:
+    whole, index = node.args
+    if getattr(whole.target, "overloadpacket", None) not in _SPLITS:
+        return None
+    dim = arguments(whole)["dim"]
+    start = sum(part.shape[dim] for part in val(whole)[:index])
+    return before(node, aten.slice.Tensor, whole.args[0], dim, start, start + val(node).shape[dim])
+
+
+def _product(node: Any) -> fx.Node | None:
+    """A product with a fixed matrix is a linear layer, as in GPT-2."""
+    bias, x, matrix = (None, *node.args)[-3:]
+    if node.kwargs or not (is_fixed(matrix) and is_fixed(bias) and val(matrix).ndim == 2):
+        return None
+    if bias and val(bias).shape != val(matrix).shape[1:]:
+        return None
+    return before(node, LINEAR, x, before(node, aten.t.default, matrix), bias)
+
+
+def _convolution(node: Any) -> fx.Node | None:
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args
+    if val(weight).ndim != 4:
+        return None
+    if transposed:
+        return before(node, DECONV, x, weight, bias, stride, padding, extra, groups, dilation)
+    return before(node, CONV, x, weight, bias, stride, padding, dilation, groups)
+
+
+_SPLITS = (aten.chunk, aten.split, aten.split_with_sizes)
+# A graph draws no random numbers, so any dropout in it is switched off.
+_COPIES = (aten.alias, aten.clone, aten.contiguous, aten.detach, aten.dropout, aten.lift_fresh_copy)
+_RULES: dict[Any, Callable[[fx.Node], fx.Node | None]] = {
+    **dict.fromkeys(_COPIES, _unchanged),
+    **dict.fromkeys((aten.to, aten._to_copy, aten.type_as), _conversion),
+    **dict.fromkeys((aten.view, aten._unsafe_view, aten.reshape, aten.view_as), _reshape),
+    **dict.fromkeys((aten.flatten, aten.unflatten), _reshape),
+    **dict.fromkeys((aten.mul, aten.div), _times_one),
+    **dict.fromkeys((aten.addmm, aten.mm, aten.matmul), _product),
+    aten.convolution: _convolution,
+    operator.getitem: _part,
+}
