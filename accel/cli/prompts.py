@@ -18,7 +18,8 @@ from accel.errors import AccelError
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _EXAMPLE = '{"prompt": "a red fox", "seed": 1}'
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "prompt": str.strip,
+    # A prompt of several lines may be code or a chat template, whose last characters matter.
+    "prompt": lambda text: text if "\n" in text.strip() else text.strip(),
     "negative_prompt": str.strip,
     "size": values.size,
     "width": values.side,

@@ -1,5 +1,4 @@
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -7,42 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-import accel
-from accel.cli import main
 from accel.store import Store
 from tests import models
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    models.stable_diffusion().save_pretrained(folder / "sd")
-    models.ddpm().save_pretrained(folder / "ddpm")
-    return folder
-
-
-@pytest.fixture
-def run(saved, tmp_path, monkeypatch, capsys):
-    """Run a command in a folder that holds `sd` and `ddpm`, and return what it printed."""
-    monkeypatch.chdir(tmp_path)
-    for model in saved.iterdir():
-        Path(model.name).symlink_to(model)
-
-    def run(command, status=0):
-        actual = main(shlex.split(command))
-        printed = capsys.readouterr()
-        assert actual == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
-
-
-@pytest.fixture
-def reports(monkeypatch):
-    """Return a function that gives the report of the last pipeline that a command compiled."""
-    pipes, compile_ = [], accel.compile
-    monkeypatch.setattr(accel, "compile", lambda *a, **k: pipes.append(compile_(*a, **k)))
-    return lambda: accel.report(pipes[-1])
 
 
 def pixels(picture):

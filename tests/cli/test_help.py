@@ -8,8 +8,11 @@ import pytest
 
 from accel.cli import main, parser
 
-COMMANDS = ["", "generate", "compile", "doctor", "cache", "cache list", "cache prune"]
-DOCS = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+COMMANDS = [
+    *("", "generate", "compile", "tune", "export", "bench", "profile"),
+    *("doctor", "cache", "cache list", "cache prune"),
+]
+DOCS = "".join(page.read_text("utf-8") for page in Path(__file__).parents[2].glob("docs/*.md"))
 
 
 @pytest.fixture(params=COMMANDS)
@@ -48,6 +51,9 @@ def test_help_imports_nothing_slow():
         ("compile model --size 500x512", "multiple of 8, such as 504"),
         ("compile model --steps 0", "at least 1"),
         ("compile model --option dump", "expected KEY=VALUE"),
+        ("bench model --sweep speed=1,2", "as in batch=1,4"),
+        ("bench model --sweep size=512", "expected WIDTHxHEIGHT"),
+        ("bench model --backend tvm:fp32", "expected KEY=VALUE"),
         ("cache prune --max-size lots", "such as 500M"),
     ],
 )

@@ -55,6 +55,11 @@ def test_rows_override_the_flags_one_row_at_a_time(read):
     ]
 
 
+def test_a_prompt_of_several_lines_is_kept_exactly(read):
+    rows = '{"prompt": " a fox "}\n{"prompt": "user: hi\\nassistant:\\n"}'
+    assert read(rows) == [Request("a fox"), Request("user: hi\nassistant:\n")]
+
+
 def test_unknown_keys_are_named_once(read, capsys):
     assert read('{"prompt": "a", "step": 4}\n{"prompt": "b", "step": 5, "id": 1}') == [
         Request("a"),
@@ -70,6 +75,8 @@ def test_unknown_keys_are_named_once(read, capsys):
         (b'["a"]', "not a JSON object"),
         (b'{"caption": "a"}', 'no "prompt" or "text"'),
         (b'{"prompt": ["a", "b"]}', '"prompt": expected a string'),
+        (b'{"prompt": "a \\ud83d"}', '"prompt": expected whole characters'),
+        (b'{"prompt": "a", "num_beams": 0}', '"num_beams": expected a whole number'),
         (b'{"prompt": "a", "steps": 0}', '"steps": expected a whole number'),
         (b'{"prompt": "a", "steps": 2.5}', '"steps": expected a whole number'),
         (b'{"prompt": "a", "seed": true}', '"seed": expected a whole number'),

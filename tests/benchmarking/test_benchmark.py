@@ -1,0 +1,159 @@
+"""The times of such small models mean nothing, but all that is reported beside them does."""
+
+import os
+import statistics
+import threading
+
+import psutil
+import pytest
+import torch
+
+import accel
+from accel import calling, machine
+from accel.benchmarking import contenders, parcel
+from accel.benchmarking.cases import find_cases
+from accel.benchmarking.outcomes import Outcome
+from accel.benchmarking.results import Method
+from accel.benchmarking.subject import Subject
+from accel.store import Store
+from tests import models
+
+CPU = torch.device("cpu")
+X = {"x": torch.ones(1, 8)}
+SHARED = dict(target=None, precision="auto", components=None, options=None, strict=False)
+
+
+@models.seeded
+def small():
+    class Local(torch.nn.Linear):  # Like a notebook's class, it cannot be imported.
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    return Local(8, 8)
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    """A compiled model, what it was before it was measured, and the results."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "faulty-1.dist-info").mkdir()
+    (site / "faulty-1.dist-info" / "METADATA").write_text("Name: faulty\nVersion: 1\n")
+    (site / "faulty-1.dist-info" / "entry_points.txt").write_text(
+        "[accel.backends]\nfaulty = tests.benchmarking.faulty:FaultyBackend\n"
+    )
+    model = accel.compile(small(), "eager", strict=True)
+    before = calling.run(model, X), accel.report(model), torch.get_rng_state()
+    children = psutil.Process().children()
+    backends = [
+        {"backend": "faulty", "name": fault, "options": {"fault": fault}}
+        for fault in ("refusal", "crash")
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        sweep = {"x": [torch.ones(1, 8), torch.ones(2, 8)]}
+        results = accel.benchmark(model, backends, sweep=sweep, repeats=2, flush_cache=True)
+        assert set(psutil.Process().children()) <= set(children)
+        greedy = {"backend": "faulty", "options": {"fault": "memory"}, "strict": True}
+        starved = accel.benchmark(model, greedy, example=X, repeats=1)
+    rows = {(row.contender, row.case): row for row in results.rows}
+    return model, before, rows, starved
+
+
+def test_a_row_has_its_runs_and_what_follows_from_them(measured):
+    eager, row = (measured[2][name, "x=float32[2x8]"] for name in ("eager", "refusal"))
+    assert (row.status, row.builds, row.eager_calls, row.relative_error) == ("ok", 1, 0, 0)
+    assert row.compiled_calls == len(row.time.samples) + 1  # The warm-up is not among the runs.
+    first, median, third = statistics.quantiles(row.time.samples, method="inclusive")
+    assert (row.time.median, row.time.iqr) == pytest.approx((median, third - first))
+    assert row.speedup == eager.time.median / row.time.median
+    assert min(row.build_seconds, row.warmup_seconds, row.peak_bytes) > 0
+    # The user's model is compiled, and the baseline is not.
+    assert (eager.compiled_calls, eager.build_seconds) == (0, None)
+
+
+def test_a_row_that_fell_back_says_why(measured):
+    row = measured[2]["refusal", "x=float32[1x8]"]
+    assert (row.status, row.compiled_calls) == ("fell back", 0)
+    assert "dislikes a batch of one" in row.note
+
+
+def test_a_crash_is_one_row_and_the_next_case_is_measured(measured):
+    crashed, later = (measured[2]["crash", f"x=float32[{batch}x8]"] for batch in (1, 2))
+    assert (crashed.status, crashed.time) == ("failed", None)
+    assert "crashed" in crashed.note and "last words" in crashed.note
+    assert later.status == "ok" and later.compiled_calls
+
+
+def test_running_out_of_memory_is_one_row(measured):
+    assert [row.status for row in measured[3].rows] == ["ok", "out of memory"]
+    assert "out of memory" in repr(measured[3])
+
+
+def test_the_model_and_the_random_stream_are_left_as_they_were(measured):
+    model, (result, report, stream), *_ = measured
+    assert accel.report(model) == report
+    assert torch.equal(calling.run(model, X), result)
+    after = accel.report(model)["model"]
+    assert (after.compiled_calls, after.builds) == (2, report["model"].builds)
+    assert torch.equal(torch.get_rng_state(), stream)
+
+
+def test_a_contender_that_takes_too_long_is_stopped():
+    (row,) = accel.benchmark(small(), [], example=X, timeout=0.01).rows
+    assert row.status == "failed" and "stopped after 0.01 s" in row.note
+
+
+def test_an_example_that_eager_rejects_is_an_error():
+    with pytest.raises(accel.AccelError, match=r"fails on the example .*shapes"):
+        accel.benchmark(small(), [], example={"x": torch.ones(3)})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"example": None}, "Pass `example`"),
+        ({"example": []}, "is empty"),
+        ({"example": {"x": threading.Lock()}}, "cannot be copied to another process"),
+        ({"backends": [{"bakend": "tvm"}]}, "Unknown key 'bakend'"),
+        ({"backends": "tvm", "options": "fast"}, "options must be a dict"),
+        ({"sweep": {"x": 3}}, "lists of values"),
+        ({"sweep": {("x", "y"): [1]}}, "lists of values"),
+        ({"labels": ["a", "b"]}, "one for each example"),
+        ({"repeats": 0}, "at least 1"),
+        ({"timeout": None}, "positive number"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, message):
+    with pytest.raises(accel.AccelError, match=message):
+        accel.benchmark(small(), **{"example": X} | arguments)
+
+
+def test_16_bits_run_eagerly_only_where_the_processor_has_them():
+    entered = contenders.enter({"model": small().bfloat16()}, CPU, None, True, SHARED)
+    baseline, plain, half, sdpa, *compiled = entered
+    lacking = not machine.has_bf16()
+    assert (baseline.dtype == torch.float32, bool(baseline.note), half.skipped) == (lacking,) * 3
+    assert sdpa.dtype == (torch.float32 if lacking else torch.bfloat16)
+    assert [each.compile["strict"] for each in compiled] == [lacking] * 3
+    assert [each.plain_attention for each in (plain, half, sdpa)] == [True, True, False]
+
+
+def test_a_copy_in_another_dtype_draws_the_same_picture():
+    pipe, store = models.ddpm(), Store()
+    store.require_writable()
+    example = {"num_inference_steps": 1, "output_type": "np"}
+    eager = Outcome.of(pipe, example, calling.run(pipe, example), None)
+    with parcel.packed(pipe, find_cases(pipe, example, None, None), CPU, store) as packed:
+        subject, wide = Subject(), contenders.Contender("wide", dtype=torch.float64)
+        own = parcel.Parcel(**vars(packed) | {"descriptor": os.dup(packed.descriptor)})
+        subject.load(own, wide, Method(1, 1, False, 0))
+    assert 60 < subject.prepare(0).outcome.psnr(eager) < float("inf")
+
+
+def test_psnr_and_token_agreement_follow_their_definitions():
+    grey, lighter = (Outcome([torch.full([4], level)], True) for level in (0.5, 0.6))
+    assert lighter.psnr(grey) == pytest.approx(20)
+    assert lighter.relative_error(grey) == pytest.approx(0.2)
+    texts = [[1, 2, 3, 4]], [[1, 2, 9, 4]], [[1]]
+    eager, astray, short = (Outcome([], tokens=torch.tensor(text)) for text in texts)
+    assert [each.token_agreement(eager) for each in (eager, astray, short)] == [1, 0.5, 0.25]
