@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import accel
 from accel.cli import flags, values
 from accel.cli.examples import example_from_flags
 from accel.cli.loading import compile_from_flags, load_from_flags
+from accel.cli.output import require_writable
 from accel.errors import AccelError
 
 
@@ -45,6 +45,8 @@ def register(commands: flags.Commands) -> None:
 
 def run(args: Namespace) -> None:
     """Show where the time of one call goes, by component and operator."""
+    if args.no_compile and args.backend != "auto":
+        raise AccelError("A backend compiles the model. Drop --backend or --no-compile.")
     if args.trace:
         require_writable(args.trace)
     model = load_from_flags(args)
@@ -55,12 +57,3 @@ def run(args: Namespace) -> None:
     print(profile.summary(), profile.table(args.by, args.top), sep="\n\n")
     if args.trace:
         print(f"\nWrote {profile.save_trace(args.trace)}. Open it at https://ui.perfetto.dev.")
-
-
-def require_writable(file: Path) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") if file.exists() else tempfile.TemporaryFile(dir=file.parent):
-            pass
-    except OSError as error:
-        raise AccelError(f"Cannot write {file}: {error.strerror}. Choose another.") from error

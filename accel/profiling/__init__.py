@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import time
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from accel.profiling.recording import Recording, record
 from accel.profiling.result import Profile
 from accel.profiling.rows import IDLE, Ledger, Row
 from accel.profiling.spans import is_pytorchs, tree
+from accel.records import Record
 from accel.runner import Runner
 from accel.timing import timed
 
@@ -56,17 +58,21 @@ def profile(
     runners, marks = _runners(components), Marks(model, example)
 
     with calling.blaming_the_example(model), marks.on_compiled():
-        earlier = {name: runner.record.eager_calls for name, runner in runners.items()}
+        records = _records(runners)
         calling.run(model, example)
-        fell_back = [name for name in runners if runners[name].record.eager_calls > earlier[name]]
+        fell_back = _fell_back(runners, records)
         with marks.within(fell_back):
             if fell_back:
                 calling.run(model, example)
+            records = _records(runners)
             seconds, recording = _fastest(model, example, marks, device, runs)
     backends = dict.fromkeys(components, "not compiled")
     backends |= {name: runner.record.backend for name, runner in runners.items()}
-    backends |= dict.fromkeys(fell_back, "fell back")
-    notes += [f"{name} ran eagerly: {runners[name].record.reason}." for name in fell_back]
+    for name in _fell_back(runners, records):
+        now = runners[name].record
+        is_mixed = now.compiled_calls > records[name].compiled_calls
+        backends[name] = f"{now.backend}, or fell back" if is_mixed else "fell back"
+        notes.append(f"{name} ran eagerly: {now.reason}.")
 
     root = tree(recording.results.events(), marks.places, marks.whole)
     on_gpu = any(span.launched for span in root.walk())
@@ -111,6 +117,14 @@ def _completed(model: Any, example: object) -> tuple[Mapping[str, Any], list[str
 def _runners(components: Mapping[str, nn.Module]) -> dict[str, Runner]:
     handlers = {name: swap.handler_of(module) for name, module in components.items()}
     return {name: each for name, each in handlers.items() if isinstance(each, Runner)}
+
+
+def _records(runners: Mapping[str, Runner]) -> dict[str, Record]:
+    return {name: copy.copy(runner.record) for name, runner in runners.items()}
+
+
+def _fell_back(runners: Mapping[str, Runner], since: Mapping[str, Record]) -> list[str]:
+    return [name for name in runners if runners[name].record.eager_calls > since[name].eager_calls]
 
 
 def _fastest(

@@ -61,10 +61,10 @@ class Ledger:
         if not place.module and not any(each.place == place for each in inner):
             self.calls[section] += 1
         is_flat = not place.module and all(each.place is None for each in inner)
-        modules = modules_of([*map(self._weights_of, inner)]) if is_flat else None
-        for number, each in enumerate(inner):
+        modules = self._by_weights(inner) if is_flat else {}
+        for each in inner:
             if each.place is None:
-                self._add_operator(each, section, modules[number] if modules else place.module)
+                self._add_operator(each, section, modules.get(each, place.module))
             elif each.place.module and each.place.component == place.component:
                 self._enter(each, each.place._replace(phase=place.phase))
             else:
@@ -80,6 +80,12 @@ class Ledger:
                 yield from self._within(child, section)
             else:
                 yield child
+
+    def _by_weights(self, spans: list[Span]) -> dict[Span, str]:
+        kernels = [span for span in spans if span.kind == "kernel"]
+        # Beside a backend that marks all its steps, PyTorch's operators are accel's own work.
+        spans = kernels if any(map(self._weights_of, kernels)) else spans
+        return dict(zip(spans, modules_of([*map(self._weights_of, spans)]), strict=True))
 
     def _weights_of(self, span: Span) -> list[str]:
         if span.kind == "kernel":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -62,13 +62,12 @@ class Program:
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         with self._shared.lock:
-            if not (
-                torch.is_grad_enabled()
-                or torch.is_inference_mode_enabled()
-                or torch.is_autocast_enabled("cpu")
-            ):
+            # Entering these modes takes as long as a small call does.
+            casts = torch.is_autocast_enabled("cpu")
+            if not (casts or torch.is_grad_enabled() or torch.is_inference_mode_enabled()):
                 return self._run(weights, inputs)
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            uncast = torch.autocast("cpu", enabled=False) if casts else nullcontext()
+            with torch.inference_mode(False), torch.no_grad(), uncast:
                 return self._run(weights, inputs)
 
     def _run(
