@@ -60,9 +60,7 @@ class Builds:
     def find_capture(self, job: Job) -> None:
         """Set `job.capture`, following a chain of them until one's conditions hold."""
         while True:
-            job.capture = _unless_refused(
-                self._captures, job.key, job, lambda: _stored_capture(job)
-            )
+            job.capture = _unless_refused(self._captures, job.key, job, _stored_capture)
             outcomes = job.capture.outcomes_for(job.call.leaves)
             if outcomes == job.capture.outcomes:
                 return
@@ -102,17 +100,14 @@ class Builds:
                 del self._builds[key]
 
     def _build(self, job: Job, compiler: Compiler) -> Executable:
-        def load() -> Build:
-            # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
-            self._drop(lambda build: build.dtypes != job.state.dtypes)
-            executable = stored_build(
-                job, compiler, self._record, functools.partial(compiler.load, job)
-            )
-            return Build(executable, compiler, job.state.dtypes)
+        key = job.capture.fingerprint, compiler
+        return _unless_refused(self._builds, key, job, self._load, compiler).executable
 
-        return _unless_refused(
-            self._builds, (job.capture.fingerprint, compiler), job, load
-        ).executable
+    def _load(self, job: Job, compiler: Compiler) -> Build:
+        # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
+        self._drop(lambda build: build.dtypes != job.state.dtypes)
+        load = functools.partial(compiler.load, job)
+        return Build(stored_build(job, compiler, self._record, load), compiler, job.state.dtypes)
 
 
 def stored_build(
@@ -142,29 +137,29 @@ def _stored_capture(job: Job) -> Capture:
         return Capture.load(folder)
 
 
-def _unless_refused(cache: Recent[Any], key: Any, job: Job, make: Callable[[], Item]) -> Item:
+def _unless_refused(
+    cache: Recent[Any], key: Any, job: Job, make: Callable[..., Item], *arguments: Any
+) -> Item:
     """Remember a refusal too, so that a call that cannot be compiled is not tried at every step."""
-
-    def attempt() -> Item | _Refusal:
-        try:
-            return make()
-        except (StaleCaptureError, ChangedMeanwhileError):
-            raise
-        except SideEffectError as error:
-            return _Refusal(str(error), math.inf, SideEffectError)
-        except AccelError as error:
-            return _Refusal(str(error), math.inf)
-        except OSError as error:
-            return _Refusal(job.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
-        except Exception as error:
-            return _Refusal(
-                f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS
-            )
-
-    known = cache.get(key)
-    if isinstance(known, _Refusal) and known.until < time.monotonic():
+    found = cache.fetch(key, _attempt, make, job, *arguments)
+    if isinstance(found, _Refusal) and found.until < time.monotonic():
         del cache[key]
-    found = cache.fetch(key, attempt)
+        found = cache.fetch(key, _attempt, make, job, *arguments)
     if isinstance(found, _Refusal):
         raise found.kind(found.reason)
     return found
+
+
+def _attempt(make: Callable[..., Item], job: Job, *arguments: Any) -> Item | _Refusal:
+    try:
+        return make(job, *arguments)
+    except (StaleCaptureError, ChangedMeanwhileError):
+        raise
+    except SideEffectError as error:
+        return _Refusal(str(error), math.inf, SideEffectError)
+    except AccelError as error:
+        return _Refusal(str(error), math.inf)
+    except OSError as error:
+        return _Refusal(job.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
+    except Exception as error:
+        return _Refusal(f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS)

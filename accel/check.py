@@ -27,9 +27,10 @@ ROUNDING_ALLOWANCE = 8
 _VERDICT = "verdict.json"
 
 
-def tolerance(job: Job, precision: Precision) -> float:
+def tolerance(job: Job, precision: Precision, compiler: Compiler | None = None) -> float:
     rounding = max((torch.finfo(dtype).eps for dtype in job.halves), default=0.0)
-    return TOLERANCES[precision] + ROUNDING_ALLOWANCE * rounding
+    asked = getattr(compiler, "tolerance", None) or 0.0
+    return max(TOLERANCES[precision], asked) + ROUNDING_ALLOWANCE * rounding
 
 
 @contextlib.contextmanager
@@ -60,14 +61,12 @@ class Expected:
 
 
 def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(map(_is_finite, tensors))
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point():
-        return True
-    # A sum is much quicker than `isfinite`, and overflows only where that is worth asking.
-    return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
+    for tensor in filter(torch.Tensor.is_floating_point, tensors):
+        # A sum is much quicker than `isfinite`, and overflows only where that is worth asking.
+        total = tensor.sum(dtype=torch.float32) if tensor.itemsize < 4 else tensor.sum()
+        if not (math.isfinite(total.item()) or tensor.isfinite().all()):
+            return False
+    return True
 
 
 def is_blank(tensors: Sequence[torch.Tensor]) -> bool:
@@ -179,9 +178,8 @@ class Verdicts:
 
     def of(self, job: Job, compiler: Compiler) -> Verdict:
         subject = (job.state.key, job.state.checkpoint, job.call.form)
+        return self._verdicts.fetch((subject, compiler), self._new, job, compiler, subject)
 
-        def new() -> Verdict:
-            key = [self._backend, compiler.key, repr(subject)]
-            return Verdict(key, tolerance(job, self._precision))
-
-        return self._verdicts.fetch((subject, compiler), new)
+    def _new(self, job: Job, compiler: Compiler, subject: object) -> Verdict:
+        key = [self._backend, compiler.key, repr(subject)]
+        return Verdict(key, tolerance(job, self._precision, compiler))

@@ -107,9 +107,11 @@ class Job(StoreContext):
         return self.state.weights_with(self.capture.constants)
 
     def run(self, executable: Executable) -> list[torch.Tensor]:
-        is_plain = not (self.call.autocast or torch.is_grad_enabled())
-        with contextlib.nullcontext() if is_plain else without_autocast_or_gradients():
-            return executable(self.weights(), self.capture.gather_inputs(self.call.leaves))
+        inputs = self.capture.gather_inputs(self.call.leaves)
+        if not (self.call.autocast or torch.is_grad_enabled()):
+            return executable(self.weights(), inputs)
+        with without_autocast_or_gradients():
+            return executable(self.weights(), inputs)
 
     def run_eagerly(self) -> Any:
         """On the side of the real call. Lists are copied, since the module may use them up."""
@@ -133,23 +135,37 @@ def require_capturable(module: nn.Module, original: Callable[..., Any]) -> None:
         raise UnsupportedError("it had been given another `forward` before it was compiled")
 
 
-@contextlib.contextmanager
-def open_job(
-    name: str,
-    store: Store,
-    guard: Guard,
-    snapshot: Snapshot,
-    args: tuple,
-    kwargs: dict[str, Any],
-    entry: Entry = forward,
-) -> Iterator[Job]:
-    token = within_job.set(True)
-    try:
-        with lora.scaled_for_call(snapshot.root.module, kwargs) as rest:
-            call = Call(snapshot, args, rest, entry)
-            yield Job(name, store, guard.state(snapshot), call)
-    finally:
-        within_job.reset(token)
+class open_job:
+    """Gives a call's `Job`, with its LoRA scale applied meanwhile. A generator would be slower."""
+
+    def __init__(
+        self,
+        name: str,
+        store: Store,
+        guard: Guard,
+        snapshot: Snapshot,
+        args: tuple,
+        kwargs: dict[str, Any],
+        entry: Entry = forward,
+    ) -> None:
+        self._module = snapshot.root.module
+        self._scale, rest = lora.split_scale(self._module, kwargs)
+        self._name, self._store, self._guard, self._snapshot = name, store, guard, snapshot
+        self._arguments = args, rest, entry
+
+    def __enter__(self) -> Job:
+        lora.apply_scale(self._module, self._scale)
+        self._token = within_job.set(True)
+        try:
+            call = Call(self._snapshot, *self._arguments)
+            return Job(self._name, self._store, self._guard.state(self._snapshot), call)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        within_job.reset(self._token)
+        lora.remove_scale(self._module, self._scale)
 
 
 @functools.cache

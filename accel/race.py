@@ -78,13 +78,13 @@ class Races:
 
     def of(self, job: Job, compiler: Compiler) -> Race:
         threads = torch.get_num_threads()
+        key = job.fingerprint, compiler, threads
+        return self._races.fetch(key, self._new, job, compiler, threads)
 
-        def new() -> Race:
-            is_gpu = job.device.type == "cuda"
-            hardware = torch.cuda.get_device_name(job.device) if is_gpu else machine.processor()
-            return Race(job, [self._backend, compiler.key, torch.__version__, hardware, threads])
-
-        return self._races.fetch((job.fingerprint, compiler, threads), new)
+    def _new(self, job: Job, compiler: Compiler, threads: int) -> Race:
+        is_gpu = job.device.type == "cuda"
+        hardware = torch.cuda.get_device_name(job.device) if is_gpu else machine.processor()
+        return Race(job, [self._backend, compiler.key, torch.__version__, hardware, threads])
 
 
 def _crawls_eagerly(job: Job) -> bool:

@@ -16,13 +16,13 @@ class Recent(OrderedDict[Hashable, Value], Generic[Value]):
         super().__init__()
         self._limit = limit
 
-    def fetch(self, key: Any, make: Callable[[], Value]) -> Value:
+    def fetch(self, key: Any, make: Callable[..., Value], *arguments: Any) -> Value:
         try:
             self.move_to_end(key)
             return self[key]
         except KeyError:
             pass
-        value = self[key] = make()
+        value = self[key] = make(*arguments)
         if len(self) > self._limit:
             self.popitem(last=False)
         return value

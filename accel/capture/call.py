@@ -28,11 +28,14 @@ def require_unobserved() -> None:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise UnsupportedError("a global forward hook is registered")
     if (
-        torch.jit.is_tracing()
+        torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack()
-        or not {DeviceContext}.issuperset(map(type, _get_current_function_mode_stack()))
+        or (
+            torch._C._len_torch_function_stack()
+            and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        )
     ):
         raise UnsupportedError("it is being traced or transformed, or a torch mode is active")
 
@@ -81,11 +84,10 @@ class Call:
             raise UnsupportedError(
                 "gradients are being recorded; if you need none, call it under `torch.no_grad()`"
             )
-        self.autocast = {
-            device: torch.get_autocast_dtype(device)
-            for device in DEVICE_TYPES
-            if torch.is_autocast_enabled(device)
-        }
+        self.autocast: dict[str, torch.dtype] = {}
+        if torch._C._is_any_autocast_enabled():
+            enabled = filter(torch.is_autocast_enabled, DEVICE_TYPES)
+            self.autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
         ambient = (*self.autocast.items(), torch.get_default_dtype())
         self.form = (entry.__name__, self.structure, tuple(kinds), ambient)
         self.shapes = tuple(shapes)

@@ -19,18 +19,19 @@ _BUILTINS = {cls: f"builtins:{cls.__name__}" for cls in (tuple, list, dict)}
 
 def flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Structure:
     """Append the leaves to `leaves`, and return the structure."""
-    if is_leaf(value):
+    cls = type(value)
+    name = _BUILTINS.get(cls)
+    if name is None and is_leaf(value):
         leaves.append(value)
         return ("leaf",)
-    cls = type(value)
     if value is None or cls in (bool, int, float, str):
         return (cls.__name__, value)
     if isinstance(value, (list, tuple)):
-        return ("sequence", _name(cls), *[flatten(item, leaves, is_leaf) for item in value])
+        return ("sequence", name or _name(cls), *[flatten(item, leaves, is_leaf) for item in value])
     if isinstance(value, dict) or (dataclasses.is_dataclass(cls) and hasattr(value, "__dict__")):
         items = value if isinstance(value, dict) else vars(value)
         pairs = [(flatten(k, [], _never), flatten(v, leaves, is_leaf)) for k, v in items.items()]
-        return ("mapping", _name(cls), *pairs)
+        return ("mapping", name or _name(cls), *pairs)
     if isinstance(value, _TORCH_CONSTANTS):
         return ("torch", str(value).removeprefix("torch."))
     if cls is torch.device:
@@ -71,8 +72,6 @@ def _mapping(cls: Any, items: dict[Any, Any]) -> Any:
 
 
 def _name(cls: type) -> str:
-    if cls in _BUILTINS:
-        return _BUILTINS[cls]
     name = f"{cls.__module__}:{cls.__qualname__}"
     if _class(name) is not cls or hasattr(cls, "default_factory"):
         raise UnsupportedError(f"it takes or returns a {cls.__qualname__}, which cannot be remade")

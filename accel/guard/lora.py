@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,29 +88,31 @@ def scale_attribute(module: nn.Module) -> str | None:
     return "scale" if is_ip_adapter and "scale" in vars(module) else None
 
 
-def scaled_for_call(module: nn.Module, kwargs: dict[str, Any]) -> AbstractContextManager[dict]:
-    """Apply `cross_attention_kwargs={"scale": s}` as `forward` would, and yield the rest."""
+def split_scale(module: nn.Module, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Take out `cross_attention_kwargs={"scale": s}`, to be applied as `forward` would."""
     name = _scale_argument(type(module).forward)
-    if name and isinstance(kwargs.get(name), dict) and "scale" in kwargs[name]:
-        return _scaled(module, kwargs, name)
-    return contextlib.nullcontext(kwargs)
+    if not (name and isinstance(given := kwargs.get(name), dict) and "scale" in given):
+        return 1, kwargs
+    from diffusers.utils import USE_PEFT_BACKEND
 
-
-@contextlib.contextmanager
-def _scaled(module: nn.Module, kwargs: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
-    from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
-
-    given = kwargs[name]
-    scale = given["scale"] if USE_PEFT_BACKEND else 1.0
+    scale = given["scale"] if USE_PEFT_BACKEND else 1
     if not isinstance(scale, int | float | np.number):
         raise UnsupportedError(f'the "scale" in {name} is not a number')
+    return scale, kwargs | {name: {key: given[key] for key in given if key != "scale"} or None}
+
+
+def apply_scale(module: nn.Module, scale: Any) -> None:
     if scale != 1:
+        from diffusers.utils import scale_lora_layers
+
         scale_lora_layers(module, scale)
-    try:
-        yield kwargs | {name: {key: given[key] for key in given if key != "scale"} or None}
-    finally:
-        if scale != 1:
-            unscale_lora_layers(module, scale)
+
+
+def remove_scale(module: nn.Module, scale: Any) -> None:
+    if scale != 1:
+        from diffusers.utils import unscale_lora_layers
+
+        unscale_lora_layers(module, scale)
 
 
 def has_unapplied_scale(arguments: tuple[Any, ...]) -> bool:

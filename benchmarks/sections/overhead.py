@@ -19,7 +19,7 @@ from benchmarks.plan import Plan
 
 TABLE = "Overhead"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ROUNDS, _CALLS, _TOKENS = 100, 20, 32
+_ROUNDS, _CALLS, _TOKENS = 50, 100, 32
 
 
 def measure(plan: Plan) -> Iterator[Figure]:
@@ -38,8 +38,8 @@ def _tiny_module(plan: Plan) -> Iterator[Figure]:
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(_ROUNDS):  # In turns, so that a busy moment slows them all.
         for name, model in models.items():
-            times[name].append(timeit.timeit(functools.partial(model, rows), number=_CALLS))
-    medians = {name: statistics.median(each) / _CALLS for name, each in times.items()}
+            times[name] += timeit.repeat(functools.partial(model, rows), number=1, repeat=_CALLS)
+    medians = {name: statistics.median(each) for name, each in times.items()}
     for name, seconds in medians.items():
         row = f"Two-layer MLP on 4 rows, {name if name == 'PyTorch' else f'{name} backend'}"
         yield Figure(TABLE, row, "call", seconds, "s")
