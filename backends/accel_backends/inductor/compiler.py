@@ -2,42 +2,64 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 
 import torch
 
+from accel import machine
 from accel.protocol import Context, Settings
 
 from ..shared import program
+from ..shared.epilogue import reuse_residuals
+from ..shared.nodes import CONV, LINEAR, aten
 from ..shared.passes import optimised
 from ..shared.prepared import Prepared
-from ..shared.settings import FLAG, checked_options, compute_dtype, dtype_tolerance, versions
-from . import kernels, onednn, pieces
+from ..shared.settings import versions
+from . import gpu, onednn, options, pieces, quantisation, thin
+from .kernels import Kernels
 
-OPTIONS = {"dtype": ("auto", "bf16", "fp16", "fp32"), "vae_fp32": FLAG}
+# Inductor has templates of its own for these, which max-autotune times against the libraries.
+_TUNED = (LINEAR, aten.matmul.default, aten.bmm.default, aten._int_mm.default)
 
 
 class InductorCompiler:
     missing_hardware = None
 
     def __init__(self, settings: Settings) -> None:
-        options = checked_options("inductor", settings, OPTIONS)
-        self._device = settings.device
-        self._dtype = compute_dtype(options["dtype"], settings.device)
-        self._prepared = Prepared(settings.device)
-        self.tolerance = dtype_tolerance(options["dtype"])
-        self._config = {"cpp.threads": max(2, torch.get_num_threads())}
-        self._kernel_key = [self._config, versions(Path(__file__).parent)]
-        self.key = [str(self._dtype), self._kernel_key]
+        self._device, self._options = settings.device, options.resolve(settings)
+        self._prepared = Prepared(self._device)
+        self.tolerance = self._options.tolerance
+        # The number of threads decides which loops are run in parallel.
+        config = {"cpp.threads": max(2, torch.get_num_threads()), **self._options.config}
+        kernel_key = [config, self._hardware(), versions(Path(__file__).parent)]
+        self._kernels = Kernels(self._device, config, kernel_key)
+        self.key = [repr(dataclasses.replace(self._options, cuda_graphs=False)), kernel_key]
+
+    def _hardware(self) -> list[str]:
+        if self._device.type == "cpu":
+            return [machine.processor(), torch.backends.cpu.get_cpu_capability()]
+        name = torch.cuda.get_device_name(self._device)
+        return [machine.processor(), str(self._device), name, machine.versions().get("triton", "")]
 
     def build(self, context: Context, folder: Path) -> None:
-        with optimised(context.graph(), self._device, self._dtype) as graph:
-            onednn.lower(graph)
-            found = pieces.cut(graph, ())
-            onednn.reuse_residuals(graph)
+        chosen, on_cpu = self._options, self._device.type == "cpu"
+        with optimised(context.graph(), self._device, chosen.dtype, chosen.fuse_qkv) as graph:
+            quantisation.quantise(graph, chosen.quantisations)
+            if on_cpu and not chosen.is_exact:  # It would round a folded LoRA.
+                thin.keep_weights_narrow(graph)
+            if on_cpu:
+                onednn.lower(graph)
+            elif chosen.dtype == torch.float32:
+                gpu.without_tf32(graph)
+            tuned = _TUNED if chosen.config.get("max_autotune") else ()
+            found = pieces.cut(graph, leaders=(CONV, *tuned))
+            reuse_residuals(graph, onednn.convolve, onednn.convolve_into)
             program.save(graph, folder)
-        kernels.collect(found, self._device, self._config, self._kernel_key, context, folder)
+        self._kernels.collect(found, context, folder)
 
     def load(self, context: Context, folder: Path) -> program.Program:
-        functions = kernels.load(folder, self._device)
-        return program.Program(folder, self._device, self._prepared, functions)
+        loaded = program.Program(folder, self._device, self._prepared, self._kernels.load(folder))
+        if self._options.cuda_graphs and not loaded.has_state:
+            loaded.run = gpu.Replayed(loaded.run, self._device)
+        return loaded

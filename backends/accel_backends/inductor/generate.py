@@ -22,6 +22,7 @@ from accel.protocol import tracing
 
 from ..shared import source
 from ..shared.nodes import memory_order
+from ..shared.passes import plain_mode
 from .pieces import Piece
 
 _ALWAYS = {
@@ -78,7 +79,7 @@ def generate(piece: Piece, device: torch.device) -> tuple[str, dict[str, torch.T
     threads = (
         {"cpp.dynamic_threads": True} if piece.largest >= _PARALLEL_FROM else {"cpp.threads": 1}
     )
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with plain_mode(device):
         with FakeTensorMode(shape_env=ShapeEnv()):
             inputs = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -33,15 +33,18 @@ _KERNELS_PER_RUN = 12  # At least. Fewer would not repay a second compiler's sta
 
 
 def separate(code: str) -> tuple[str, dict[str, str]]:
-    """Split Inductor's module into Python that calls `native(symbol, types)`, and C++ by symbol."""
+    """Split Inductor's module into Python that calls `native`, and C++ by symbol."""
     module, kernels = ast.parse(code), {}
     for statement in module.body:
         match statement:
-            case ast.Assign(value=ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, text])):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, text])
+            ):
                 kernel = ast.literal_eval(text)
                 symbol = f"kernel_{hashlib.sha256(kernel.encode()).hexdigest()[:24]}"
                 kernels[symbol] = kernel.replace(" kernel(", f" {symbol}(", 1)
-                statement.value = ast.Call(ast.Name("native"), [ast.Constant(symbol), types], [])
+                given = symbol, name.rstrip("_0123456789"), len(ast.literal_eval(types))
+                statement.value = ast.parse(f"native{given}", mode="eval").body
     if "async_compile.triton" not in code:
         module.body = [each for each in module.body if "async_compile" not in ast.unparse(each)]
     # Importing what it does not use would add seconds to a warm start.

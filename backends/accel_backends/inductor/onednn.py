@@ -5,46 +5,61 @@ Inductor does this only for weights that it has frozen into a build.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..shared.epilogue import epilogue, is_spent
-from ..shared.nodes import CONV, LINEAR, arguments, calls, opaque, replace, val
-from ..shared.rewrites import is_layer
+from ..shared.epilogue import epilogue
+from ..shared.layers import Layer, layers
+from ..shared.nodes import CONV, DECONV, LINEAR, opaque, replace, val
 
 _ops = torch.ops.mkldnn
+# With more, packing a weight on each call costs nothing, and MKL is as fast or faster.
+_MOST_ROWS = 512
 
 
 def lower(graph: fx.Graph) -> None:
-    for node in calls(graph, CONV, LINEAR):
-        value, given = val(node), arguments(node)
-        if not (is_layer(node) and _is_supported(value.dtype) and value.numel()):
-            continue
-        x, weight, bias = given["input"], given["weight"], given["bias"]
-        if node.target is LINEAR and val(weight).ndim == 2 and value.ndim > 1:
-            last, _, activation = epilogue(node, with_residual=False)
-            packed = opaque(node, None, pack_linear, weight, hint=value.numel() // value.shape[-1])
-            replace(last, opaque(last, value, linear, x, packed, bias, activation))
-        elif node.target is CONV and value.ndim == 4:
-            last, residual, activation = epilogue(node, with_residual=True)
-            form = [
-                *(_pair(given[name]) for name in ("padding", "stride", "dilation")),
-                given["groups"],
-            ]
-            packed = opaque(node, None, pack_convolution, weight, form, hint=list(val(x).shape))
-            operands = (x, packed, bias, form, activation, residual)
-            replace(last, opaque(last, value, convolve, *operands))
+    for layer in layers(graph):
+        if _is_supported(layer.value.dtype):
+            _LOWERINGS[layer.node.target](layer)
 
 
-def reuse_residuals(graph: fx.Graph) -> None:
-    """Add into a residual that nothing needs afterwards. The order of the calls must be final."""
-    for node in calls(graph, convolve):
-        residual: Any = node.args[-1]
-        if residual and is_spent(residual, node, fresh=(convolve, convolve_into)):
-            node.target = convolve_into
+def _lower_linear(layer: Layer) -> None:
+    if layer.value.dtype != torch.float32 or layer.rows <= _MOST_ROWS:
+        last, _, activation = epilogue(layer.node, with_residual=False)
+        packed = opaque(layer.node, None, pack_linear, layer.weight, hint=layer.rows)
+        replace(last, opaque(last, layer.value, linear, layer.x, packed, layer.bias, activation))
+
+
+def _lower_convolution(layer: Layer) -> None:
+    last, residual, activation = epilogue(layer.node, with_residual=True)
+    form = [layer.form[name] for name in ("padding", "stride", "dilation", "groups")]
+    packed = opaque(
+        layer.node, None, pack_convolution, layer.weight, form, hint=[*val(layer.x).shape]
+    )
+    operands = layer.x, packed, layer.bias, form, activation, residual
+    replace(last, opaque(last, layer.value, convolve, *operands))
+
+
+def _lower_transposed(layer: Layer) -> None:
+    node, given = layer.node, layer.form
+    if given["groups"] == 1 and given["output_padding"] == [0, 0]:
+        form = [
+            given[name] for name in ("padding", "output_padding", "stride", "dilation", "groups")
+        ]
+        packed = opaque(node, None, pack_transposed, layer.weight, form, hint=[*val(layer.x).shape])
+        replace(
+            node, opaque(node, layer.value, convolve_transposed, layer.x, packed, layer.bias, form)
+        )
+
+
+_LOWERINGS: dict[Any, Callable[[Layer], None]] = {
+    LINEAR: _lower_linear,
+    CONV: _lower_convolution,
+    DECONV: _lower_transposed,
+}
 
 
 def _is_supported(dtype: torch.dtype) -> bool:
@@ -55,10 +70,6 @@ def _is_supported(dtype: torch.dtype) -> bool:
     return _ops._is_mkldnn_fp16_supported() if dtype == torch.float16 else dtype == torch.float32
 
 
-def _pair(sizes: Sequence[int]) -> list[int]:
-    return [sizes[0], sizes[-1]]
-
-
 def pack_linear(weight: torch.Tensor, hint: int) -> torch.Tensor:
     return _ops._reorder_linear_weight(weight.clone(memory_format=torch.contiguous_format), hint)
 
@@ -66,6 +77,17 @@ def pack_linear(weight: torch.Tensor, hint: int) -> torch.Tensor:
 def pack_convolution(weight: torch.Tensor, form: Sequence[Any], hint: list[int]) -> torch.Tensor:
     own = weight.clone(memory_format=torch.channels_last)
     return _ops._reorder_convolution_weight(own, *form, hint)
+
+
+def pack_transposed(weight: torch.Tensor, form: Sequence[Any], hint: list[int]) -> torch.Tensor:
+    own = weight.clone(memory_format=torch.channels_last)
+    return _ops._reorder_convolution_transpose_weight(own, *form, hint)
+
+
+def convolve_transposed(
+    x: torch.Tensor, weight: Any, bias: Any, form: Sequence[Any]
+) -> torch.Tensor:
+    return _ops._convolution_transpose_pointwise.default(x, weight, bias, *form, "none", [], "")
 
 
 def linear(x: torch.Tensor, weight: Any, bias: Any, activation: str) -> torch.Tensor:

@@ -5,23 +5,24 @@ from __future__ import annotations
 from importlib import metadata
 from pathlib import Path
 
+from accel import machine
 from accel.errors import AccelError
 from accel.protocol import Context, Settings
 
 from ..shared import program
 from ..shared.passes import optimised
 from ..shared.prepared import Prepared
-from ..shared.settings import FLAG, checked_options, compute_dtype, dtype_tolerance, versions
-from . import PACKAGE, layers
+from ..shared.settings import OPTIONS, checked_options, compute_dtype, tolerance, versions
+from . import PACKAGE, layers, llm
 
-OPTIONS = {"dtype": ("auto", "bf16", "fp32"), "vae_fp32": FLAG}
+_KNOWN = {"dtype": ("auto", "bf16", "fp32"), **OPTIONS}
 
 
 class IpexCompiler:
     missing_hardware = None
 
     def __init__(self, settings: Settings) -> None:
-        options = checked_options("ipex", settings, OPTIONS)
+        options = checked_options("ipex", settings, _KNOWN)
         if settings.device.type != "cpu":
             raise AccelError(
                 f"The ipex backend runs on the CPU, and the model is on {settings.device}. Move it "
@@ -35,12 +36,19 @@ class IpexCompiler:
         self._device = settings.device
         self._dtype = compute_dtype(options["dtype"], settings.device)
         self._prepared = Prepared(settings.device)
-        self.tolerance = dtype_tolerance(options["dtype"])
-        self.key = {"dtype": str(self._dtype), "ipex": metadata.version(PACKAGE)}
-        self.key |= versions(Path(__file__).parent)
+        self.tolerance = tolerance(options)
+        self._fuse_qkv = options["fuse_qkv"]
+        self.key = [
+            str(self._dtype),
+            self._fuse_qkv,
+            machine.processor(),
+            metadata.version(PACKAGE),
+            versions(Path(__file__).parent),
+        ]
 
     def build(self, context: Context, folder: Path) -> None:
-        with optimised(context.graph(), self._device, self._dtype) as graph:
+        with optimised(context.graph(), self._device, self._dtype, self._fuse_qkv) as graph:
+            llm.lower(graph)
             layers.lower(graph)
             program.save(graph, folder)
 

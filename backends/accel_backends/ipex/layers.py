@@ -8,60 +8,77 @@ import intel_extension_for_pytorch as ipex
 import torch
 from torch import fx, nn
 
-from ..shared.nodes import CONV, LINEAR, arguments, calls, opaque, replace, val
-from ..shared.rewrites import is_layer
+from ..shared.epilogue import epilogue, reuse_residuals
+from ..shared.layers import layers
+from ..shared.nodes import CONV, DECONV, opaque, replace, val
 
 _ops = torch.ops.ipex_prepack
 
 
 def lower(graph: fx.Graph) -> None:
-    for node in calls(graph, CONV, LINEAR):
-        value, given = val(node), arguments(node)
-        if not is_layer(node) or value.dtype not in (torch.float32, torch.bfloat16):
+    for layer in layers(graph):
+        node, value = layer.node, layer.value
+        if value.dtype not in (torch.float32, torch.bfloat16):
             continue
-        x, weight, bias = given["input"], given["weight"], given["bias"]
-        if node.target is LINEAR and val(weight).ndim == 2 and value.ndim > 1 and value.numel():
-            layer = opaque(node, None, optimised_linear, weight, bias)
-            replace(node, opaque(node, value, apply, layer, x))
-        elif node.target is CONV and value.ndim == 4 and value.numel():
-            form = [given[name] for name in ("stride", "padding", "dilation", "groups")]
-            layer = opaque(node, None, optimised_convolution, weight, bias, *form)
-            replace(node, opaque(node, value, apply, layer, x))
+        operands = layer.weight, layer.bias, layer.form, node.target is DECONV
+        module = opaque(node, None, optimised, *operands, hint=[*val(layer.x).shape])
+        if node.target is CONV and _can_pack(value.dtype):
+            last, residual, activation = epilogue(node, with_residual=True)
+            replace(last, opaque(last, value, convolve, module, layer.x, activation, residual))
+        else:
+            replace(node, opaque(node, value, apply, module, layer.x))
+    reuse_residuals(graph, convolve, convolve_into)
 
 
-def optimised_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-    return _optimised(nn.Linear(*weight.shape[::-1], device="meta"), weight, bias)
+def _can_pack(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or ipex._C.onednn_has_bf16_support()
 
 
-def optimised_convolution(
+def optimised(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
+    form: dict[str, Any],
+    transposed: bool,
+    hint: list[int],
 ) -> nn.Module:
-    outputs, inputs, *kernel = weight.shape
-    form: Any = (kernel, stride, padding, dilation, groups)
-    return _optimised(nn.Conv2d(inputs * groups, outputs, *form, device="meta"), weight, bias)
-
-
-def _optimised(layer: nn.Module, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-    """The graph's passes have folded the batch norms already, and oneDNN beats MKL on AMD."""
+    first, second, *kernel = weight.shape
+    layer: Any
+    if not kernel:
+        layer = nn.Linear(second, first, device="meta")
+    elif transposed:
+        layer = nn.ConvTranspose2d(first, second * form["groups"], kernel, **form, device="meta")
+    else:
+        layer = nn.Conv2d(second * form["groups"], first, kernel, **form, device="meta")
     layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format), False)
-    layer.bias = None if bias is None else nn.Parameter(bias.clone(), False)  # type: ignore[assignment]
+    layer.bias = None if bias is None else nn.Parameter(bias.clone(), False)
+    layer.input_shape = torch.Size(hint)  # What `sample_input` would record, by running the layer.
     return ipex.optimize(
         nn.Sequential(layer).eval(),
         dtype=weight.dtype,
         level="O1",
         inplace=True,
+        # The graph's passes have done this.
         conv_bn_folding=False,
         linear_bn_folding=False,
+        # oneDNN's product, which unlike MKL's stays packed for another number of rows.
         auto_kernel_selection=True,
-        # Without the instructions for it, IPEX refuses to pack bf16.
-        weights_prepack=weight.dtype == torch.float32 or ipex._C.onednn_has_bf16_support(),
+        weights_prepack=_can_pack(weight.dtype),
     )[0]
 
 
 def apply(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return layer.forward(x)
+
+
+def convolve(layer: Any, x: torch.Tensor, activation: str, residual: Any) -> torch.Tensor:
+    if residual is not None:  # IPEX adds only in place.
+        result = layer.forward(x).add_(residual)
+        return result if activation == "none" else result.relu_()
+    if activation == "none":
+        return layer.forward(x)
+    return getattr(_ops, f"convolution_{activation}_run")(x, layer.ctx)
+
+
+def convolve_into(layer: Any, x: torch.Tensor, activation: str, residual: Any) -> torch.Tensor:
+    run = _ops.convolution_add_run if activation == "none" else _ops.convolution_add_relu_run
+    return run(x, residual, alpha=1.0, W_prepack=layer.ctx)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
-from .nodes import aten, is_fixed, may_alias, only_user, val
+from .nodes import aten, calls, is_fixed, may_alias, only_user, val
 
 # By oneDNN's names.
 _ACTIVATIONS = {aten.relu.default: "relu", aten.silu.default: "swish", aten.tanh.default: "tanh"}
@@ -34,15 +33,21 @@ def epilogue(layer: fx.Node, with_residual: bool) -> Epilogue:
     return Epilogue(last, residual, "none")
 
 
-def is_spent(node: fx.Node, user: fx.Node, fresh: Collection[object]) -> bool:
-    """Whether `user` may overwrite it: a call in `fresh` made it, and nothing else reads it later."""
-    others = [other for other in node.users if other is not user]
-    return (
-        node.target in fresh
-        and not is_fixed(node)
-        and [*user.args].count(node) == 1
-        and all(other < user and not may_alias(other) for other in others)
-    )
+def reuse_residuals(graph: fx.Graph, convolve: Any, convolve_into: Any) -> None:
+    """Add into a residual, the last argument, that a convolution made and no later call reads.
+
+    The order of the calls must be final.
+    """
+    for node in calls(graph, convolve):
+        residual: Any = node.args[-1]
+        if (
+            residual
+            and residual.target in (convolve, convolve_into)
+            and residual not in node.args[:-1]
+        ):
+            others = [other for other in residual.users if other is not node]
+            if all(other < node and not may_alias(other) for other in others):
+                node.target = convolve_into
 
 
 def _form(node: fx.Node) -> object:

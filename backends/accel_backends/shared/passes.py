@@ -14,37 +14,47 @@ from torch.utils._pytree import tree_leaves
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
 
-from . import layout, precision, rewrites, simplify
+from . import attention, layout, precision, rewrites, simplify
 from .nodes import HALVES, aten, before, calls, cast, infer, val
 
 
 @contextlib.contextmanager
-def optimised(graph: Graph, device: torch.device, dtype: torch.dtype | None) -> Iterator[fx.Graph]:
+def optimised(
+    graph: Graph, device: torch.device, dtype: torch.dtype | None, fuse_qkv: bool
+) -> Iterator[fx.Graph]:
     """A faster copy of the graph, in a context where `nodes` can edit it further.
 
     Its products are computed in `dtype`. None keeps a 16-bit model as it is, and means fp16 for
     any other.
     """
     _require_static(graph.module.graph)
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        with FakeTensorMode():
-            copy = _on_device(graph, device)
-            has_halves = any(
-                val(node).dtype in HALVES for node in copy.find_nodes(op="placeholder")
-            )
+    with plain_mode(device), FakeTensorMode():
+        copy = _on_device(graph, device)
+        has_halves = any(val(node).dtype in HALVES for node in copy.find_nodes(op="placeholder"))
+        simplify.simplify(copy)
+        if dtype:
+            precision.widen(copy)
             simplify.simplify(copy)
-            if (has_halves and dtype) or dtype == torch.float32:
-                precision.widen(copy)
-                simplify.simplify(copy)
-            simplify.merge_duplicates(copy)
-            rewrites.fold_batch_norms(copy)
+        simplify.merge_duplicates(copy)
+        attention.fuse_attention(copy)
+        rewrites.fold_batch_norms(copy)
+        if device.type == "cpu":
+            rewrites.fold_upsampling(copy)
+        if fuse_qkv:
             rewrites.merge_projections(copy)
-            if dtype in HALVES or not (dtype or has_halves):
-                precision.narrow(copy, dtype or torch.float16)
-            layout.channels_last(copy)
-            _restore_results(copy, graph.module.graph)
-            simplify.merge_duplicates(copy)
-            yield copy
+        if dtype in HALVES or not (dtype or has_halves):
+            precision.narrow(copy, dtype or torch.float16)
+        layout.channels_last(copy)
+        _restore_results(copy, graph.module.graph)
+        simplify.merge_duplicates(copy)
+        yield copy
+
+
+@contextlib.contextmanager
+def plain_mode(device: torch.device) -> Iterator[None]:
+    """A build may start under any of the caller's modes."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _require_static(graph: fx.Graph) -> None:

@@ -36,6 +36,8 @@ _TOLERANT = {
 
 def widen(graph: fx.Graph) -> None:
     """Compute in fp32 whatever the graph computes in 16 bits."""
+    if not any(_dtype(node) in HALVES for node in graph.nodes):
+        return
     for node in calls(graph):
         if node.target is aten.view.dtype and {val(node).dtype, val(node.args[0]).dtype} & {
             *HALVES

@@ -109,6 +109,9 @@ class _Cell:
         return _copy(value, strides)
 
     def layout(self) -> Hashable:
+        """What tells one packing of a weight from another."""
+        if isinstance(self.value, torch.nn.Module):
+            return self.value.get_parameter("weight").shape
         if not getattr(self.value, "is_mkldnn", False):
             return None
         return torch.ops.mkldnn._get_mkldnn_serialized_md(self.value).numpy().tobytes()

@@ -11,6 +11,7 @@ from torch import fx
 
 from .nodes import (
     CONV,
+    DECONV,
     LINEAR,
     arguments,
     aten,
@@ -113,3 +114,26 @@ def _hoist(node: fx.Node, place: fx.Node) -> None:
         for source in node.all_input_nodes:
             _hoist(source, place)
         place.prepend(node)
+
+
+def fold_upsampling(graph: fx.Graph) -> None:
+    """Doubling each pixel and then a 3x3 convolution is a 4x4 transposed one: 4/9 of the work."""
+    for node in calls(graph, CONV):
+        given = arguments(node)
+        doubled, weight = given["input"], given["weight"]
+        if doubled.target is not aten.upsample_nearest2d.vec or not is_layer(node):
+            continue
+        small, _, factors = doubled.args
+        form = {given["groups"], *given["stride"], *given["padding"], *given["dilation"]}
+        sizes = [2 * size for size in val(small).shape[2:]]
+        is_doubled = sizes == [*val(doubled).shape[2:]] and {*(factors or [2])} == {2}
+        if is_doubled and form == {1} and val(weight).shape[2:] == (3, 3):
+            spread = before(node, spread_weight, weight)
+            replace(node, before(node, DECONV, small, spread, given["bias"], [2, 2], [1, 1]))
+
+
+def spread_weight(weight: torch.Tensor) -> torch.Tensor:
+    """Each tap is the sum of those that fall on one small pixel."""
+    padded = torch.nn.functional.pad(weight, (1, 1, 1, 1))
+    rows = padded[:, :, 1:] + padded[:, :, :-1]
+    return (rows[..., 1:] + rows[..., :-1]).flip(2, 3).transpose(0, 1)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accel import machine
 from accel.errors import AccelError
 from accel.protocol import Settings
 
-FLAG = (False, True)
+OPTIONS = {"fuse_qkv": (True, False), "vae_fp32": (False, True)}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # What a dtype that is asked for by name may differ from eager fp32 by.
-_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
+_TOLERANCES = {"bf16": 5e-2, "fp16": 1e-2}
 
 
 def checked_options(
@@ -38,13 +38,17 @@ def checked_options(
             choices = ", ".join(map(repr, known[name]))
             raise AccelError(f"The option {name} cannot be {value!r}. Choose one of: {choices}.")
     options = {name: settings.options.get(name, values[0]) for name, values in known.items()}
-    if options["vae_fp32"] and settings.component.partition(".")[0] == "vae":
+    if stays_in_fp32(settings, options):
         options["dtype"] = "fp32"
     elif settings.precision == "fp32":
         if options["dtype"] not in ("auto", "fp32"):
             raise contradiction("dtype", options["dtype"])
         options["dtype"] = "fp32"
     return options
+
+
+def stays_in_fp32(settings: Settings, options: Mapping[str, Any]) -> bool:
+    return options["vae_fp32"] and settings.component.partition(".")[0] == "vae"
 
 
 def contradiction(name: str, value: str) -> AccelError:
@@ -59,20 +63,12 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype | None:
         return DTYPES[name]
     if device.type != "cpu":
         return None
-    return torch.bfloat16 if has_bf16() else torch.float32
+    return torch.bfloat16 if machine.has_bf16() else torch.float32
 
 
-def dtype_tolerance(name: str) -> float | None:
-    return _TOLERANCES.get(DTYPES.get(name, torch.float32))
-
-
-def has_bf16() -> bool:
-    """oneDNN also emulates bf16 on plain AVX-512, which is slower than fp32."""
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx512_bf16_supported()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+def tolerance(options: Mapping[str, Any]) -> float | None:
+    """The compiler's own, if a 16-bit dtype was asked for by name."""
+    return _TOLERANCES.get(options["dtype"])
 
 
 @functools.cache
@@ -82,4 +78,4 @@ def versions(package: Path) -> dict[str, str]:
     for folder in (Path(__file__).parent, package):
         for path in sorted(folder.glob("*.py")):
             hashed.update(path.read_bytes())
-    return {"source": hashed.hexdigest(), "torch": torch.__version__, "machine": platform.machine()}
+    return {"source": hashed.hexdigest(), "torch": torch.__version__}

@@ -64,4 +64,6 @@ def _text(value: Any, names: Mapping[fx.Node, str]) -> str:
         return names[value]
     if isinstance(value, list | tuple):
         return f"[{', '.join(_text(item, names) for item in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_text(item, names)}' for key, item in value.items())}}}"
     return "device" if isinstance(value, torch.device) else repr(value)

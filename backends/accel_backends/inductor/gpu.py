@@ -1,0 +1,94 @@
+"""What only a GPU needs: Triton's cache, convolutions without TF32, and CUDA graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ..shared.layers import layers
+from ..shared.nodes import CONV, DECONV, aten, opaque, replace
+from ..shared.program import Run
+
+_PLACE = "<cache>"
+
+
+@contextlib.contextmanager
+def unpacked(archive: Path, beside: Path) -> Iterator[Path]:
+    """A private folder with what `pack` saved, if anything: Triton's binaries and tuning."""
+    with tempfile.TemporaryDirectory(dir=beside) as name:
+        if archive.exists():
+            shutil.unpack_archive(archive, name)
+            _relocate(Path(name), _PLACE, name)
+        yield Path(name)
+
+
+def pack(cache: Path, archive: Path) -> None:
+    _relocate(cache, str(cache), _PLACE)
+    shutil.make_archive(str(archive.with_suffix("")), "zip", cache)
+
+
+def _relocate(cache: Path, old: str, new: str) -> None:
+    """Triton lists each kernel's files by their absolute paths."""
+    for index in cache.rglob("__grp__*.json"):
+        index.write_text(index.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+
+
+def without_tf32(graph: fx.Graph) -> None:
+    """cuDNN rounds fp32 to 10 bits by default. Only this operator takes the switch by the call."""
+    for layer in layers(graph, CONV, DECONV):
+        form = layer.form
+        sizes = form["stride"], form["padding"], form["dilation"]
+        kind = layer.node.target is DECONV, form.get("output_padding", [0, 0]), form["groups"]
+        switches = False, False, True, False  # benchmark, deterministic, cuDNN, TF32
+        operands = layer.x, layer.weight, layer.bias, *sizes, *kind, *switches
+        replace(layer.node, opaque(layer.node, layer.value, aten._convolution.default, *operands))
+
+
+class Replayed:
+    """Runs a program as a CUDA graph, which is recorded again whenever a weight has moved."""
+
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self._run, self._device, self._lock = run, device, threading.Lock()
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._places: list[int] = []
+        self._inputs: list[torch.Tensor] = []
+        self._results: list[torch.Tensor] = []
+
+    def __call__(self, values: Sequence[Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        places = [_address(tensor) for tensor in tree_leaves(values)]
+        with (
+            self._lock,
+            torch.cuda.device(self._device),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            if self._graph is None or places != self._places:
+                self._graph = None
+                self._graph, self._places = self._record(values, inputs), places
+            for kept, given in zip(self._inputs, inputs, strict=True):
+                kept.copy_(given)
+            self._graph.replay()
+            return [result.clone() for result in self._results]
+
+    def _record(
+        self, values: Sequence[Any], inputs: Sequence[torch.Tensor]
+    ) -> torch.cuda.CUDAGraph:
+        self._inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        self._run(values, self._inputs)  # Libraries set themselves up on a first call.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            self._results = self._run(values, self._inputs)
+        return graph
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """`data_ptr` counts as a write, after which the guard would hash the weight again."""
+    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[attr-defined]
