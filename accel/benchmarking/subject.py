@@ -27,6 +27,7 @@ from accel.runner import Runner
 
 # A turn's first call finds the caches full of a rival's data, so a short call is repeated.
 _TURN_SECONDS, _TURN_CALLS = 0.25, 50
+_LARGEST_KEPT_BYTES = 31 * 2**20
 _FLUSH_BYTES = 512 * 2**20
 _COUNTS = ("builds", "cache_hits", "compiled_calls", "eager_calls")
 
@@ -49,6 +50,7 @@ class Subject:
 
     def load(self, parcel: Parcel, contender: Contender, method: Method) -> None:
         self._contender, self._method, self._device = contender, method, parcel.device
+        _age_allocator()
         self._model, self._examples = parcel.open()
         modules = find_components(self._model)
         weights = [weight for module in modules.values() for weight in module.parameters()]
@@ -127,6 +129,14 @@ class _NoiseIn(TorchFunctionMode):
         if function is torch.randn and kwargs.get("dtype") is not None:
             return function(*args, **kwargs | {"dtype": self._dtype}).to(kwargs["dtype"])
         return function(*args, **kwargs)
+
+
+def _age_allocator() -> None:
+    """glibc keeps freed memory only once it has seen a large block freed, as in any build.
+
+    Until then each call faults its pages in again, which would slow eager alone.
+    """
+    torch.empty(_LARGEST_KEPT_BYTES, dtype=torch.uint8)
 
 
 def _settle() -> None:
