@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import pkgutil
 import tempfile
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -17,6 +19,7 @@ import torch
 from accel.benchmarking.cases import Case
 from accel.components import find_components
 from accel.errors import AccelError, summarise
+from accel.guard import origins
 from accel.store import Store
 
 # PyTorch has an older and a newer name for TF32, and refuses to read one that is out of date.
@@ -24,6 +27,31 @@ _SWITCHES = (
     *("cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
     *("cudnn.conv.fp32_precision", "cuda.matmul.fp32_precision"),
 )
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle takes along the classes and hooks that a script or a notebook defines.
+
+    It would also copy the globals of a library's nested function, such as the hooks that
+    transformers leaves on a model. Those must stay the library's own, so they go by name.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._names: dict[int, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType):
+            home, namespace = value.__globals__.get("__name__", ""), value.__globals__
+            if "<locals>" in value.__qualname__ and origins.is_library(home):
+                used = namespace.keys() & value.__code__.co_names
+                self._names |= {id(namespace[name]): f"{home}:{name}" for name in used}
+        elif id(value) in self._names and not isinstance(value, type):
+            return pkgutil.resolve_name, (self._names[id(value)],)
+        return super().reducer_override(value)
+
+
+_PICKLE: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)
 
 
 @dataclass(frozen=True)
@@ -67,8 +95,7 @@ def packed(
     # The system's temporary folder may be in memory.
     with tempfile.TemporaryFile(dir=store.work_dir) as file:
         try:
-            # cloudpickle takes along classes and hooks that a script or a notebook defines.
-            torch.save((model, [case.example for case in cases]), file, pickle_module=cloudpickle)
+            torch.save((model, [case.example for case in cases]), file, pickle_module=_PICKLE)
             file.flush()
         except Exception as error:
             cause = error if isinstance(error, OSError) else error.__context__

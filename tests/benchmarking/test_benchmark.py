@@ -3,6 +3,7 @@
 import os
 import statistics
 import threading
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -138,16 +139,33 @@ def test_16_bits_run_eagerly_only_where_the_processor_has_them():
     assert [each.plain_attention for each in (plain, half, sdpa)] == [True, True, False]
 
 
-def test_a_copy_in_another_dtype_draws_the_same_picture():
-    pipe, store = models.ddpm(), Store()
+def in_this_process(model, example, contender):
+    """Return a contender's copy of the model, prepared, and the preparation."""
+    store, subject = Store(), Subject()
     store.require_writable()
-    example = {"num_inference_steps": 1, "output_type": "np"}
+    with parcel.packed(model, find_cases(model, example, None, None), CPU, store) as packed:
+        own = replace(packed, descriptor=os.dup(packed.descriptor))
+        subject.load(own, contender, Method(1, 1, False, 0))
+    return subject, subject.prepare(0)
+
+
+def test_a_copy_in_another_dtype_draws_the_same_picture():
+    pipe, example = models.ddpm(), {"num_inference_steps": 1, "output_type": "np"}
     eager = Outcome.of(pipe, example, calling.run(pipe, example), None)
-    with parcel.packed(pipe, find_cases(pipe, example, None, None), CPU, store) as packed:
-        subject, wide = Subject(), contenders.Contender("wide", dtype=torch.float64)
-        own = parcel.Parcel(**vars(packed) | {"descriptor": os.dup(packed.descriptor)})
-        subject.load(own, wide, Method(1, 1, False, 0))
-    assert 60 < subject.prepare(0).outcome.psnr(eager) < float("inf")
+    _, wide = in_this_process(pipe, example, contenders.Contender("wide", dtype=torch.float64))
+    assert 60 < wide.outcome.psnr(eager) < float("inf")
+
+
+def test_the_hooks_that_transformers_leaves_on_a_used_model_work_in_its_copy():
+    model, example = (
+        models.clip(),
+        {"input_ids": torch.ones(1, 4).long(), "output_hidden_states": True},
+    )
+    eager = Outcome.of(model, example, calling.run(model, example), None)
+    compiled = contenders.Contender("compiled", {"backend": "eager", "strict": True})
+    subject, preparation = in_this_process(model, example, compiled)
+    assert len(eager.values) == 5 and preparation.outcome.relative_error(eager) < 1e-6
+    assert subject.footprint().records["model"].compiled_calls == 1
 
 
 def test_psnr_and_token_agreement_follow_their_definitions():

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import onnxruntime
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -33,6 +34,14 @@ def test_each_row_of_a_prompt_file_is_continued_with_its_own_settings(run):
     ]
 
 
+def test_export_writes_a_language_models_pass_over_the_prompt(run):
+    file = run("export lm --prompt heron --out exported").strip()
+    ids = AutoTokenizer.from_pretrained("lm")("egret", return_tensors="pt").input_ids
+    (logits,) = onnxruntime.InferenceSession(file).run(None, {"input_ids": ids.numpy()})
+    eager = AutoModelForCausalLM.from_pretrained("lm")(ids).logits
+    assert logits == pytest.approx(eager.detach().numpy(), abs=1e-3)
+
+
 def test_an_image_model_is_compiled_on_noise_of_the_given_size(run, reports):
     run("compile resnet --backend eager --strict --size 32x16 --batch 3 --work-dir builds")
     assert reports()["model"].builds == 1
@@ -50,8 +59,9 @@ def test_an_image_model_is_compiled_on_noise_of_the_given_size(run, reports):
         ("generate lm-alone --prompt fox", "tokenizer"),
         ("generate resnet --out pictures", "generates nothing"),
         ("generate ddpm --beams 2 --out pictures", "takes no beams"),
+        ("tune lm --new-tokens 2", "prefill and decode cannot be tuned"),
         ("compile resnet --new-tokens 2", "takes no new_tokens"),
     ],
 )
 def test_a_mistake_gets_a_message(run, command, message):
-    assert message in run(f"{command} --backend eager", status=1).partition("accel: error: ")[2]
+    assert message in run(command, status=1).partition("accel: error: ")[2]
