@@ -58,6 +58,8 @@ class Executor:
                     return outputs
                 if verdict.failed:
                     self._builds.unload(compiler)
+            if getattr(compiler, "tolerance", None):  # fp32 would undo what the options ask for.
+                break
         if not verdict.failed:
             raise UnsupportedError("its build overflows on this input")
         raise UnsupportedError(

@@ -144,7 +144,11 @@ class KernelNote:
 
 
 class Compiler(Protocol):
-    """Builds one component under one `Settings`, and owns what its builds share in memory."""
+    """Builds one component under one `Settings`, and owns what its builds share in memory.
+
+    One whose options ask for lossy arithmetic by name also has a `tolerance`, a relative error. The
+    check then allows that much, and never replaces its builds by fp32 ones.
+    """
 
     @property
     def key(self) -> object:
