@@ -56,8 +56,8 @@ def _language_model(plan: Plan) -> Iterator[Figure]:
     calls, guards = [], []
     for _ in range(_TOKENS):
         earlier = ours.total(model, "guard_seconds")
-        output, seconds = timed(functools.partial(model, token, past_key_values=cache))
-        cache = output.past_key_values
+        output, seconds = timed(functools.partial(model, token, cache=cache))
+        cache = output.cache
         calls.append(seconds)
         guards.append(ours.total(model, "guard_seconds") - earlier)
     yield Figure(TABLE, "SmolLM2-135M, one token", "call", statistics.median(calls), "s")

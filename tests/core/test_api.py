@@ -68,15 +68,15 @@ def test_what_is_no_model_is_refused(function, thing):
         function(thing)
 
 
-@pytest.mark.parametrize("name", ["tvm", "auto"])
-def test_a_backend_that_is_not_installed_names_its_extra(monkeypatch, name):
+@pytest.mark.parametrize("settings", [dict(backend="tvm"), dict(options={"dump_ir": "ir"})])
+def test_a_backend_that_is_not_installed_names_its_extra(monkeypatch, settings):
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda m, *a: None if m == "tvm" else find(m, *a)
     )
     assert not accel.backends()["tvm"].available
     with pytest.raises(accel.AccelError, match=r"\[tvm\]"):
-        accel.compile(small.make(), name)
+        accel.compile(small.make(), **settings)
 
 
 def test_auto_chooses_tvm_on_the_cpu():
