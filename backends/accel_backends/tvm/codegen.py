@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
-from tvm.tirx import transform
 
 from accel.errors import AccelError
 
 from .isa import InstructionSet
 from .kernels.generated import Generated, with_our_arguments
 from .kernels.launch import Launch
+from .native import Library
 from .tuning import traces
 
 
@@ -29,21 +29,14 @@ def compile_generated(kernel: Generated, symbol: str, isa: InstructionSet) -> tv
     return tvm.tirx.build(function, llvm_target(isa), pipeline="s_tir")
 
 
-def compile_kernel(launch: Launch, isa: InstructionSet) -> tvm.runtime.Module:
+def compile_kernel(launch: Launch, isa: InstructionSet, path: Path) -> None:
     """The templates are already scheduled and flat, so they skip most of TVM's lowering."""
     if isinstance(launch.kernel, Generated):
-        return compile_generated(launch.kernel, launch.symbol, isa)
-    target = llvm_target(isa)
-    module = tvm.IRModule({launch.symbol: launch.function(isa)})
-    for lower in (
-        transform.BindTarget(target.with_host(target)),
-        transform.FlattenBuffer(),
-        transform.MakePackedAPI(),
-        transform.LowerTVMBuiltin(),
-        transform.LowerIntrin(),
-    ):
-        module = lower(module)
-    return tvm.get_global_func("target.build.llvm")(module, target)
+        compile_generated(launch.kernel, launch.symbol, isa).write_to_file(str(path), "o")
+    else:
+        library = Library(llvm_target(isa))
+        launch.emit(library, isa)
+        library.write(path)
 
 
 def link(objects: Sequence[Path], library: Path) -> None:

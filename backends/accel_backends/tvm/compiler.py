@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING
 from accel.errors import AccelError
 from accel.protocol import Budget, Context, Settings, Workload
 
-from . import codegen
+from . import codegen, driver
 from .frontend import export_module, module_of
 from .isa import InstructionSet, best_instruction_set
+from .kernels.generated import Generated
 from .kernels.launch import Launch
 from .passes import plan_memory
 from .passes.job import Job
@@ -116,7 +117,10 @@ class TvmCompiler:
         if job.launches:
             launches = context.progress(list(job.launches.values()), "kernels")
             objects = [self._object(context, job.isa, launch) for launch in launches]
-            codegen.link(objects, folder / LIBRARY)
+            templates = [x for x in job.launches.values() if not isinstance(x.kernel, Generated)]
+            with tempfile.TemporaryDirectory() as staging:
+                objects.append(driver.write(templates, Path(staging, OBJECT)))
+                codegen.link(objects, folder / LIBRARY)
 
     def load(self, context: Context, folder: Path) -> Program:
         return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights)
@@ -146,7 +150,7 @@ class TvmCompiler:
             # LLVM ends the process when a write fails, so it must not meet a full work folder.
             with tempfile.TemporaryDirectory() as staging:
                 staged = Path(staging, OBJECT)
-                codegen.compile_kernel(launch, isa).write_to_file(str(staged), "o")
+                codegen.compile_kernel(launch, isa, staged)
                 shutil.copy(staged, folder)
 
         return context.cached("kernels", self._code_key | {"kernel": launch.symbol}, make) / OBJECT

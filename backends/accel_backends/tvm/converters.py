@@ -231,7 +231,7 @@ def _group_norm(call: Call) -> Node | None:
 
 
 @converts("batch_norm", "_native_batch_norm_legit_no_training")
-def _batch_norm(call: Call) -> Node | list[Node] | None:
+def _batch_norm(call: Call) -> Node | None:
     """With stored statistics it is a scale and a shift, which the layer before takes in."""
     if call.named.get("training") or call["running_mean"] is None:
         return None
@@ -242,12 +242,7 @@ def _batch_norm(call: Call) -> Node | list[Node] | None:
     scale, shift = (
         emit.reshape(x, (*x.shape, *(1 for _ in call.shape[2:]))) for x in (scale, shift)
     )
-    result = emit("add", emit("multiply", call.x, scale), shift)
-    return (
-        [result, *(call.filled(shape, 0.0) for shape in call.shapes[1:])]
-        if call.shapes[1:]
-        else result
-    )
+    return emit("add", emit("multiply", call.x, scale), shift)
 
 
 @converts("layer_norm")

@@ -104,6 +104,8 @@ def _convert(emit: Emitter, node: fx.Node, args: Any, kwargs: Any) -> Any:
     several = isinstance(value, list | tuple)
     types = [_type(item) for item in value] if several else [_type(value)]  # type: ignore[union-attr]
     converter = CONVERTERS.get(name.removeprefix("aten.").rpartition(".")[0])
+    if name.startswith("aten._native_batch_norm_legit_no_training"):
+        types = types[:1]  # The rest are empty, and only for gradients.
     empty = any(0 in shape for shape, _ in types) or any(
         isinstance(v := source.meta.get("val"), torch.Tensor) and v.numel() == 0
         for source in node.all_input_nodes
@@ -116,7 +118,7 @@ def _convert(emit: Emitter, node: fx.Node, args: Any, kwargs: Any) -> Any:
         }
         result = converter(Call(emit, named, [shape for shape, _ in types], types[0][1]))
         if result is not None:
-            return result
+            return [result] if several and isinstance(result, Node) else result
     return _library_call(emit, node, (args, kwargs), types, several)
 
 

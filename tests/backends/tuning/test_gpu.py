@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 import torch
 import tvm
-from accel_backends.tvm import TvmBackend
+from accel_backends.tvm import TvmBackend, native
 from accel_backends.tvm.codegen import link
 from accel_backends.tvm.cuda.codegen import find_nvcc
 from accel_backends.tvm.kernels.builder import loop, when
-from accel_backends.tvm.tuning import native, records
+from accel_backends.tvm.tuning import records, timers
 from accel_backends.tvm.tuning.cuda import launcher
 from accel_backends.tvm.tuning.history import History
 from accel_backends.tvm.tuning.template_search import TemplateSearch
@@ -81,7 +81,7 @@ def write_driver(folder, tensors, count, image_bytes):
         native.call("puts", name)
     with function("cuLaunchKernel", 11) as (_, *shape, _, _, parameters, _):
         with when(tirx.EQ(tirx.Cast("int32", shape[0]), 0)):
-            native.fail()
+            timers.fail()
         show(*(tirx.Cast("int32", size) for size in shape))
         for i in range(count):
             at = native.memory_at(parameters, count)[i]

@@ -79,6 +79,15 @@ CONVERTED: dict[str, Callable] = {
         f.layer_norm(w, (6,), x[0, 0, 0]),
         f.rms_norm(x, (6,), w[0], eps=0.1),
     ],
+    "batch norm": lambda w, x: [
+        f.batch_norm(x, w[0], w[1] * w[1], w[2], w[3]),
+        f.batch_norm(x[0, 0], w[0], x[0, 0, 0] * x[0, 0, 0]),
+        aten._native_batch_norm_legit_no_training(x, None, w[0], w[1], w[2] * w[2], 0.1, 0.2)[0],
+    ],
+    "spelled out": lambda w, x: [
+        w[0] * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)),
+        0.5 * x * (1.0 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * torch.pow(x, 3.0)))),
+    ],
     "padding": lambda w, x: [f.pad(x, (1, 2)), aten.constant_pad_nd(x, [0, 1, 2, 0, 1, 1])],
     "upsampling": lambda w, x: [f.interpolate(x, scale_factor=2.0), f.interpolate(x, (8, 12))],
     "attention": lambda w, x: [
@@ -100,6 +109,10 @@ LEFT_TO_PYTORCH: dict[str, Callable] = {
     "unbatched convolution": lambda w, x: f.conv2d(x[0], w.view(6, 6, 1, 1)),
     "same padding": lambda w, x: f.conv2d(x, w.view(2, 6, 3, 1), padding="same"),
     "norm of two axes": lambda w, x: f.layer_norm(x, (4, 6)),
+    "norm of the batch itself": lambda w, x: f.batch_norm(x, None, None, training=True),
+    "nearly RMSNorm": lambda w, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 0.1),
+    "nearly GELU": lambda w, x: 0.5 * x * (1 + torch.tanh(0.79 * (x + 0.044715 * x.pow(3)))),
+    "pooling": lambda w, x: f.max_pool2d(f.conv2d(x, w.view(6, 6, 1, 1)), 2, return_indices=True),
     "reflection": lambda w, x: f.pad(x, (1, 1, 1, 1), "reflect"),
     "padding with ones": lambda w, x: f.pad(x, (1, 1), value=1.0),
     "cropping": lambda w, x: f.pad(x, (-1, 1)),
@@ -128,7 +141,8 @@ def test_every_converter_has_a_case() -> None:
     for function in CONVERTED.values():
         module, x = case(function)
         met |= {str(node.target) for node in capture(module, [x])[0].module.graph.nodes}
-    assert set(CONVERTERS) <= {name.split(".")[1] for name in met if name.startswith("aten.")}
+    named = {name.split(".")[1] for name in met if name.startswith("aten.")}
+    assert set(CONVERTERS) - named == {"accel.attend"}  # See test_cache.py.
 
 
 @pytest.mark.parametrize("name", LEFT_TO_PYTORCH)

@@ -28,11 +28,13 @@ def side_by_side(layers: list[nn.Module]) -> Lambda:
 def test_linear(harness: Harness, precision: str) -> None:
     pick = random.Random(0).randint
     sizes = [(pick(1, 3), pick(1, 230), pick(1, 300), pick(1, 300)) for _ in range(12)]
-    sizes += [(1, 1, 1, 1), (1, 1, 64, 640), (2, 300, 128, 128), (1, 200, 2600, 48)]
+    sizes += [(1, 6, 1, 1), (2, 300, 128, 128), (1, 200, 2600, 48)]
+    few = [(1, 1, 1, 1), (1, 1, 64, 640), (2, 1, 577, 1531), (1, 5, 300, 290)]
+    sizes += few
     layers = [nn.Linear(channels, columns) for *_, channels, columns in sizes]
     inputs = [torch.randn(size[:3]) for size in sizes]
     built = harness.check(side_by_side(layers), *inputs, precision=precision)
-    assert built.steps == ["Gemm"] * len(sizes)
+    assert built.steps == ["Gemm"] * (len(sizes) - len(few)) + ["MatVec"] * len(few)
     assert {packing["arithmetic"] for packing in built.packings} == {ARITHMETIC[precision]}
     assert built.program.library_share == 0
 
@@ -45,6 +47,7 @@ def test_gated_linear(harness: Harness, precision: str, width: int) -> None:
 
     module = Lambda(geglu, nn.Linear(48, 2 * width))
     assert harness.check(module, torch.randn(2, 53, 48), precision=precision).steps == ["Gemm"]
+    assert harness.check(module, torch.randn(2, 1, 48), precision=precision).steps == ["MatVec"]
 
 
 def test_direct_convolution(harness: Harness, precision: str) -> None:

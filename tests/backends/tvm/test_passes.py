@@ -37,7 +37,7 @@ def test_neutral_operators_are_dropped(any_harness: Harness) -> None:
 
 def test_what_depends_only_on_weights_is_folded(harness: Harness) -> None:
     module = Lambda(lambda w, x: x @ (w.tanh() @ w), torch.randn(19, 19))
-    assert harness.check(module, torch.randn(3, 19)).steps == ["Gemm"]
+    assert harness.check(module, torch.randn(7, 19)).steps == ["Gemm"]
 
 
 def test_common_subexpressions_are_computed_once(any_harness: Harness) -> None:
@@ -158,3 +158,9 @@ def test_random_graphs(any_harness: Harness, seed: int) -> None:
     target = NO_TEMPLATES if seed % 4 == 0 else None
     built = any_harness.check(module, torch.randn(2, 3, 4, 5), target=target)
     assert_live_values_are_apart(built.program.plan)
+
+
+def test_a_classifier_stays_channels_last(harness: Harness) -> None:
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)
+    steps = harness.check(nn.Sequential(*layers), torch.randn(2, 3, 12, 12)).steps
+    assert steps == ["copy", "Gemm", "aten.max_pool2d.default", "Gemm", "copy"]

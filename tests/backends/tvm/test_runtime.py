@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import tvm
 from torch import nn
 
 from tests.backends.tvm.harness import Harness, Lambda, compiler_for, eager, error
@@ -90,14 +89,17 @@ def test_calls_from_several_threads(harness: Harness) -> None:
     assert all(torch.equal(y, built(x)[0]) for x, (y,) in zip(inputs, results, strict=True))
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_the_pool_follows_pytorchs_thread_count(harness: Harness, threads: int) -> None:
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_kernels_run_on_pytorchs_own_threads(harness: Harness, threads: int) -> None:
     x, before = torch.randn(2000, 512), torch.get_num_threads()
     built = harness.build(nn.Linear(512, 2048), x)
+    (expected,) = built(x)
     torch.set_num_threads(threads)
     try:
-        built(x)
-        assert tvm.runtime.num_threads() == min(threads, len(os.sched_getaffinity(0)))
+        expected.sum()
+        running = set(os.listdir("/proc/self/task"))
+        assert torch.equal(built(x)[0], expected)
+        assert set(os.listdir("/proc/self/task")) <= running
     finally:
         torch.set_num_threads(before)
 

@@ -5,6 +5,7 @@ rows goes through the prologue and is packed; it is multiplied by a strip of wei
 and the strip goes through the epilogue to memory. In between, all stays in one thread's cache.
 """
 
+import functools
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -34,18 +35,19 @@ class Gemm:
 
     def emit(self, worker: Worker) -> None:
         n, product = worker.sizes, Product(worker, self.arithmetic)
-
-        def pack_block(first: Expr, count: Expr) -> None:
-            with loop(count) as row:
-                squares = self._gather(worker, *divide(first + row, n.pixels))
-                packed = (worker.scratch["packed"] + row * n.row_stride).fixed()
-                product.pack_rows([worker.scratch["row"]], [squares], [packed], n.words)
-
+        pack_block = functools.partial(self._pack, worker, product)
         with blocks_and_strips(worker, n.batch * n.pixels, pack_block) as task:
             first, count, start, stop = task
             self._multiply(worker, product, count, start, stop)
             with loop(count) as row:
                 self._finish(worker, row, *divide(first + row, n.pixels), start, stop)
+
+    def _pack(self, worker: Worker, product: Product, first: Expr, count: Expr) -> None:
+        n = worker.sizes
+        with loop(count) as row:
+            squares = self._gather(worker, *divide(first + row, n.pixels))
+            packed = (worker.scratch["packed"] + row * n.row_stride).fixed()
+            product.pack_rows([worker.scratch["row"]], [squares], [packed], n.words)
 
     def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:
         """Fill the "row" scratch with one output pixel's inputs, and return their squares."""

@@ -5,17 +5,17 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Protocol
 
-from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as ir
 
 from ..formats import round_up
 from ..isa import InstructionSet
+from ..native import Library
 from .builder import Pointer, Tensor, Worker, index, let
 
 CACHE_LINE_WORDS = 16
+_ANY_LENGTH = index(2**48)
 _SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block")
 
 
@@ -60,30 +60,29 @@ class Launch:
         """The kernel's integer arguments. Each tensor's two strides follow them."""
         return [*self.sizes.values(), *self.scratch_bounds]
 
-    def function(self, isa: InstructionSet) -> tirx.PrimFunc:
-        """Write `symbol(*inputs, out, scratch, numbers, workers)`."""
+    @property
+    def pointers(self) -> dict[str, str]:
+        """The dtype of each array that the kernel takes."""
+        return dict.fromkeys((*self.inputs, "out", "scratch"), "float32") | {"numbers": "int64"}
 
-        def argument(name: str, dtype: str = "float32") -> Any:
-            extent = tirx.Var(f"{name}_extent", "int64")
-            return ir.arg(name, ir.buffer((extent,), dtype, align=4))
-
-        with IRBuilder() as builder, ir.prim_func(s_tir=True):
-            ir.func_attr({"global_symbol": self.symbol, "tirx.noalias": True})
+    def emit(self, library: Library, isa: InstructionSet) -> None:
+        """Write `symbol(*inputs, out, scratch, numbers, worker, workers)`, one thread's share."""
+        parameters = {name: f"{dtype}*" for name, dtype in self.pointers.items()}
+        parameters |= {"worker": "int64", "workers": "int64"}
+        with library.function(self.symbol, parameters) as (*pointers, worker, workers):
             starts = {
-                name: Pointer(argument(name), index(0), isa.lanes)
-                for name in (*self.inputs, "out", "scratch")
+                name: Pointer(
+                    ir.decl_buffer((_ANY_LENGTH,), dtype, data=at, align=4), index(0), isa.lanes
+                )
+                for (name, dtype), at in zip(self.pointers.items(), pointers, strict=True)
             }
-            scratch, numbers = starts.pop("scratch"), argument("numbers", "int64")
-            workers = ir.arg("workers", tirx.Var("workers", "int64"))
-            with ir.parallel(index(0), workers) as worker:
-                values = (let(numbers[i]) for i in range(len(self.numbers) + 2 * len(starts)))
-                sizes = SimpleNamespace(**{name: next(values) for name in self.sizes})
-                offsets = {name: next(values) for name in self.scratch}
-                scratch += worker * next(values)
-                areas = {name: (scratch + offset).fixed() for name, offset in offsets.items()}
-                tensors = {
-                    name: Tensor(start, next(values), next(values))
-                    for name, start in starts.items()
-                }
-                self.kernel.emit(Worker(isa, tensors, sizes, areas, worker, workers))
-        return builder.get()
+            scratch, numbers = starts.pop("scratch"), starts.pop("numbers").buffer
+            values = (let(numbers[i]) for i in range(len(self.numbers) + 2 * len(starts)))
+            sizes = SimpleNamespace(**{name: next(values) for name in self.sizes})
+            offsets = {name: next(values) for name in self.scratch}
+            scratch += worker * next(values)
+            areas = {name: (scratch + offset).fixed() for name, offset in offsets.items()}
+            tensors = {
+                name: Tensor(start, next(values), next(values)) for name, start in starts.items()
+            }
+            self.kernel.emit(Worker(isa, tensors, sizes, areas, worker, workers))

@@ -160,6 +160,23 @@ class Product:
                     total.value = self._accumulate(total.value, left, vector)
         return [[tirx.Cast(f"float32x{isa.lanes}", s.value) for s in totals] for totals in sums]
 
+    def store_tile(
+        self,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        prefetch: Callable[[Expr], None],
+        targets: Sequence[Pointer],
+    ) -> None:
+        """Multiply a few packed rows by a panel of weights, and store the scaled sums."""
+        isa, words = self.worker.isa, self.worker.sizes.words
+        tile = self.tile(rows, panel, words, prefetch=prefetch)
+        for row, sums, target in zip(rows, tile, targets, strict=True):
+            for lane, total in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
+                if self.scaled:
+                    total *= (panel + words * isa.panel + lane).load()
+                    total *= (row + words).splat()
+                (target + lane).store(total)
+
     def block(
         self,
         rows: Pointer,
@@ -185,12 +202,8 @@ class Product:
                     (panel + (word + STEPS_AHEAD) * isa.panel).prefetch(level=1)
 
                 starts = [(rows + (row + i) * n.row_stride).fixed() for i in range(height)]
-                for i, sums in enumerate(self.tile(starts, panel, n.words, prefetch=prefetch)):
-                    for lane, total in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
-                        if self.scaled:
-                            total *= (panel + n.words * isa.panel + lane).load()
-                            total *= (starts[i] + n.words).splat()
-                        (out + (row + i) * stride + lane).store(total)
+                targets = [out + (row + i) * stride for i in range(height)]
+                self.store_tile(starts, panel, prefetch, targets)
 
         run(0, whole * isa.tile_rows, isa.tile_rows)
         run(whole * isa.tile_rows, count, TAIL_ROWS)

@@ -100,6 +100,7 @@ class _Chooser:
             generated(anchor, trace, layer),
             [self.emit.permute(panels, [0, 3, 2, 1]), x],
             tuned=True,
+            generated=True,
         )
         epilogue = layer.epilogue.reading_product()
         return self.launch(pointwise(isa, epilogue, layer.shape), [product, *operands[count:]])

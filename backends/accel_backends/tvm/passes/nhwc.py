@@ -54,6 +54,16 @@ def _sink(emit: Emitter, node: Node, args: list[Node], order: list[int]) -> Node
     return emit.permute(emit.like(node, list(map(stored, args)), **changes), _inverse(order))
 
 
+def _library_as_stored(emit: Emitter, node: Node, args: list[Node]) -> Node | None:
+    """PyTorch's operators keep their input's order of axes, so have the result stored in it too."""
+    order = _stored_order([arg for arg in args if len(arg.shape) == len(node.shape)])
+    if order != [0, 2, 3, 1]:
+        return None
+    shape = tuple(node.shape[axis] for axis in order)
+    stored = emit.packed("torch", args, node.attrs | {"axes": order}, shape, node.dtype)
+    return emit.permute(stored, _inverse(order))
+
+
 def _reshape_as_stored(emit: Emitter, node: Node, permuted: Node) -> Node | None:
     stored = permuted.args[0]
     strides = [dense_strides(stored.shape)[axis] for axis in permuted.attrs["axes"]]
@@ -75,6 +85,8 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     if node.op == "reshape":
         sunk = _reshape_as_stored(emit, node, args[0]) if _stored_order(args) else None
         return sunk or emit.reshape(args[0], node.shape)
+    if node.op == "torch":
+        return _library_as_stored(emit, node, args) if len(node.shape) == 4 else None
     if node.op in OPERATORS:
         order = _stored_order([arg for arg in args if arg.shape == node.shape])
     else:

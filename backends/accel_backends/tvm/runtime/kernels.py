@@ -1,17 +1,18 @@
-"""A build's machine code, and how its kernels take their arguments."""
+"""A build's machine code."""
 
-import functools
+import _ctypes
+import ctypes
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import tvm_ffi
 
-# Memory from a tensor's first element on, and its (batch, row) strides.
-Operand = tuple[torch.Tensor, Sequence[int]]
+from .table import ENTRY
+from .threads import worker_count
 
 
 class Kernels:
@@ -20,17 +21,12 @@ class Kernels:
         with tempfile.TemporaryDirectory() as folder:
             copy = shutil.copy(library, folder)
             self._module = tvm_ffi.load_module(copy, keep_module_alive=False)
+            same = ctypes.CDLL(copy)
+        self.entry: int = ctypes.cast(same[ENTRY], ctypes.c_void_p).value or 0
+        _ctypes.dlclose(same._handle)  # The module keeps it loaded.
 
-    def bind(
-        self,
-        launch: Mapping[str, Any],
-        operands: Sequence[Operand],
-        scratch: torch.Tensor,
-        workers: int,
-    ) -> Callable[[], object]:
-        """Return the call. `scratch` must hold `launch["scratch"]` floats for each worker."""
-        workers = workers if launch["parallel"] else 1
-        numbers = launch["numbers"] + [stride for _, strides in operands for stride in strides]
-        tensors = [*(flat for flat, _ in operands), scratch, torch.tensor(numbers, device="cpu")]
-        kernel = self._module[launch["symbol"]]
-        return functools.partial(kernel, *map(tvm_ffi.from_dlpack, tensors), workers)
+    def run_generated(self, launch: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> None:
+        """A kernel that meta-schedule wrote has its own parallel loops, on TVM's threads."""
+        unused = (torch.empty(1, dtype=each, device="cpu") for each in (torch.float32, torch.int64))
+        arguments = map(tvm_ffi.from_dlpack, (*(each.detach() for each in tensors), *unused))
+        self._module[launch["symbol"]](*arguments, worker_count())

@@ -51,11 +51,18 @@ def _decode(value: Any, tensors: tuple[Tensor, ...]) -> Any:
 
 
 def _aten(
-    *tensors: Tensor, op: str, args: Any, kwargs: Any, item: int | None, flops: int
+    *tensors: Tensor,
+    op: str,
+    args: Any,
+    kwargs: Any,
+    item: int | None,
+    flops: int,
+    axes: Any = None,
 ) -> Tensor:
     named = {name: _decode(value, tensors) for name, value in kwargs.items()}
     result = attrgetter(op)(torch.ops)(*_decode(args, tensors), **named)
-    return result if item is None else result[item]
+    result = result if item is None else result[item]
+    return result.permute(axes) if axes else result
 
 
 def _channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -8,6 +8,7 @@ import torch
 from ..layout import dense_strides
 from .kernels import Kernels
 from .memory import Memory
+from .table import Table
 
 
 class Packer:
@@ -22,11 +23,13 @@ class Packer:
         if len(self._floats) < needed:
             self._floats = Memory(4 * needed).bytes.view(torch.float32)
         scratch, staged = self._floats[:needed].split([needed - weight.numel(), weight.numel()])
-        # A kernel gets a copy, because the model's own weights must not cross DLPack.
+        # A kernel gets a copy, since taking the address of the model's own would unmark them.
         staged.view(weight.shape).copy_(weight)
         columns = len(weight) // launch["parts"]
         operands = [
-            (staged, dense_strides((launch["parts"], columns, weight[0].numel()))[:2]),
-            (out, dense_strides(launch["shape"])[:2]),
+            (staged.data_ptr(), dense_strides((launch["parts"], columns, weight[0].numel()))[:2]),
+            (out.data_ptr(), dense_strides(launch["shape"])[:2]),
         ]
-        self._kernels.bind(launch, operands, scratch, self._workers)()
+        table = Table(self._kernels.entry, [(launch, len(operands))])
+        table.write(0, operands)
+        table.bind(range(1), scratch.data_ptr(), self._workers)()

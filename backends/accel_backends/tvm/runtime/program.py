@@ -3,92 +3,89 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from accel import kv_cache
 from accel.protocol import Weight
 
 from .dtypes import torch_dtype
-from .kernels import Kernels, Operand
+from .kernels import Kernels
 from .library import OPERATORS
 from .memory import Memory
 from .notes import note
 from .packing import Packer
-from .plan import Buffer, Plan, Step, View
-from .threads import worker_count
+from .plan import Plan, Step, View
+from .table import Operand, Table
 from .weights import Prepared, PreparedWeights
 
 # An arena larger than this goes back to the system after each call.
 KEPT_ARENA_BYTES = 32 * 2**20
-# An input or output up to this size is copied sooner than a step is bound to it.
-STAGED_BYTES = 2**18
-
-# None stands for a step that is bound anew in each call.
-Calls = list[Callable[[], object] | None]
+# Python answers Ctrl-C only between native calls, so each ends after about this much work.
+FLOPS_PER_CALL = 2**35
+_CACHE_TENSORS = 4
 
 
 class Program:
     def __init__(self, plan: Plan, library: Path, shared: PreparedWeights) -> None:
-        self.plan = plan
-        self.library_share = plan.library_share
+        self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
         self._shared = shared
         self._library = Kernels(library) if library.exists() else None
-        self._arena = Memory(plan.arena_bytes)
-        self._scratch = Memory(0)
-        ends = {n: b for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")}
-        self._unstaged = {n: b for n, b in ends.items() if b.bytes > STAGED_BYTES}
-        with shared.lock, torch.inference_mode(False):
-            self._prepared = shared.of(plan)
-            self._staged = {n: _empty(b) for n, b in ends.items() if n not in self._unstaged}
-            self._results = [
-                self._tensor(view) if view.buffer in self._staged else view for view in plan.outputs
-            ]
-        self._inputs = {b.at: self._staged[n] for n, b in ends.items() if _is_staged_input(b)}
-        self.kernels = plan.kernel_names
+        self._arena, self._scratch = Memory(plan.arena_bytes), Memory(0)
+        self._ends = {n: b for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")}
         self._passing: dict[int, torch.Tensor] = {}
-        self._calls: Calls = []
-        self._reads_cache = any("cache" in step.attrs for step in plan.steps)
-        self._cache_calls: WeakKeyDictionary[kv_cache.Pool, Calls] = WeakKeyDictionary()
-        self._workers = 0
         self._aliases: list[Prepared] = []
         self._generation: int | None = None
+        # The table's row for each step that is one of our templates.
+        self._rows = {n: row for row, n in enumerate(_numbers(plan, _is_template))}
+        self._cache_steps = _numbers(plan, lambda step: "cache" in step.attrs)
+        self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
+        self._workers = 0
+        self._calls: list[Callable[[], object] | Step] = []
+        self._views: dict[int, torch.Tensor] = {}
+        self._patches: list[tuple[int, np.ndarray, np.ndarray]] = []
+        with shared.lock, torch.inference_mode(False):
+            self._prepared = shared.of(plan)
+            if self._library and self._rows:
+                self._fill_table(self._library.entry)
 
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         with self._shared.lock:
-            # Entering these modes takes as long as a small call does.
-            casts = torch.is_autocast_enabled("cpu")
-            if not (casts or torch.is_grad_enabled() or torch.is_inference_mode_enabled()):
+            if not (
+                torch.is_grad_enabled()
+                or torch.is_inference_mode_enabled()
+                or torch.is_autocast_enabled("cpu")
+            ):
                 return self._run(weights, inputs)
-            uncast = torch.autocast("cpu", enabled=False) if casts else nullcontext()
-            with torch.inference_mode(False), torch.no_grad(), uncast:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 return self._run(weights, inputs)
 
     def _run(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        workers = worker_count() if self._library else 1
+        workers = torch.get_num_threads()
         self._refresh(weights, workers)
         if workers != self._workers:
-            self._bind_all(workers)
+            self._bind(workers)
         try:
             self._take(inputs)
-            calls = self._calls_on(kv_cache.current.get()) if self._reads_cache else self._calls
             if torch.autograd._profiler_enabled():
-                for step, call, mark in zip(self.plan.steps, calls, self._marks, strict=True):
-                    call = call or self._bind(step, workers)
+                calls = [self._call(range(n, n + 1), workers) for n in range(len(self.plan.steps))]
+                for call, mark in zip(calls, self._marks, strict=True):
                     with mark:
-                        call()
+                        call() if callable(call) else self._run_alone(call)
             else:
-                for step, call in zip(self.plan.steps, calls, strict=True):
-                    (call or self._bind(step, workers))()
-            return [self._tensor(x) if isinstance(x, View) else x.clone() for x in self._results]
+                for call in self._calls:
+                    call() if callable(call) else self._run_alone(call)
+            return list(map(self._tensor, self.plan.outputs))
         finally:
             self._passing.clear()
             if self.plan.arena_bytes > KEPT_ARENA_BYTES:
@@ -110,89 +107,102 @@ class Program:
             self._shared.refresh(self._aliases, weights, None)
 
     def _take(self, inputs: Sequence[torch.Tensor]) -> None:
-        for at, staged in self._inputs.items():
-            if staged.shape != inputs[at].shape:  # The plan knows only its size.
-                staged = self._inputs[at] = staged.view(inputs[at].shape)
-            staged.copy_(inputs[at])
-        for number, buffer in self._unstaged.items():
+        """Point the kernels at this call's tensors."""
+        for number, buffer in self._ends.items():
             if buffer.kind == "input":
-                self._passing[number] = inputs[buffer.at].detach().contiguous().view(buffer.size)
+                tensor = inputs[buffer.at].resolve_neg().contiguous().view(buffer.size)
             else:
-                self._passing[number] = _empty(buffer)
+                tensor = torch.empty(buffer.size, dtype=torch_dtype(buffer.dtype), device="cpu")
+            self._passing[number] = tensor
+        if self._cache_steps and (pool := kv_cache.current.get()) is not self._pool():
+            self._pool = lambda: None
+            for number in self._cache_steps:
+                self._table.write(self._rows[number], self._operands(number, pool))
+            self._pool = weakref.ref(pool)
+        for number, cells, offsets in self._patches:
+            self._table.cells[cells] = offsets + self._passing[number].data_ptr()
 
-    def _bind_all(self, workers: int) -> None:
-        """Bind once each step whose memory is the same in every call."""
-        words = max((step.attrs.get("scratch", 0) for step in self.plan.steps), default=0)
-        self._workers = 0
-        self._scratch = Memory(4 * words * workers)
-        self._cache_calls.clear()
-        self._calls = [
-            None if "cache" in step.attrs else self._bind_if_steady(step, workers)
-            for step in self.plan.steps
-        ]
-        self._workers = workers
+    def _fill_table(self, entry: int) -> None:
+        steps = self.plan.steps
+        firsts = {n: _CACHE_TENSORS * ("cache" in steps[n].attrs) for n in self._rows}
+        calls = [(steps[n].attrs, firsts[n] + len(steps[n].args) + 1) for n in self._rows]
+        self._table = Table(entry, calls)
+        patches = defaultdict(list)
+        for number, row in self._rows.items():
+            if not firsts[number]:
+                self._table.write(row, self._operands(number))
+            for at, view in enumerate((*steps[number].args, steps[number].out), firsts[number]):
+                if view.buffer in self._ends:
+                    patches[view.buffer].append((self._table.cell(row, at), 4 * view.offset))
+        self._patches = [(number, *np.array(each).T.copy()) for number, each in patches.items()]
 
-    def _calls_on(self, pool: kv_cache.Pool) -> Calls:
-        """With the steps that use a KV cache bound too, for as long as that lives."""
-        if pool not in self._cache_calls:
-            self._cache_calls[pool] = [
-                call or self._bind_if_steady(step, self._workers)
-                for step, call in zip(self.plan.steps, self._calls, strict=True)
-            ]
-        return self._cache_calls[pool]
-
-    def _bind_if_steady(self, step: Step, workers: int) -> Callable[[], object] | None:
-        buffers = (view.buffer for view in (*step.args, step.out))
-        return self._bind(step, workers) if self._unstaged.keys().isdisjoint(buffers) else None
-
-    def _bind(self, step: Step, workers: int) -> Callable[[], object]:
-        if step.op != "kernel":
-            operator, out = (
-                functools.partial(OPERATORS[step.op], **step.attrs),
-                self._tensor(step.out),
-            )
-            # A fixed value becomes another tensor when its weights change.
-            args = [
-                self._prepared[view.buffer] if self._is_fixed(view) else self._tensor(view)
-                for view in step.args
-            ]
-            return lambda: out.copy_(
-                operator(*[x.tensor if isinstance(x, Prepared) else x for x in args])
-            )
-        assert self._library
-        operands = _cache_operands(*step.attrs["cache"]) if "cache" in step.attrs else []
-        operands += [
-            (self._flat(view.buffer)[view.offset :], view.steps[:2])
+    def _operands(self, number: int, pool: kv_cache.Pool | None = None) -> list[Operand]:
+        step, operands = self.plan.steps[number], []
+        if pool:
+            tensors = *pool.layer(*step.attrs["cache"]), pool.mask[None], pool.tokens[None]
+            operands = [(tensor.data_ptr(), tensor.stride()[:2]) for tensor in tensors]
+        return operands + [
+            (0 if view.buffer in self._ends else self._address(view), view.steps[:2])
             for view in (*step.args, step.out)
         ]
-        scratch = self._scratch.bytes.view(torch.float32)
-        return self._library.bind(step.attrs, operands, scratch, workers)
 
-    def _is_fixed(self, view: View) -> bool:
-        return self.plan.buffers[view.buffer].kind == "fixed"
+    def _bind(self, workers: int) -> None:
+        words = max((step.attrs.get("scratch", 0) for step in self.plan.steps), default=0)
+        self._workers, self._scratch = 0, Memory(4 * words * workers)
+        self._calls = [self._call(steps, workers) for steps in _runs(self.plan)]
+        self._workers = workers
+
+    def _call(self, steps: range, workers: int) -> Callable[[], object] | Step:
+        if steps.start not in self._rows:
+            return self.plan.steps[steps.start]
+        rows = range(self._rows[steps.start], self._rows[steps.start] + len(steps))
+        return self._table.bind(rows, self._scratch.bytes.data_ptr(), workers)
+
+    def _run_alone(self, step: Step) -> None:
+        if step.op != "kernel":
+            value = OPERATORS[step.op](*map(self._tensor, step.args), **step.attrs)
+            self._tensor(step.out).copy_(value)
+        elif self._library:
+            flats = [self._flat(view.buffer)[view.offset :] for view in (*step.args, step.out)]
+            self._library.run_generated(step.attrs, flats)
+
+    def _address(self, view: View) -> int:
+        buffer = self.plan.buffers[view.buffer]
+        memory = self._prepared[view.buffer].tensor if buffer.recipe else self._arena.bytes
+        return memory.data_ptr() + buffer.at + 4 * view.offset
 
     def _flat(self, number: int) -> torch.Tensor:
         buffer = self.plan.buffers[number]
         if buffer.kind == "arena":
             return self._arena.bytes[buffer.at :][: buffer.bytes].view(torch_dtype(buffer.dtype))
-        if buffer.recipe:
-            return self._prepared[number].tensor
-        return self._staged[number] if number in self._staged else self._passing[number]
+        return self._prepared[number].tensor if buffer.recipe else self._passing[number]
 
     def _tensor(self, view: View) -> torch.Tensor:
-        flat = self._flat(view.buffer)
-        return flat.as_strided(view.shape, view.strides, flat.storage_offset() + view.offset)
+        if (known := self._views.get(id(view))) is not None:
+            return known
+        flat, kind = self._flat(view.buffer), self.plan.buffers[view.buffer].kind
+        if kind == "fixed":
+            return flat
+        tensor = flat.as_strided(view.shape, view.strides, flat.storage_offset() + view.offset)
+        if kind == "arena":
+            self._views[id(view)] = tensor
+        return tensor
 
 
-def _cache_operands(*layer: int) -> list[Operand]:
-    pool = kv_cache.current.get()
-    tensors = *pool.layer(*layer), pool.mask[None], pool.tokens.view(torch.float32)[None]
-    return [(tensor.view(-1), tensor.stride()[:2]) for tensor in tensors]
+def _is_template(step: Step) -> bool:
+    return step.op == "kernel" and not step.attrs.get("generated")
 
 
-def _empty(buffer: Buffer) -> torch.Tensor:
-    return torch.empty(buffer.size, dtype=torch_dtype(buffer.dtype), device="cpu")
+def _numbers(plan: Plan, wanted: Callable[[Step], bool]) -> list[int]:
+    return [number for number, step in enumerate(plan.steps) if wanted(step)]
 
 
-def _is_staged_input(buffer: Buffer) -> bool:
-    return buffer.kind == "input" and buffer.bytes <= STAGED_BYTES
+def _runs(plan: Plan) -> Iterator[range]:
+    """The steps in order, with templates that follow each other together."""
+    start = flops = 0
+    for stop, step in enumerate(plan.steps, 1):
+        flops += step.attrs.get("flops", 0)
+        pair = plan.steps[stop - 1 : stop + 1]
+        if len(pair) < 2 or not all(map(_is_template, pair)) or flops > FLOPS_PER_CALL:
+            yield range(start, stop)
+            start, flops = stop, 0

@@ -1,4 +1,4 @@
-"""Keeps TVM's thread pool in step with PyTorch's."""
+"""Keeps TVM's thread pool, on which generated kernels run, in step with PyTorch's."""
 
 import os
 import threading

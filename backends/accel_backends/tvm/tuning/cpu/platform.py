@@ -63,8 +63,8 @@ class CpuPlatform:
         with self._locks.setdefault(name, threading.Lock()):
             if not library.exists():
                 objects = [self._object(launch, folder) for launch in job.launches.values()]
-                timers = stopwatch.write(job.launches, library.with_suffix(".o"))
-                codegen.link([*objects, timers], library)
+                timers = stopwatch.write(job.launches.values(), library.with_suffix(".o"))
+                codegen.link([*objects, *timers], library)
         trial["library"] = str(library)
         return trial
 

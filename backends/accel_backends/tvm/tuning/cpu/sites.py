@@ -18,6 +18,7 @@ from ...kernels.gemm import gemm
 from ...kernels.generated import Anchor
 from ...kernels.launch import Launch
 from ...kernels.layer import Layer
+from ...kernels.matvec import matvec, suits_matvec
 from ...kernels.winograd import winograd
 from ...schemes import SCHEMES
 from ..interface import Choice, Task, canonical
@@ -117,6 +118,8 @@ class LayerSite:
 
     def template(self, choice: Choice | None) -> tuple[Launch, str | None]:
         """The launch, and the scheme that its weights are packed for."""
+        if choice is None and suits_matvec(self.isa, self.layer):
+            return matvec(self.isa, self.layer), None
         if choice is None:
             return self._launch(self.schemes[0]), self.schemes[0]
         scheme = choice.get("scheme")

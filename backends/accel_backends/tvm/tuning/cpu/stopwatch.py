@@ -3,19 +3,55 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...kernels.builder import when
-from .. import native
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as ir
+from tvm.tirx import transform
+
+from ... import native
+from ...kernels.builder import index, when
+from ...kernels.generated import Generated
+from ...kernels.launch import Launch
+from .. import timers
 
 
-def write(symbols: Iterable[str], path: Path) -> Path:
-    """An object file with a `timed_<symbol>` for each, which takes the kernel's arguments."""
-    library = native.Library()
-    for symbol in symbols:
-        with library.timed(symbol) as frame:
-            start = native.now()
+def write(launches: Iterable[Launch], path: Path) -> list[Path]:
+    """Object files with a `timed_<symbol>` for each, which takes the kernel's tensors."""
+    library, wrappers = native.Library(), {}
+    for launch in launches:
+        if not isinstance(launch.kernel, Generated):
+            wrappers[launch.symbol] = _on_tvms_threads(launch)
+        with timers.timed(library, launch.symbol) as frame:
+            start = timers.now()
             given = frame.handle, frame.arguments, frame.count, frame.result
-            status = native.call(native.PREFIX + symbol, *given)
-            frame.give(native.now() - start)
+            status = native.call(timers.PREFIX + launch.symbol, *given)
+            frame.give(timers.now() - start)
             with when(status != 0):
-                native.fail()
-    return library.write(path)
+                timers.fail()
+    target, module = tvm.target.Target(native.ANY_X86), tvm.IRModule(wrappers)
+    for lower in (
+        transform.BindTarget(target.with_host(target)),
+        transform.FlattenBuffer(),
+        transform.MakePackedAPI(),
+        transform.LowerTVMBuiltin(),
+        transform.LowerIntrin(),
+    ):
+        module = lower(module)
+    packed = path.with_suffix(".packed.o")
+    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(packed), "o")
+    return [library.write(path), packed]
+
+
+def _on_tvms_threads(launch: Launch) -> tirx.PrimFunc:
+    """A template as a function of TVM's, since an RPC server lacks PyTorch's threads."""
+    with IRBuilder() as builder, ir.prim_func(s_tir=True):
+        ir.func_attr({"global_symbol": launch.symbol})
+        tensors = [
+            ir.arg(name, ir.buffer((tirx.Var(f"{name}_extent", "int64"),), dtype, align=4))
+            for name, dtype in launch.pointers.items()
+        ]
+        workers = ir.arg("workers", tirx.Var("workers", "int64"))
+        with ir.parallel(index(0), workers) as worker:
+            native.call(launch.symbol, *map(native.address_of, tensors), worker, workers)
+    return builder.get()

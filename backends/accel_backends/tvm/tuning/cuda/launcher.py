@@ -12,8 +12,8 @@ from tvm.script.ir_builder import tirx as ir
 from tvm.support import cc
 
 from ...kernels.builder import Expr, index, loop, when
-from .. import native
-from ..native import address_of, call, memory_at, words
+from ...native import Library, address_of, call, memory_at, words
+from .. import timers
 
 DRIVER = "libcuda.so.1"
 LAUNCHES = 8
@@ -28,7 +28,7 @@ def _driver(name: str, *args: Expr) -> None:
         call("cuGetErrorName", status, address_of(text))
         message = tirx.reinterpret("handle", text[0])
         ir.evaluate(tirx.call_extern("", "TVMFFIErrorSetRaisedFromCStr", "RuntimeError", message))
-        native.fail()
+        timers.fail()
 
 
 def _embedded(image: bytes) -> Expr:
@@ -54,8 +54,8 @@ def _parameters(given: Expr, tensors: int, count: int) -> Expr:
 
 
 def write(symbol: str, image: bytes, tensors: int, integers: int, path: Path) -> None:
-    library, null = native.Library(), index(0)
-    with library.timed(symbol) as frame:
+    library, null = Library(), index(0)
+    with timers.timed(library, symbol) as frame:
         module, kernel, grid = words(1), words(1), memory_at(frame.arguments, 4)
         parameters = _parameters(frame.arguments + 32, tensors, tensors + integers)
         _driver("cuModuleLoadData", address_of(module), _embedded(image))
@@ -67,7 +67,7 @@ def write(symbol: str, image: bytes, tensors: int, integers: int, path: Path) ->
                 shape = blocks, 1, 1, threads, 1, 1
                 _driver("cuLaunchKernel", kernel[0], *shape, 0, null, parameters, null)
             _driver("cuStreamSynchronize", null)
-            return native.now()
+            return timers.now()
 
         start = launch(1)
         frame.give((launch(LAUNCHES) - start) / LAUNCHES)

@@ -1,0 +1,71 @@
+"""The kernels over a KV cache, and PyTorch's form of them, against attention spelled out."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from accel import kv_cache
+from tests.backends.tvm.harness import Harness, Lambda, error
+
+TOKENS = 24
+
+
+def filled_pool(rng: random.Random, shape: tuple[int, int, int], decoding: bool) -> kv_cache.Pool:
+    """Five sequences in three families, one of which sees nothing, and some padding."""
+    pool = kv_cache.Pool(3, 5, 9000, TOKENS, torch.empty(0))
+    for tensor in pool.layer(0, *shape):
+        tensor.normal_()
+    pool.mask.copy_(torch.where(torch.rand(pool.mask.shape) < 0.3, -torch.inf, 0.0))
+    pool.mask[3] = -torch.inf
+    free, places = [0, rng.randint(1, 400), rng.randint(2500, 8000)], []
+    for sequence, family in enumerate([0, 1, 1, 1, 2]):
+        for _ in range(1 if decoding else rng.randint(2, 4)):
+            places.append((family, sequence, free[family]))
+            free[family] += 1
+    pool.place(np.array(places))
+    return pool
+
+
+def spelled_out(pool: kv_cache.Pool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor):
+    keys, values = (tensor.clone() for tensor in pool.layers[0])
+    out, group = torch.zeros(*q.shape[:2], v.shape[2]), q.shape[1] // k.shape[1]
+    for token, (family, sequence, slot) in enumerate(pool.tokens.tolist()):
+        if slot >= 0:
+            keys[family, :, slot], values[family, :, slot] = k[token], v[token]
+            seen = (x[family, :, : slot + 1].repeat_interleave(group, 0) for x in (keys, values))
+            scores = torch.einsum("hc,hsc->hs", q[token], next(seen)) * 0.3
+            weights = (scores + pool.mask[sequence, : slot + 1]).softmax(-1).nan_to_num()
+            out[token] = torch.einsum("hs,hsc->hc", weights, next(seen))
+    return out, keys, values
+
+
+def check(harness: Harness, seed: int, decoding: bool, key_size: int, value_size: int) -> None:
+    rng = random.Random(seed)
+    key_heads, group = rng.randint(1, 3), rng.randint(1, 4)
+    shapes = (key_heads * group, key_size), (key_heads, key_size), (key_heads, value_size)
+    inputs = [torch.randn(TOKENS, *shape) for shape in shapes]
+    module = Lambda(lambda *qkv: kv_cache.attend(*qkv, 0, 0.3, decoding))
+    built = harness.build(module, *inputs)
+    assert built.steps[1] == ("DecodeAttention" if decoding else "PrefillAttention")
+    for run in (lambda: built(*inputs)[0], lambda: module(*inputs)) * 2:
+        pool = filled_pool(rng, (key_heads, key_size, value_size), decoding)
+        expected, *stored = spelled_out(pool, *inputs)
+        token = kv_cache.current.set(pool)
+        try:
+            assert error(run(), expected) < 1e-5
+        finally:
+            kv_cache.current.reset(token)
+        assert all(map(torch.equal, pool.layers[0], stored))
+
+
+@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize(("key_size", "value_size"), [(64, 64), (13, 75)])
+def test_attention(harness: Harness, decoding: bool, key_size: int, value_size: int) -> None:
+    check(harness, key_size, decoding, key_size, value_size)
+
+
+@pytest.mark.parametrize("decoding", [False, True])
+def test_the_other_vector_width(harness: Harness, other_width: int, decoding: bool) -> None:
+    check(harness, 0, decoding, 24, 24)
