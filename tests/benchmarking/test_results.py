@@ -1,0 +1,71 @@
+"""stored/results-1.json is from a real run, and stands for the files that users keep."""
+
+import csv
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+import accel
+
+STORED = Path(__file__).parent / "stored" / "results-1.json"
+
+
+@pytest.fixture
+def results():
+    return accel.Benchmark.load(STORED)
+
+
+def test_version_1_opens_and_prints(results):
+    rows = {row.contender: row for row in results.rows}
+    assert [rows[name].status for name in ("eager", "2: +16-bit", "ipex")] == [
+        "ok",
+        "skipped",
+        "failed",
+    ]
+    assert rows["4: +compile"].psnr == math.inf
+    assert rows["4: +compile"].parts["unet"].backend == "inductor"
+    assert "4: +compile 41.5 ms 2.75 ms 1.25x 13 31.2 s" in " ".join(repr(results).split())
+    assert "ipex: The ipex backend is not available" in repr(results)
+
+
+def test_json_is_standard_and_reads_back_equal(results, tmp_path):
+    file = results.save(tmp_path / "new" / "results.json")
+    json.loads(file.read_text(), parse_constant=pytest.fail)
+    assert accel.Benchmark.load(file) == results
+
+
+def test_csv_has_each_row_and_part_in_seconds(results, tmp_path):
+    with results.save(tmp_path / "results.csv").open(encoding="utf-8", newline="") as file:
+        lines = {(line["contender"], line["part"]): line for line in csv.DictReader(file)}
+    eager = results.rows[0]
+    assert float(lines["eager", "end to end"]["median_seconds"]) == eager.time.median
+    assert float(lines["eager", "unet"]["iqr_seconds"]) == eager.parts["unet"].time.iqr
+    assert lines["ipex", "end to end"]["status"] == "failed"
+
+
+def test_the_chart_names_rows_without_a_time(results, tmp_path):
+    drawing = results.save(tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert all(text in drawing for text in ("41.5 ms, 1.25x", "skipped", "failed"))
+
+
+def test_an_unknown_format_writes_nothing(results, tmp_path):
+    with pytest.raises(accel.AccelError, match="json, csv, html"):
+        results.save(tmp_path / "results.xlsx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "Upgrade accel"),
+        ("accel-benchmark", "other", "not a benchmark's results"),
+        ('"median"', '"middle"', r"damaged at rows\.0\.time\.median"),
+        ("}", "", "Cannot read"),
+    ],
+)
+def test_another_file_is_refused_with_the_cause(tmp_path, old, new, message):
+    (tmp_path / "a.json").write_text(STORED.read_text().replace(old, new))
+    with pytest.raises(accel.AccelError, match=message):
+        accel.Benchmark.load(tmp_path / "a.json")
