@@ -5,14 +5,13 @@ from __future__ import annotations
 import copy
 import inspect
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from accel import calling, swap
-from accel.choices import Choices
 from accel.components import device_of, find_components, is_pipeline
 from accel.errors import AccelError
 from accel.profiling import overhead, peaks
@@ -21,7 +20,7 @@ from accel.profiling.origins import weights_read
 from accel.profiling.recording import Recording, record
 from accel.profiling.result import Profile
 from accel.profiling.rows import IDLE, Ledger, Row
-from accel.profiling.spans import is_pytorchs, tree
+from accel.profiling.spans import tree
 from accel.records import Record
 from accel.runner import Runner
 from accel.timing import timed
@@ -88,7 +87,7 @@ def profile(
         sorted(rows, key=lambda row: -row.seconds),
         seconds,
         recording.seconds,
-        peaks.measure(_arithmetics(rows, runners), device),
+        peaks.measure(rows, {name: each.choices for name, each in runners.items()}, device),
         ledger.calls,
         backends,
         notes,
@@ -143,12 +142,3 @@ def _fastest(
             break
     assert best
     return min(times), best
-
-
-def _arithmetics(rows: Sequence[Row], runners: Mapping[str, Runner]) -> dict[str, Choices | None]:
-    """Those that the rows compute in, each with the backend that has its own kernels for it."""
-    found: dict[str, Choices | None] = {row.arithmetic: None for row in rows if row.arithmetic}
-    for row in rows:
-        if row.arithmetic and not is_pytorchs(row.operator) and row.component in runners:
-            found[row.arithmetic] = runners[row.component].choices
-    return found

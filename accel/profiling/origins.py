@@ -50,7 +50,8 @@ def modules_of(weights: Sequence[Sequence[str]]) -> list[str]:
 
 def _carried_on(paths: list[str]) -> list[str]:
     """Fill each gap with the last path before it."""
-    return list(itertools.accumulate(paths, lambda last, path: path or last))
+    last = ""
+    return [last := path or last for path in paths]
 
 
 def _holding(paths: Sequence[str]) -> str:

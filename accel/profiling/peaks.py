@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -14,7 +14,8 @@ from accel.choices import Choices
 from accel.errors import AccelError
 from accel.profiling.marks import Marks
 from accel.profiling.recording import record
-from accel.profiling.spans import tree
+from accel.profiling.rows import Row
+from accel.profiling.spans import is_pytorchs, tree
 from accel.timing import timed
 
 _DTYPES = {
@@ -25,28 +26,42 @@ _DTYPES = {
 }
 # Sizes grow only while a product is quick, since a processor may emulate a dtype.
 _SIDES = {"cpu": (96, 256, 768, 1536), "cuda": (1024, 4096)}
-_LONG_CALL_SECONDS, _SECONDS_A_SIZE = 0.004, 0.05
-_LAYER_ROWS, _LAYER_WIDTH, _LAYER_CALLS = 1152, 1024, 12
+_LONG_CALL_SECONDS, _SECONDS_A_SIZE = 0.004, 0.08
+_ROWS, _DEPTH, _COLUMNS, _LAYER_CALLS = 192, 1024, 2048, 100
 
 
-def measure(wanted: Mapping[str, Choices | None], device: torch.device) -> dict[str, float]:
-    """Return FLOPs a second, for each arithmetic that can be measured.
+def measure(
+    rows: Sequence[Row], compiled: Mapping[str, Choices], device: torch.device
+) -> dict[str, float]:
+    """Return FLOPs a second, for each arithmetic of the rows' that can be measured.
 
-    One that a backend's own kernels use comes with that backend's choices, and the faster of its
-    product and PyTorch's counts. PyTorch has none in int16.
+    Where a backend has kernels of its own, its product counts beside PyTorch's, which has none in
+    int16. So do those kernels' rows, since they state what they executed.
     """
+    in_pytorch = functools.cache(functools.partial(_of_pytorch, device))
+    peaks = {}
     with calling.same_random_streams(), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        in_pytorch = functools.cache(functools.partial(_of_pytorch, device))
-        peaks = {}
-        for arithmetic, choices in wanted.items():
-            rates = [_of_backend(choices, arithmetic, device)] if choices else []
+        for arithmetic in sorted({row.arithmetic for row in rows} - {""}):
+            own = [r for r in rows if r.arithmetic == arithmetic and not is_pytorchs(r.operator)]
+            rates = []
+            if choices := next(
+                (compiled[r.component] for r in own if r.component in compiled), None
+            ):
+                rates.append(_of_backend(choices, arithmetic, device))
             if dtype := _DTYPES.get(arithmetic):
                 rates.append(in_pytorch(dtype))
                 if dtype.itemsize == 2:  # A kernel is free to widen its operands.
                     rates.append(in_pytorch(torch.float32))
             if any(rates):
-                peaks[arithmetic] = max(rates)
-        return peaks
+                seen = (row.executed_flops / row.seconds for row in own if row.seconds)
+                peaks[arithmetic] = max([*rates, *seen])
+    return peaks
+
+
+class _Product(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # A large result would need fresh pages, and their faults would count as the kernel's.
+        return super().forward(x)[:1]
 
 
 def _of_pytorch(device: torch.device, dtype: torch.dtype) -> float:
@@ -68,8 +83,8 @@ def _of_backend(choices: Choices, arithmetic: str, device: torch.device) -> floa
     """Compile one linear layer, and time its kernel alone. The store keeps the build."""
     if device.type != "cpu":
         return 0.0  # The vendor's library sets the mark there.
-    layer = nn.Linear(_LAYER_WIDTH, _LAYER_WIDTH, device=device, dtype=torch.float32).eval()
-    x = torch.randn(_LAYER_ROWS, _LAYER_WIDTH, device=device, dtype=torch.float32)
+    layer = _Product(_DEPTH, _COLUMNS, device=device, dtype=torch.float32).eval()
+    x = torch.randn(_ROWS, _DEPTH, device=device, dtype=torch.float32)
     try:
         api.compile(
             layer,

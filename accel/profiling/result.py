@@ -15,7 +15,7 @@ from accel.profiling.rows import Row, merged
 from accel.profiling.spans import Span
 from accel.table import Table
 
-TOP = 12
+_TOP = 12
 _GROUPINGS: dict[str, Callable[[Row], Hashable]] = {
     "operator": lambda row: (),
     "module": lambda row: row.module,
@@ -24,6 +24,7 @@ _GROUPINGS: dict[str, Callable[[Row], Hashable]] = {
 _NUMBERS = ("calls", "ms", "ms a call", "self ms", "share", "GFLOP", "GFLOP/s", "of peak")
 # Beyond this share of the unprofiled time, a table warns that its rows do not add up.
 _AGREEMENT = 0.1
+_LEAST_SHARE = 0.002
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -69,7 +70,7 @@ class Profile:
         header = "component", "backend", "calls", "ms", "ms a call", "share", "GFLOP", "GFLOP/s"
         return Table(header, lines, _NUMBERS, notes=[*self._reckoning(), *self.notes])
 
-    def table(self, by: str = "operator", top: int | None = TOP) -> Table:
+    def table(self, by: str = "operator", top: int | None = _TOP) -> Table:
         """Each component's `top` dearest operators, kept apart by "module" or "shape" if asked."""
         if by not in _GROUPINGS:
             raise AccelError(f"Cannot group by {by!r}. Choose one of: {', '.join(_GROUPINGS)}.")
@@ -82,7 +83,11 @@ class Profile:
         lines = []
         for section in _grouped(self.rows, _section):
             groups = _grouped(section, key)
-            shown = groups if top is None or len(groups) <= top + 1 else groups[:top]
+            shown = groups
+            if top is not None:
+                least = _LEAST_SHARE * self.row_seconds
+                shown = [rows for rows in groups[:top] if merged(rows).seconds >= least]
+                shown = groups if len(groups) == len(shown) + 1 else shown
             lines += [self._line(rows) for rows in shown]
             if rest := groups[len(shown) :]:
                 total = merged(row for rows in rest for row in rows)

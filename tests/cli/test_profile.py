@@ -3,7 +3,7 @@ from pathlib import Path
 
 
 def test_it_prints_the_tables_and_writes_the_trace(run):
-    printed = run("profile resnet --backend eager --strict --runs 2 --by shape --trace new/t.json")
+    printed = run("profile resnet --backend eager --runs 2 --top 50 --by shape --trace new/t.json")
     assert printed.splitlines()[1].split()[:3] == ["model", "eager", "1"]
     assert "aten::conv2d" in printed and "1x3x224x224" in printed
     events = json.loads(Path("new/t.json").read_bytes())["traceEvents"]

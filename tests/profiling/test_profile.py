@@ -87,7 +87,7 @@ def test_flops_are_those_that_pytorch_counts(layer, shape):
 
 @pytest.mark.parametrize("backend", AVAILABLE)
 def test_compiled_code_is_what_is_profiled(backend, tmp_path):
-    layers = nn.Conv2d(8, 16, 3, stride=2, padding=(1, 0)), nn.ReLU(), nn.Linear(4, 24)
+    layers = nn.Conv2d(8, 16, 3, stride=2, padding=(1, 0)), nn.Softmax(1), nn.Linear(4, 24)
     model = accel.compile(nn.Sequential(*layers).eval(), backend, precision="fp32", strict=True)
     result = profile(model, {"input": torch.ones(2, 8, 10, 9)})
     flops = {"0": 2 * 2 * 5 * 4 * 16 * 8 * 9, "2": 2 * 2 * 16 * 5 * 4 * 24}
@@ -101,6 +101,8 @@ def test_compiled_code_is_what_is_profiled(backend, tmp_path):
     assert sum(row.flops for row in result.rows) == sum(flops.values())
     if backend in ("eager", "tvm"):
         assert flops_by("module", result) == flops
+    if backend == "inductor":
+        assert any("softmax" in row.operator and "::" not in row.operator for row in result.rows)
     assert all("model" in around for event, around in slices(result, tmp_path) if event["ts"])
 
 
@@ -112,6 +114,7 @@ def test_tvm_kernels_have_their_names_schedules_and_peak(tmp_path):
     if accel.report(model)["model"].library_share:
         pytest.skip("the kernel templates need AVX2")
     [row] = [row for row in result.rows if row.flops]
+    assert result.share_of_peak(row) <= 1.0001
     assert row.operator.startswith("Winograd_") and "f4" in row.schedule
     assert (row.module, row.arithmetic, row.flops) == ("conv", "int16", 2 * 64 * 32 * 32 * 9)
     assert result.share_of_peak(row) == row.flops // 4 / row.seconds / result.peaks["int16"]
@@ -119,6 +122,12 @@ def test_tvm_kernels_have_their_names_schedules_and_peak(tmp_path):
     assert around[-1] == "model"
     assert event["args"]["shapes"].startswith("32x32x3x3, 1x64x32")
     assert event["args"]["module"] == "conv"
+
+
+def test_a_pipeline_with_a_thousand_steps_by_default_is_cut_short(monkeypatch):
+    monkeypatch.setattr("accel.profiling._MOST_DEFAULT_STEPS", 2)
+    result = accel.profile(models.ddpm(), runs=1)
+    assert result.calls["unet", ""] == 2 and "not the pipeline's 1000" in repr(result)
 
 
 def test_a_component_that_falls_back_says_so_and_shows_its_layers():

@@ -48,6 +48,7 @@ class Program:
         self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
         self._workers = 0
         self._calls: list[Callable[[], object] | Step] = []
+        self._single_calls: list[Callable[[], object] | Step] = []
         self._views: dict[int, torch.Tensor] = {}
         self._patches: list[tuple[int, np.ndarray, np.ndarray]] = []
         with shared.lock, torch.inference_mode(False):
@@ -78,8 +79,7 @@ class Program:
         try:
             self._take(inputs)
             if torch.autograd._profiler_enabled():
-                calls = [self._call(range(n, n + 1), workers) for n in range(len(self.plan.steps))]
-                for call, mark in zip(calls, self._marks, strict=True):
+                for call, mark in zip(self._one_by_one(), self._marks, strict=True):
                     with mark:
                         call() if callable(call) else self._run_alone(call)
             else:
@@ -150,7 +150,13 @@ class Program:
         words = max((step.attrs.get("scratch", 0) for step in self.plan.steps), default=0)
         self._workers, self._scratch = 0, Memory(4 * words * workers)
         self._calls = [self._call(steps, workers) for steps in _runs(self.plan)]
-        self._workers = workers
+        self._single_calls, self._workers = [], workers
+
+    def _one_by_one(self) -> list[Callable[[], object] | Step]:
+        if not self._single_calls:
+            steps = range(len(self.plan.steps))
+            self._single_calls = [self._call(range(n, n + 1), self._workers) for n in steps]
+        return self._single_calls
 
     def _call(self, steps: range, workers: int) -> Callable[[], object] | Step:
         if steps.start not in self._rows:
