@@ -230,3 +230,14 @@ class Applying(torch.nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(*args, **kwargs)
+
+
+@seeded
+def language_model(kind="llama", **changes):
+    """Large weights, so that each token depends clearly on those before it."""
+    config = dict(vocab_size=200, hidden_size=48, num_hidden_layers=2, num_attention_heads=4)
+    config |= dict(initializer_range=0.15, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    if kind not in ("gpt2", "bloom"):
+        config |= dict(intermediate_size=80, num_key_value_heads=2, head_dim=12)
+    settings = transformers.AutoConfig.for_model(kind, **config | changes)
+    return transformers.AutoModelForCausalLM.from_config(settings)

@@ -1,6 +1,7 @@
 import functools
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -165,3 +166,12 @@ def test_sixteen_bit_pipelines_are_as_close_to_fp32_as_eager(pair, make, dtype, 
     assert torch.equal(run(pipes.fast), result)  # SDXL has cast its fp16 VAE there and back.
     pipes.assert_no_new_build(loads)
     assert_all_ran(pipes)
+
+
+@pytest.mark.row("Any other `torch.nn.Module`")
+def test_resnet_50(pair):
+    pixels = torch.from_numpy(np.array(models.photo(size=96))).permute(2, 0, 1)[None] / 127.5 - 1
+    load = transformers.AutoModelForImageClassification.from_pretrained
+    classifiers = pair(lambda: load("microsoft/resnet-50"), torch.no_grad()(lambda m: m(pixels)))
+    classifiers.agree()
+    assert not accel.report(classifiers.fast)["model"].library_share

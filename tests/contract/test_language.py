@@ -1,0 +1,268 @@
+"""Causal language models. At fp32 they give eager's tokens."""
+
+import copy
+import functools
+import pickle
+import pydoc_data.topics
+import threading
+
+import peft
+import pytest
+import torch
+import transformers
+from transformers import DynamicCache
+
+import accel
+from accel.errors import FallbackWarning
+from benchmarks.contenders.bf16 import in_bf16
+from tests import models
+from tests.contract.pairs import distance
+
+PRETRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+TEXT = pydoc_data.topics.topics["execmodel"]  # From Python's own manual.
+EXACT = 1e-4
+
+
+def prompt(length=9, rows=2, seed=0):
+    return torch.randint(3, 200, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def write(model, ids=None, padding=0, **arguments):
+    """The new tokens, and the logits that chose them."""
+    ids = prompt() if ids is None else ids
+    mask = torch.ones_like(ids)
+    mask[-1, :padding] = 0
+    defaults = dict(max_new_tokens=8, eos_token_id=None, pad_token_id=0, attention_mask=mask)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        output = model.generate(
+            ids, **defaults | arguments, return_dict_in_generate=True, output_logits=True
+        )
+    return output.sequences, torch.stack(output.logits)
+
+
+def contents(cache):
+    return [(layer.keys, layer.values) for layer in cache.layers]
+
+
+class Listener(transformers.generation.BaseStreamer):
+    def __init__(self):
+        self.heard = []
+
+    def put(self, value):
+        self.heard.append(value.tolist())
+
+    def end(self):
+        self.heard.append("end")
+
+
+@pytest.fixture
+def writers(pair):
+    return pair(models.language_model, write, precision="fp32")
+
+
+def same_tokens(writers, **arguments):
+    tokens, _ = writers.agree(EXACT, **arguments)
+    assert torch.equal(tokens, writers.last[0])
+
+
+def both(writers, function, tolerance=EXACT):
+    with torch.no_grad():
+        expected, result = map(function, (writers.plain, writers.fast))
+    assert distance(result, expected) < tolerance
+
+
+def generate_in_every_way(writers, ids):
+    one = ids[:1]
+    same_tokens(writers, ids=one[:, :1], num_beams=2)
+    loads = writers.loads()
+    same_tokens(writers, ids=one[:, :20], num_beams=2)
+    same_tokens(writers, ids=one, num_beams=2, num_return_sequences=2)
+    same_tokens(writers, ids=ids[:, :60], padding=7)
+    same_tokens(writers, ids=one[:, :49], do_sample=True, num_return_sequences=2)
+    assert writers.loads() == loads
+    listeners = Listener(), Listener()
+    for model, listener in zip((writers.plain, writers.fast), listeners, strict=True):
+        write(model, one[:, :12], streamer=listener)
+    assert listeners[0].heard == listeners[1].heard
+
+
+@pytest.mark.representative
+@pytest.mark.row("Causal language models")
+def test_beams_lengths_padding_sampling_and_streaming(writers):
+    generate_in_every_way(writers, prompt(210))
+
+
+@pytest.mark.row("Causal language models")
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_pretrained_model(pair, backend, name):
+    if backend == "eager":
+        pytest.skip("the small models cover the reference backend")
+    load = functools.partial(
+        transformers.AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT[:3000], return_tensors="pt")
+    ids = ids.input_ids[:, :240].view(2, -1)
+    writers = pair(load, write, precision="fp32")
+    generate_in_every_way(writers, ids)
+
+    accel.compile(writers.fast, backend, strict=True)
+    with torch.no_grad():
+        expected, ours = (model(ids).logits for model in (writers.plain, writers.fast))
+        theirs = in_bf16(writers.plain)(ids, use_cache=False).logits
+    assert accel.report(writers.fast)["model"].precision == "auto"
+    assert distance(ours, expected) <= distance(theirs.float(), expected)
+
+
+@pytest.mark.row("Causal language models")
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "gpt_neox", "gemma3_text"])
+def test_other_architectures(pair, kind):
+    writers = pair(functools.partial(models.language_model, kind), write, precision="fp32")
+    same_tokens(writers, ids=prompt(70), padding=3)
+
+
+@pytest.mark.row("Call `forward` on a language model")
+def test_scoring_gives_every_field(writers):
+    ids = prompt(61)
+    mask = (torch.arange(61) < torch.tensor([[61], [40]])).long()
+
+    def score(model):
+        output = model(ids, mask, labels=ids, output_hidden_states=True)
+        assert list(output) == ["loss", "logits", "cache", "hidden_states"]
+        assert type(output.cache) is DynamicCache
+        return output.loss, output.logits, output.hidden_states, contents(output.cache)
+
+    both(writers, score)
+    embed = writers.plain.get_input_embeddings()
+    both(writers, lambda m: m(inputs_embeds=embed(ids), use_cache=False, return_dict=False))
+    both(writers, lambda model: model(ids[:1].repeat(3, 1), logits_to_keep=5).logits)
+
+
+@pytest.mark.representative
+@pytest.mark.row("Keep, copy, crop or edit a KV cache")
+def test_a_cache_behaves_as_its_own(writers):
+    def converse(model):
+        def say(cache, length=1):
+            return model(prompt(length, seed=length), cache=cache, logits_to_keep=1).logits
+
+        cache = DynamicCache()
+        results = [say(cache, 30)]
+        cache.reorder_cache(torch.tensor([1, 1]))
+        results += [say(cache), say(cache, 4)]
+        cache.crop(-3)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        results.append(say(cache))
+        copies = copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))
+        assert {type(layer).__name__ for each in copies for layer in each.layers} == {
+            "DynamicLayer"
+        }
+        results += [say(each, 2) for each in (cache, *copies)]
+        cache.layers[1].values[:, :, 3] *= -9
+        results.append(say(cache))
+        cache.layers[0].reorder_cache(torch.tensor([1, 0]))
+        results += [say(cache), contents(cache)]
+        cache.reset()
+        return [*results, say(cache, 5)]
+
+    both(writers, converse)
+
+
+@pytest.mark.row("Keep, copy, crop or edit a KV cache")
+def test_beams_move_no_keys_and_the_cache_grows(writers):
+    def converse(model):
+        cache = model(prompt(20, 1).repeat(2, 1), logits_to_keep=1).cache
+        return cache, model(prompt(600), cache=cache, logits_to_keep=1).logits
+
+    both(writers, lambda model: converse(model)[1])
+    with torch.no_grad():
+        cache, _ = converse(writers.fast)
+    pool = cache.layers[0].sequences.pool
+    before = pool.layers[0][0].clone()
+    cache.reorder_cache(torch.tensor([1, 1]))
+    assert cache.layers[0].sequences.pool is pool
+    assert pool.families == 1
+    assert torch.equal(pool.layers[0][0], before)
+
+
+@pytest.mark.row("Causal language models")
+def test_weights_adapters_and_dtypes(pair):
+    writers = pair(models.language_model, lambda model: write(model, max_new_tokens=1)[1])
+    writers.agree()
+    loads = writers.loads()
+    writers.agree_on_change(lambda model: model.model.layers[0].mlp.up_proj.weight.data.neg_())
+    lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    writers.agree_on_change(lambda model: model.add_adapter(lora) or model.eval())
+    writers.assert_no_new_build(loads)
+    writers.do(lambda model: model.to(torch.bfloat16))
+    both(writers, lambda model: contents(model(prompt(), logits_to_keep=1).cache), tolerance=5e-2)
+
+
+@pytest.mark.row("Causal language models")
+def test_prompt_lookup_and_threads(writers):
+    same_tokens(writers, ids=prompt(6, 1).repeat(1, 4), prompt_lookup_num_tokens=3)
+    results = {}
+
+    def work(length):
+        results[length] = write(writers.fast, prompt(length))[0]
+
+    threads = [threading.Thread(target=work, args=[length]) for length in (5, 50)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert all(torch.equal(results[n], write(writers.plain, prompt(n))[0]) for n in (5, 50))
+
+
+def test_an_example_builds_both_phases(backend):
+    model, state = models.language_model(), torch.get_rng_state()
+    example = dict(input_ids=prompt(), max_new_tokens=500, do_sample=True, pad_token_id=0)
+    accel.compile(model, backend, precision="fp32", example=example, strict=True)
+    assert torch.equal(torch.get_rng_state(), state)
+    before = accel.report(model)["model"]
+    write(model, prompt(33))
+    after = accel.report(model)["model"]
+    assert (before.compiled_calls, after.compiled_calls) == (0, 8)
+    assert before.builds + before.cache_hits == after.builds + after.cache_hits == 2
+
+
+@pytest.mark.row("Generate past a sliding window, or with another kind of cache")
+def test_a_text_that_outgrows_its_window(pair):
+    make = functools.partial(models.language_model, "mistral", sliding_window=13)
+    writers = pair(make, write, precision="fp32")
+    with pytest.warns(FallbackWarning, match="sliding window of 13"):
+        same_tokens(writers, num_beams=2, ids=prompt(rows=1))
+    assert writers.count("compiled_calls") == 4
+    with pytest.warns(FallbackWarning, match="StaticCache"):
+        same_tokens(writers, cache_implementation="static")
+
+
+class Smoothing(torch.nn.Module):
+    """Mixes neighbouring tokens outside attention, which steps would cut through."""
+
+    def forward(self, x):
+        return x.cumsum(1)
+
+
+def smoothing():
+    model = models.language_model()
+    model.model.layers[0].mlp = Smoothing().eval()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (smoothing, "another result when it is run in steps"),
+        (functools.partial(models.language_model, "bloom"), "steps|attention interface"),
+        (functools.partial(models.language_model, "gemma2"), "softcap|attention maps"),
+    ],
+)
+def test_what_steps_would_get_wrong_runs_eagerly(make, cause):
+    plain, fast = make(), accel.compile(make(), "eager")
+    with pytest.warns(FallbackWarning, match=cause):
+        assert all(map(torch.equal, write(fast), write(plain)))
+
+
+def test_a_bad_token_raises_the_models_own_error(backend):
+    model = accel.compile(models.language_model("gpt2", max_position_embeddings=16), backend)
+    for ids in (prompt(17), prompt() + 200):
+        with pytest.raises(IndexError):
+            write(model, ids)
