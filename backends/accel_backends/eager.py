@@ -61,9 +61,10 @@ class EagerExecutable:
         self._module = copy.deepcopy(graph.module)
         nodes = self._module.graph.nodes
         self.kernels = frozenset(str(node.target) for node in nodes if node.op == "call_function")
-        self._inputs = [node.meta["val"] for node in nodes if node.op == "placeholder"]
+        inputs = [node.meta["val"] for node in nodes if node.op == "placeholder"]
+        self._inputs = [(like.device, self._computed_in(like.dtype)) for like in inputs]
         results: Any = graph.module.graph.output_node().args[0]
-        self._results = [node.meta["val"] for node in results]
+        self._results = [node.meta["val"].dtype for node in results]
         for node in nodes:
             node.args = tuple(map(self._computed_in, node.args))
             node.kwargs = {name: self._computed_in(value) for name, value in node.kwargs.items()}
@@ -72,18 +73,19 @@ class EagerExecutable:
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        # The graph's views assume contiguous tensors.
-        tensors = [*(weights[name].read() for name in self._weights), *inputs]
-        results = self._module(
-            *(
-                tensor.to(like.device, self._computed_in(like.dtype)).contiguous()
-                for tensor, like in zip(tensors, self._inputs, strict=True)
-            )
-        )
-        return [r.to(like.dtype, copy=True) for r, like in zip(results, self._results, strict=True)]
+        tensors = [*[weights[name].read() for name in self._weights], *inputs]
+        results = self._module.forward(*map(_conformed, tensors, self._inputs))
+        pairs = zip(results, self._results, strict=True)
+        return [r.clone() if r.dtype is dtype else r.to(dtype) for r, dtype in pairs]
 
     def _computed_in(self, dtype: Any) -> Any:
         import torch
 
         is_half = dtype is torch.float16 or dtype is torch.bfloat16
         return torch.float32 if self._widen and is_half else dtype
+
+
+def _conformed(tensor: torch.Tensor, kind: tuple[torch.device, torch.dtype]) -> torch.Tensor:
+    if (tensor.device, tensor.dtype) != kind:  # Asking is quicker than a `to` that does nothing.
+        tensor = tensor.to(*kind)
+    return tensor.contiguous()  # The graph's views assume it.
