@@ -6,6 +6,7 @@ have no templates.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -36,11 +37,13 @@ def encode_argument(value: object) -> object:
 
 
 def _decode(value: Any, tensors: tuple[Tensor, ...]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]]
     match value:
-        case list():
-            return [_decode(item, tensors) for item in value]
-        case {"tensor": number}:
-            return tensors[number]
         case {"torch": name}:
             return getattr(torch, name)
         case {"device": name}:
@@ -48,6 +51,11 @@ def _decode(value: Any, tensors: tuple[Tensor, ...]) -> Any:
         case {"complex": parts}:
             return complex(*parts)
     return value
+
+
+@functools.cache
+def _operator(name: str) -> Callable[..., Any]:
+    return attrgetter(name)(torch.ops)
 
 
 def _aten(
@@ -60,7 +68,7 @@ def _aten(
     axes: Any = None,
 ) -> Tensor:
     named = {name: _decode(value, tensors) for name, value in kwargs.items()}
-    result = attrgetter(op)(torch.ops)(*_decode(args, tensors), **named)
+    result = _operator(op)(*_decode(args, tensors), **named)
     result = result if item is None else result[item]
     return result.permute(axes) if axes else result
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from accel import kv_cache
@@ -38,7 +36,9 @@ class Program:
         self._shared = shared
         self._library = Kernels(library) if library.exists() else None
         self._arena, self._scratch = Memory(plan.arena_bytes), Memory(0)
-        self._ends = {n: b for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")}
+        self._inputs = {n: b for n, b in enumerate(plan.buffers) if b.kind == "input"}
+        self._outputs = {view.buffer: _maker(plan, view) for view in plan.outputs}
+        self._ends = {*self._inputs, *self._outputs}
         self._passing: dict[int, torch.Tensor] = {}
         self._aliases: list[Prepared] = []
         self._generation: int | None = None
@@ -50,7 +50,7 @@ class Program:
         self._calls: list[Callable[[], object] | Step] = []
         self._single_calls: list[Callable[[], object] | Step] = []
         self._views: dict[int, torch.Tensor] = {}
-        self._patches: list[tuple[int, np.ndarray, np.ndarray]] = []
+        self._patches: list[tuple[int, int, int]] = []
         with shared.lock, torch.inference_mode(False):
             self._prepared = shared.of(plan)
             if self._library and self._rows:
@@ -85,7 +85,7 @@ class Program:
             else:
                 for call in self._calls:
                     call() if callable(call) else self._run_alone(call)
-            return list(map(self._tensor, self.plan.outputs))
+            return [self._passing[number] for number in self._outputs]
         finally:
             self._passing.clear()
             if self.plan.arena_bytes > KEPT_ARENA_BYTES:
@@ -108,33 +108,30 @@ class Program:
 
     def _take(self, inputs: Sequence[torch.Tensor]) -> None:
         """Point the kernels at this call's tensors."""
-        for number, buffer in self._ends.items():
-            if buffer.kind == "input":
-                tensor = inputs[buffer.at].resolve_neg().contiguous().view(buffer.size)
-            else:
-                tensor = torch.empty(buffer.size, dtype=torch_dtype(buffer.dtype), device="cpu")
-            self._passing[number] = tensor
+        for number, buffer in self._inputs.items():
+            tensor = self._passing[number] = inputs[buffer.at].resolve_neg().contiguous()
+            assert tensor.numel() == buffer.size
+        for number, make in self._outputs.items():
+            self._passing[number] = make()
         if self._cache_steps and (pool := kv_cache.current.get()) is not self._pool():
             self._pool = lambda: None
             for number in self._cache_steps:
                 self._table.write(self._rows[number], self._operands(number, pool))
             self._pool = weakref.ref(pool)
-        for number, cells, offsets in self._patches:
-            self._table.cells[cells] = offsets + self._passing[number].data_ptr()
+        for number, cell, offset in self._patches:
+            self._table.cells[cell] = self._passing[number].data_ptr() + offset
 
     def _fill_table(self, entry: int) -> None:
         steps = self.plan.steps
         firsts = {n: _CACHE_TENSORS * ("cache" in steps[n].attrs) for n in self._rows}
         calls = [(steps[n].attrs, firsts[n] + len(steps[n].args) + 1) for n in self._rows]
         self._table = Table(entry, calls)
-        patches = defaultdict(list)
         for number, row in self._rows.items():
             if not firsts[number]:
                 self._table.write(row, self._operands(number))
             for at, view in enumerate((*steps[number].args, steps[number].out), firsts[number]):
                 if view.buffer in self._ends:
-                    patches[view.buffer].append((self._table.cell(row, at), 4 * view.offset))
-        self._patches = [(number, *np.array(each).T.copy()) for number, each in patches.items()]
+                    self._patches.append((view.buffer, self._table.cell(row, at), 4 * view.offset))
 
     def _operands(self, number: int, pool: kv_cache.Pool | None = None) -> list[Operand]:
         step, operands = self.plan.steps[number], []
@@ -169,7 +166,8 @@ class Program:
             value = OPERATORS[step.op](*map(self._tensor, step.args), **step.attrs)
             self._tensor(step.out).copy_(value)
         elif self._library:
-            flats = [self._flat(view.buffer)[view.offset :] for view in (*step.args, step.out)]
+            dense = map(self._tensor, (*step.args, step.out))
+            flats = [tensor.view(-1) for tensor in dense]
             self._library.run_generated(step.attrs, flats)
 
     def _address(self, view: View) -> int:
@@ -193,6 +191,12 @@ class Program:
         if kind == "arena":
             self._views[id(view)] = tensor
         return tensor
+
+
+def _maker(plan: Plan, view: View) -> Callable[[], torch.Tensor]:
+    """Each output has a buffer of its own, which it fills."""
+    dtype, cpu = torch_dtype(plan.buffers[view.buffer].dtype), torch.device("cpu")
+    return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=cpu)
 
 
 def _is_template(step: Step) -> bool:

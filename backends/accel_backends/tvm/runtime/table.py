@@ -40,7 +40,7 @@ class Table:
         self._entry, self._launches = entry, [launch for launch, _ in calls]
         width = max(len(launch["numbers"]) + 3 * tensors for launch, tensors in calls)
         self._rows = np.zeros((len(calls), FIXED_COLUMNS + width), np.int64)
-        self.cells = self._rows.reshape(-1)
+        self.cells = self._rows.reshape(-1).data
 
     def write(self, row: int, operands: Sequence[Operand]) -> None:
         launch = self._launches[row]
