@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -129,8 +130,20 @@ def _mark(tensor: torch.Tensor) -> bool:
 
 
 def _has_aliases(tensor: torch.Tensor) -> bool:
-    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-    return users > 2  # This tensor, and the storage's Python object.
+    storage = tensor.untyped_storage()  # Held, or torch 2.8 would not count it.
+    # transformers loads a buffer as a view of a tensor that nothing else refers to.
+    has_own_base = tensor._base is not None and _holders(tensor) == _ONLY_THE_VIEW
+    users = torch._C._storage_Use_Count(storage._cdata)
+    return users > 2 + has_own_base  # This tensor, and the storage's Python object.
+
+
+def _holders(view: torch.Tensor) -> tuple[int, int]:
+    base: torch.Tensor = view._base  # type: ignore[assignment]
+    return base._use_count(), sys.getrefcount(base)  # type: ignore[attr-defined]
+
+
+with torch.inference_mode(False):
+    _ONLY_THE_VIEW = _holders(torch.empty(1, device="cpu").view(1))
 
 
 def _hash_values(tensor: torch.Tensor) -> int:
