@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ..shared.layers import Layer, layers
-from ..shared.nodes import CAST, HALVES, LINEAR, aten, before, cast, replace, val
+from ..shared.nodes import CAST, HALVES, LINEAR, aten, before, cast, opaque, replace, val
 
 # Each row needs a register for its sum, and more rows are bound by arithmetic.
 MOST_ROWS = 4
@@ -36,12 +36,19 @@ def product(layer: Layer, narrow: fx.Node) -> fx.Node:
     wide = before(place, CAST, narrow, dtype=torch.float32)
     wide.meta["fixed"] = False
     x = before(place, aten.reshape.default, cast(place, layer.x, torch.float32), [layer.rows, -1])
+    # Or Inductor would work the rows out again for each output.
+    x = opaque(place, val(x), finished, x)
     rows = (before(place, aten.select.int, x, 0, row) for row in range(layer.rows))
     sums = [
         before(place, aten.sum.dim_IntList, before(place, aten.mul.Tensor, wide, row), [1])
         for row in rows
     ]
     return before(place, aten.stack.default, sums)
+
+
+def finished(x: torch.Tensor) -> torch.Tensor:
+    """Ends a piece, since it is not an operator."""
+    return x
 
 
 def finish(layer: Layer, matrix: fx.Node) -> None:

@@ -13,7 +13,7 @@ from ..shared import program
 from ..shared.passes import optimised
 from ..shared.prepared import Prepared
 from ..shared.settings import OPTIONS, checked_options, compute_dtype, tolerance, versions
-from . import PACKAGE, layers, llm
+from . import PACKAGE, layers, llm, repairs
 
 _KNOWN = {"dtype": ("auto", "bf16", "fp32"), **OPTIONS}
 
@@ -33,6 +33,7 @@ class IpexCompiler:
                 'The ipex backend has no int8. Use precision "auto" or "fp32", or '
                 'backend="inductor".'
             )
+        repairs.mend_layer_norm()
         self._device = settings.device
         self._dtype = compute_dtype(options["dtype"], settings.device)
         self._prepared = Prepared(settings.device)

@@ -29,7 +29,7 @@ from .nodes import (
 _PRODUCTS = (CONV, DECONV, LINEAR, ATTENTION, aten.matmul.default, aten.bmm.default)
 # These accumulate in fp32, or only move values, so a 16-bit input need not be widened for them.
 _TOLERANT = {
-    *(aten.group_norm, aten.layer_norm, aten.silu, aten.gelu, aten.relu, aten.sigmoid, aten.mul),
+    *(aten.group_norm, aten.silu, aten.gelu, aten.relu, aten.sigmoid, aten.mul),
     *(aten.cat, aten.upsample_nearest2d, aten.max_pool2d, aten.pad),
 }
 
