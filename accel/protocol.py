@@ -51,7 +51,8 @@ class Graph:
     The placeholders of `module` are the weights, in the order of `weights`, and then the call's
     tensor inputs. It returns a flat tuple of tensors. Each node has its fake value in
     `meta["val"]`. It draws no random numbers and has no subgraphs, and autocast's
-    conversions are explicit.
+    conversions are explicit. Its only side effect is in a language model's `kv_cache.attend`, which
+    must be called once for each node, in the caller's thread.
     """
 
     module: torch.fx.GraphModule

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from accel import swap
 from accel.builds import Builds
-from accel.components import find_components, is_pipeline, select_components
+from accel.components import find_components, is_language_model, is_pipeline, select_components
 from accel.errors import AccelError, UnsupportedError
 from accel.guard.current import Guard
 from accel.jobs import Job, open_job, require_capturable
@@ -34,6 +34,8 @@ def survey(
     examples = as_examples({} if example is None else example)
     if not examples:
         raise AccelError("The list of examples is empty. Give it one call's keyword arguments.")
+    if is_language_model(model):
+        examples = [_without_cache(modules["model"], each) for each in examples]
     store.require_writable()
     surveyors = {
         name: _Surveyor(name, module, store, name in wanted) for name, module in modules.items()
@@ -43,6 +45,20 @@ def survey(
             rehearse(model, each)
         _encode_what_was_decoded(modules, surveyors)
     return [call for name in wanted for call in surveyors[name].calls()]
+
+
+def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str, Any]:
+    settings = vars(model.generation_config).keys() - {
+        "use_cache",
+        "output_hidden_states",
+        "output_attentions",
+    }
+    if of_generate := sorted(settings.intersection(example)):
+        raise AccelError(
+            "A language model's prefill and decode cannot be tuned or exported, only a pass with "
+            f"no cache. Leave {of_generate[0]} out of `example`, or use `accel.compile` alone."
+        )
+    return {"use_cache": False, **example}
 
 
 class _Surveyor:

@@ -151,3 +151,10 @@ def test_bad_input_loses_nothing(tmp_path):
         accel.export(model, tmp_path, example=SMALL_EXAMPLE)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
     assert "forward" not in vars(model)
+
+
+def test_a_language_model_exports_a_pass_with_no_cache(tmp_path):
+    model, example = models.language_model(), {"input_ids": torch.tensor([[5, 6, 7]])}
+    with pytest.raises(accel.AccelError, match="Leave num_beams out of `example`"):
+        accel.export(model, tmp_path, "relax", example=example | {"num_beams": 2})
+    assert list(accel.export(model, tmp_path, "relax", example=example)) == ["model"]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..formats import Arithmetic, round_up
+from ..formats import Arithmetic
 from ..isa import InstructionSet
-from .builder import Expr, Pointer, Register, Worker, chunks, divide, let, loop, when
+from .builder import Expr, Pointer, Register, Worker, divide, let, loop, when
 from .formula import Formula
 from .launch import Launch
 from .layer import Layer
@@ -64,16 +64,17 @@ class Gemm:
             copy(pixel, worker.scratch["row"])
             return squares.value
         out_y, out_x = divide(pixel, n.out_size_x)
-        padded = chunks(n.channels, worker.isa.lanes) * worker.isa.lanes
+        # Taps lie end to end: each one's last vector is overwritten by the next one's first.
         with loop(n.window_y) as tap_y, loop(n.window_x) as tap_x:
             y = let(out_y * n.stride_y + tap_y * n.dilation_y - n.padding_y)
             x = let(out_x * n.stride_x + tap_x * n.dilation_x - n.padding_x)
-            target = (worker.scratch["row"] + (tap_y * n.window_x + tap_x) * padded).fixed()
+            target = (worker.scratch["row"] + (tap_y * n.window_x + tap_x) * n.channels).fixed()
             inside = let(tirx.all(y >= 0, y < n.in_size_y, x >= 0, x < n.in_size_x))
             with when(inside):
                 copy(y * n.in_size_x + x, target)
-            with when(tirx.Not(inside)), loop(0, padded, worker.isa.lanes) as channel:
+            with when(tirx.Not(inside)), loop(0, n.channels, worker.isa.lanes) as channel:
                 (target + channel).store(worker.splat(0.0))
+        (worker.scratch["row"] + n.window_y * n.window_x * n.channels).store(worker.splat(0.0))
         return squares.value
 
     def _multiply(
@@ -100,7 +101,7 @@ class Gemm:
 
 def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> Launch:
     """`block` is the most rows in a block, and `strip` each part's columns. 0 is the default."""
-    values = layer.taps * round_up(layer.channels, isa.lanes)
+    values = layer.taps * layer.channels
     words = row_words(isa, layer.arithmetic, values)
     stride = row_stride(words)
     rows = layer.batch * layer.pixels
@@ -124,5 +125,5 @@ def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> L
         strip=strip,
         sums_stride=sums_stride,
     )
-    scratch = dict(row=values, packed=block * stride, sums=block * sums_stride)
+    scratch = dict(row=values + isa.lanes, packed=block * stride, sums=block * sums_stride)
     return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)

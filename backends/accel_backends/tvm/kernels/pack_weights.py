@@ -38,8 +38,8 @@ class PackWeights:
     def _transpose(self, worker: Worker, part: Expr, first: Expr) -> None:
         n, width, taps = worker.sizes, worker.isa.panel, worker.scratch["taps"]
         count = let(least(width, n.columns - first))
-        padding = tirx.any(count < width, n.channels < n.padded)
-        with when(padding), loop(0, n.taps * n.padded * width, worker.isa.lanes) as at:
+        padding = tirx.any(count < width, n.taps * n.channels < n.values)
+        with when(padding), loop(0, n.values * width, worker.isa.lanes) as at:
             (taps + at).store(worker.splat(0.0))
         with loop(0, n.channels, CHANNEL_BLOCK) as start, loop(count) as column:
             source = worker.tensors["weights"].row(part, first + column)
@@ -78,7 +78,9 @@ class PackWeights:
 
 
 def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launch:
-    padded, panels = round_up(layer.channels, isa.lanes), ceil_div(layer.columns, isa.panel)
+    # Each of Winograd's products takes one tap, so there each is padded to whole vectors.
+    padded = round_up(layer.channels, isa.lanes) if scheme else layer.channels
+    values, panels = round_up(layer.taps * padded, isa.lanes), ceil_div(layer.columns, isa.panel)
     words = row_words(isa, layer.arithmetic, padded * (1 if scheme else layer.taps))
     sizes = dict(
         panels=panels,
@@ -87,10 +89,11 @@ def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launc
         channels=layer.channels,
         padded=padded,
         taps=layer.taps,
+        values=values,
         words=words,
     )
     tap_size = padded * isa.panel
-    scratch = dict(taps=layer.taps * tap_size)
+    scratch = dict(taps=values * isa.panel)
     if scheme:
         scratch |= dict(row=3 * tap_size, point=tap_size, filters=3 * SCHEMES[scheme].points)
     products = SCHEMES[scheme].points ** 2 if scheme else layer.parts
