@@ -2,14 +2,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+IPEX_BIN := .venv-ipex/bin
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
+# test_gpu.py needs TVM, which IPEX's environment lacks.
+CONTRACT := tests/contract --ignore tests/contract/test_gpu.py
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-ipex test-contract lint bench gpu-check
 
 demo: .venv/installed-tvm
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/installed-all
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+# IPEX needs torch 2.8, so it has an environment of its own.
+test-ipex: .venv-ipex/installed
+	$(IPEX_BIN)/python $(PYTEST) --backend ipex -k "ipex or shared" \
+		tests/backends/ipex tests/backends/shared $(CONTRACT) $(ARGS)
+
+# The targets above run only a selection of the contract suite on these two backends.
+test-contract: .venv/installed-all .venv-ipex/installed
+	$(BIN)/python $(PYTEST) --whole-contract --backend inductor $(CONTRACT) $(ARGS)
+	$(IPEX_BIN)/python $(PYTEST) --whole-contract --backend ipex $(CONTRACT) $(ARGS)
 
 lint: .venv/installed-all
 	$(BIN)/ruff check .
@@ -34,5 +48,12 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[tvm,onnx,bench,dev]"
+	$(INSTALL) ".[tvm,onnx,quantization,bench,dev]"
 	touch $@ .venv/installed-tvm
+
+.venv-ipex/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-ipex
+	grep -v '^torch==' constraints.txt > .venv-ipex/constraints.txt
+	$(IPEX_BIN)/python -m pip install --no-compile --constraint .venv-ipex/constraints.txt \
+		--editable ".[ipex]" peft pytest pytest-xdist
+	touch $@

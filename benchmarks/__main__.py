@@ -8,6 +8,7 @@ sections:
   lora      loading and switching a LoRA, and a step with one against a step without
   quality   error on trained weights beside eager bf16's, with the pictures saved
   language  SmolLM2-135M on each backend, beside eager and, if it is on PATH, llama.cpp
+  by-hand   inductor beside torch.compile or, in IPEX's environment, ipex beside ipex.optimize
   gpu       on a GPU, if there is one: time and error beside eager fp16 and torch.compile
 
 examples:

@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-SECTIONS = ("compare", "startup", "guards", "overhead", "lora", "quality", "language", "gpu")
+SECTIONS = (
+    "compare",
+    "startup",
+    "guards",
+    "overhead",
+    "lora",
+    "quality",
+    "language",
+    "by-hand",
+    "gpu",
+)
 WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
 # Eager goes first because its outputs are the references, which then cost nothing more.
 CONTENDERS = ("eager", "accel", "openvino", "inductor", "eager-bf16", "accel-fp32")
@@ -67,8 +77,9 @@ class Plan:
             "lora": [Job("LoRA", "lora:measure")],
             "quality": [Job("DDIM", "quality:ddim"), Job("photograph", "quality:photograph")],
             "language": [Job("language", "language:speed"), Job("logits", "language:error")],
+            "by-hand": [Job("by hand", "by_hand:measure")],
             "gpu": [Job("GPU", "gpu:measure")],
         }
         jobs = [job for name in SECTIONS if name in self.sections for job in by_section[name]]
-        needs_weights = set(self.sections) - {"quality", "language"}
+        needs_weights = set(self.sections) - {"quality", "language", "by-hand"}
         return [Job("weights", "prepare:weights"), *jobs] if needs_weights else jobs

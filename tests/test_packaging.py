@@ -63,7 +63,7 @@ def test_every_entry_point_resolves(wheel):
     (name,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
     groups = configparser.ConfigParser()
     groups.read_string(wheel.read(name).decode())
-    assert {"eager", "tvm"} <= set(groups["accel.backends"])
+    assert {"eager", "inductor", "ipex", "tvm"} <= set(groups["accel.backends"])
     for target in [groups["console_scripts"]["accel"], *groups["accel.backends"].values()]:
         assert callable(pkgutil.resolve_name(target))
 

@@ -1,6 +1,7 @@
 import pytest
 
 import accel
+from accel import machine
 from tests import models
 from tests.contract.pairs import DOCUMENTED, Pair, denoise, draw
 
@@ -23,6 +24,13 @@ def pytest_generate_tests(metafunc):
         if not (is_marked or metafunc.config.getoption("whole_contract")):
             names = [name for name in names if name not in SAMPLED]
         metafunc.parametrize("backend", names)
+
+
+@pytest.fixture(autouse=True)
+def same_default_on_every_processor(request, monkeypatch):
+    """bf16's rounding is as large as `TOLERANCE`, so tests/backends/shared judges it instead."""
+    if "backend" in request.fixturenames and request.getfixturevalue("backend") in SAMPLED:
+        monkeypatch.setattr(machine, "has_bf16", lambda: False)
 
 
 @pytest.fixture

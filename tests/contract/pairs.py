@@ -97,5 +97,5 @@ class Pair:
         return self.count("builds", component) + self.count("cache_hits", component)
 
     def assert_no_new_build(self, earlier_loads):
-        """Only TVM promises this: a backend that freezes its weights may build again."""
-        assert self.backend != "tvm" or self.loads() == earlier_loads
+        """A plug-in that freezes its weights may build again."""
+        assert self.backend not in ("tvm", "inductor", "ipex") or self.loads() == earlier_loads

@@ -31,7 +31,7 @@ if __name__ == "__main__":
     backend, folder, *die = sys.argv[1:]
     if die:
         sys.addaudithook(die_before_a_build_is_renamed)
-    model = accel.compile(make(), backend, work_dir=folder, strict=True)
+    model = accel.compile(make(), backend, precision="fp32", work_dir=folder, strict=True)
     torch.testing.assert_close(run(model), run(make()), atol=1e-3, rtol=0)
     record = accel.report(model)["model"]
     print(json.dumps([record.builds, record.cache_hits, record.compiled_calls]))

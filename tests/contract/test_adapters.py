@@ -19,6 +19,7 @@ def load_lora(name, seed):
 
 
 @row("Load, scale, fuse, unfuse, switch or unload a LoRA")
+@pytest.mark.representative
 def test_a_lora_through_its_whole_life(pipes):
     loads = pipes.loads()
     pipes.agree_on_change(load_lora("a", 1))

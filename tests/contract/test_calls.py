@@ -23,6 +23,7 @@ def use_scheduler(cls, **settings):
 
 
 @row("Keep or edit a result")
+@pytest.mark.representative
 def test_a_result_outlives_the_next_call_and_can_be_edited(unets):
     first = unets.agree()
     kept = first.clone()
@@ -122,6 +123,7 @@ LAYOUTS = {
 
 
 @row("Pass strided, expanded or misaligned inputs")
+@pytest.mark.representative
 def test_layouts(unets):
     sample, _, text = unet_inputs()
     for lay_out in LAYOUTS.values():

@@ -82,6 +82,7 @@ def test_restore_gives_the_exact_eager_result_and_frees_the_builds(pipes):
     assert torch.equal(draw(pipes.fast), pipes.last)
 
 
+@pytest.mark.representative
 def test_nothing_keeps_a_deleted_model_alive(backend):
     unet = accel.compile(models.unet(), backend, strict=True)
     denoise(unet)

@@ -108,6 +108,7 @@ def high_matmul_precision():
 
 
 @row("Call under autocast, `inference_mode` or another matmul precision")
+@pytest.mark.representative
 def test_ambient_state(unets):
     exact = unets.last
     for ambient in (torch.inference_mode(), high_matmul_precision(), torch.device("cpu")):

@@ -45,6 +45,7 @@ def test_a_killed_build_and_then_two_processes_at_once(backend, tmp_path):
 
 @row("Interrupt a build, share a work folder between processes, or damage it")
 @pytest.mark.parametrize("moment", ["capture.json", "builds", "verdict.json"])
+@pytest.mark.representative
 def test_ctrl_c_and_then_again(fresh, tmp_path, monkeypatch, moment):
     write = Path.write_text
 
@@ -73,6 +74,7 @@ DAMAGE = {
 
 @row("Interrupt a build, share a work folder between processes, or damage it")
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.representative
 def test_damaged_files_are_rebuilt_and_a_running_model_is_unharmed(fresh, tmp_path, damage):
     running = fresh()
     running.agree()
@@ -99,6 +101,7 @@ def test_a_copied_folder_serves_and_a_deleted_one_comes_back(fresh, tmp_path):
 
 
 @row("Fill the disk")
+@pytest.mark.representative
 def test_a_full_disk(fresh, tmp_path, monkeypatch):
     def full(path, *args, **kwargs):
         path.touch()

@@ -48,6 +48,7 @@ CHANGES = [
 
 
 @row("Change weights")
+@pytest.mark.representative
 def test_new_values_are_used_and_build_nothing(unets):
     loads = unets.loads()
     for change in CHANGES:
@@ -57,6 +58,7 @@ def test_new_values_are_used_and_build_nothing(unets):
 
 @row("Change weights")
 @pytest.mark.parametrize("origin", ["torch", "numpy", "shared memory", "checkpoint"])
+@pytest.mark.representative
 def test_writes_through_an_array_that_was_taken_earlier(pair, origin, tmp_path):
     models.unet().save_pretrained(tmp_path)
     arrays = {}

@@ -63,7 +63,8 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype | None:
         return DTYPES[name]
     if device.type != "cpu":
         return None
-    return torch.bfloat16 if machine.has_bf16() else torch.float32
+    is_fast = machine.has_bf16() and torch.backends.mkldnn.is_available()
+    return torch.bfloat16 if is_fast else torch.float32
 
 
 def tolerance(options: Mapping[str, Any]) -> float | None:
