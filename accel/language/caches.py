@@ -6,6 +6,7 @@ or values copies them out of the pool and makes it an ordinary layer again.
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from accel.errors import UnsupportedError
 from accel.guard.versions import require_plain
 from accel.language.sequences import Sequences
 
+_unpooling = threading.Lock()  # Threads may each copy the cache of one shared prompt.
+
 
 def _stored(name: str) -> property:
     return property(
-        lambda layer: getattr(layer.plain(), name),
-        lambda layer, value: setattr(layer.plain(), name, value),
+        lambda layer: getattr(PooledLayer.plain(layer), name),
+        lambda layer, value: setattr(PooledLayer.plain(layer), name, value),
     )
 
 
@@ -31,10 +34,12 @@ class PooledLayer(DynamicLayer):
     keys, values = _stored("keys"), _stored("values")
 
     def plain(self) -> Any:
-        state = vars(self)
-        state["keys"], state["values"] = self.sequences.read(self.number)
-        del state["sequences"], state["number"]
-        self.__class__ = type(self).__bases__[-1]
+        state: Any = vars(self)
+        with _unpooling:
+            if "sequences" in state:
+                state["keys"], state["values"] = self.sequences.read(self.number)
+                self.__class__ = type(self).__bases__[-1]
+                del state["sequences"], state["number"]
         return self
 
     def hold(self, sequences: Sequences) -> None:
@@ -56,7 +61,7 @@ class PooledLayer(DynamicLayer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Copies and pickles are ordinary layers."""
-        return self.plain().__reduce_ex__(protocol)
+        return PooledLayer.plain(self).__reduce_ex__(protocol)
 
 
 class PooledSlidingLayer(PooledLayer, DynamicSlidingWindowLayer):
@@ -79,6 +84,15 @@ def require_poolable(cache: Any) -> None:
         raise UnsupportedError(f"its cache has a {min(each.__name__ for each in others)}")
 
 
+def require_room(cache: Any, length: int) -> None:
+    """A sliding layer forgets old keys, even for a model whose attention has no window."""
+    for layer in cache.layers:
+        if layer.is_sliding and length >= layer.sliding_window:
+            raise UnsupportedError(
+                f"the text fills its sliding window of {layer.sliding_window} tokens"
+            )
+
+
 def sequences_of(cache: Any, like: Tensor) -> Sequences | None:
     """What a cache holds, copied into a pool unless it is in one. None if it is empty."""
     held = {vars(layer).get("sequences") for layer in cache.layers}
@@ -99,8 +113,9 @@ def sequences_of(cache: Any, like: Tensor) -> Sequences | None:
 
 def hold(cache: Any, sequences: Sequences) -> None:
     """Make a cache stand for `sequences`."""
-    cache.layers += [DynamicLayer() for _ in range(len(cache.layers), len(sequences.pool.layers))]
-    for number, layer in enumerate(cache.layers):
+    count = len(sequences.pool.layers)
+    cache.layers += [DynamicLayer() for _ in range(len(cache.layers), count)]
+    for number, layer in enumerate(cache.layers[:count]):
         if not isinstance(layer, PooledLayer):
             device = sequences.pool.device
             vars(layer).update(keys=None, values=None, is_initialized=True, device=device)

@@ -17,21 +17,29 @@ from accel.guard.versions import require_plain
 from accel.language import caches
 
 _TENSORS = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "labels")
-_SETTINGS = ("cache", "use_cache", "return_dict", "logits_to_keep", "output_hidden_states")
-_STOCK_ATTENTION = "transformers.integrations."
+SWITCHES = ("use_cache", "output_hidden_states", "logits_to_keep")
+_SETTINGS = ("cache", "return_dict", *SWITCHES)
+_STOCK_ATTENTION, _STOCK_MODELS = "transformers.integrations.", "transformers.models."
 
 
 class Request:
     """Raises `UnsupportedError` for a call that steps cannot answer, or that is at fault."""
 
     def __init__(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        # It might cut a long text or weigh the loss, which the short trial would not show.
+        if not type(model).forward.__module__.startswith(_STOCK_MODELS):
+            raise UnsupportedError("its class has a `forward` of its own, not transformers'")
         given, config = _by_name(model, args, kwargs), model.config
         self.tensors: dict[str, Tensor] = {name: given[name] for name in _TENSORS if name in given}
         self.keep = given.get("logits_to_keep", 0)
         self.hidden_states = given.get("output_hidden_states", config.output_hidden_states)
         self.as_dict = given.get("return_dict", config.return_dict)
         self.cache = given.get("cache")
-        self.returns_cache = given.get("use_cache", getattr(config, "use_cache", False))
+        self._settings = {name: given[name] for name in SWITCHES if name in given}
+        by_default = getattr(config, "use_cache", None)
+        if by_default is None:  # As in a model that also reads pictures.
+            by_default = getattr(config.get_text_config(decoder=True), "use_cache", False)
+        self.returns_cache = given.get("use_cache", by_default)
         if self.cache is None and self.returns_cache:
             self.cache = DynamicCache(config=config)
         if self.cache is not None:
@@ -45,13 +53,14 @@ class Request:
         self.rows, self.count = self.tokens.shape[:2]
         self.positions, self.seen = self._positions(), self._seen()
         self._require_plain_attention(config)
+        if self.cache is not None:
+            caches.require_room(self.cache, self.past + self.count)
 
     @property
     def form(self) -> tuple[str, ...]:
-        """The names of the arguments that decide which of the model's code runs."""
-        switches = {"output_hidden_states": self.hidden_states, "logits_to_keep": self.keep}
-        switches["use_cache"] = self.returns_cache
-        return (*self.tensors, *(name for name, value in switches.items() if value))
+        """The given arguments that decide which code runs. "no " marks a switch that is off."""
+        switches = (name if value else f"no {name}" for name, value in self._settings.items())
+        return (*self.tensors, *switches)
 
     def leaders(self) -> np.ndarray:
         """For each row, the first of a run of equal ones, as beams are before they part."""
@@ -77,13 +86,13 @@ class Request:
 
     def _positions(self) -> Tensor:
         positions = self.tensors.get("position_ids")
+        may_be_packed = self.cache is None and "attention_mask" not in self.tensors
         if positions is None:
             positions = torch.arange(self.past, self.past + self.count, device=self.tokens.device)
         elif positions.shape not in ((1, self.count), (self.rows, self.count)):
             raise UnsupportedError("its position_ids do not fit its tokens")
-        elif self.cache is None and (positions.diff() != 1).any():
-            if "attention_mask" not in self.tensors:
-                raise UnsupportedError("its rows hold several packed sequences")
+        elif may_be_packed and (positions.diff() != 1).any():
+            raise UnsupportedError("its rows hold several packed sequences")
         return positions.expand(self.rows, self.count)
 
     def _seen(self) -> np.ndarray:
@@ -98,9 +107,11 @@ class Request:
             raise UnsupportedError("it is asked for attention maps")
         if (name := config._attn_implementation) == "eager":
             # It spreads the attention of a token that sees nothing, where the others give zeros.
-            if not self.past and not self.seen[:, 0].all():
+            if not self.seen[:, : self.past + 1].any(axis=1).all():
                 raise UnsupportedError('it has attn_implementation="eager" and left padding')
-        elif not ALL_ATTENTION_FUNCTIONS[name].__module__.startswith(_STOCK_ATTENTION):
+        elif not getattr(ALL_ATTENTION_FUNCTIONS.get(name), "__module__", "").startswith(
+            _STOCK_ATTENTION
+        ):
             raise UnsupportedError(f"it has an attention function of its own, {name!r}")
 
 

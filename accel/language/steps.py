@@ -6,6 +6,7 @@ They run the model's own `forward`, with `accel::attend` for its attention and i
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ _PASSED_ALONG = frozenset(
     {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "logits_to_keep"}
     | {"output_router_logits", "is_causal", "sliding_window"}
 )
+_FAR = 2**20
 
 
 class Step(NamedTuple):
@@ -61,7 +63,7 @@ class _Recorder(DynamicCache):
         self.windows: list[int] = []
 
     def run(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
-        copied = self._copy(model)
+        copied = copy_tree(model, self._choose_attention)
         output = type(copied).forward(
             copied, **inputs, cache=self, use_cache=True, return_dict=True
         )
@@ -72,6 +74,10 @@ class _Recorder(DynamicCache):
     def step(self, output: Any) -> Step:
         key, value = self._stored[0]
         return Step(output, key.dtype, value.dtype, min(self.windows, default=None))
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """A step has no one length. A wild one makes a model that reads it fail the trial."""
+        return _FAR
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         if layer != len(self._stored):
@@ -88,16 +94,21 @@ class _Recorder(DynamicCache):
         self.attended.append(kv_cache.attend(*flat, layer, scale, self._decoding))
         return self.attended[-1][None]
 
-    def _copy(self, module: nn.Module) -> nn.Module:
-        """The same layers and weights, with configurations that choose our attention."""
-        copied = shallow_copy(module)
-        for name, value in vars(module).items():
-            if isinstance(value, PreTrainedConfig):
-                config = vars(copied)[name] = copy.copy(value)
-                vars(config).update(_attn_implementation_internal=_IMPLEMENTATION, recorder=self)
-        for name, child in module._modules.items():
-            copied._modules[name] = child if child is None else self._copy(child)
-        return copied
+    def _choose_attention(self, value: Any) -> Any:
+        if isinstance(value, PreTrainedConfig):
+            value = copy.copy(value)
+            vars(value).update(_attn_implementation_internal=_IMPLEMENTATION, recorder=self)
+        return value
+
+
+def copy_tree(module: nn.Module, replace: Callable[[Any], Any]) -> nn.Module:
+    """The same layers and parameters, with `replace` applied to each attribute and buffer."""
+    copied = shallow_copy(module)
+    for table in (copied._buffers, vars(copied)):
+        table.update({name: replace(value) for name, value in table.items()})
+    for name, child in module._modules.items():
+        copied._modules[name] = child if child is None else copy_tree(child, replace)
+    return copied
 
 
 def _attention(

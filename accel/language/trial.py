@@ -6,7 +6,8 @@ the model, which may mix tokens or count positions in some way that they would m
 
 from __future__ import annotations
 
-import math
+import copy
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from accel import check
+from accel.calling import same_random_streams
 from accel.capture.call import Entry, forward
 from accel.errors import UnsupportedError, summarise
 from accel.language import steps
 from accel.language.answer import answer
-from accel.language.request import Request
+from accel.language.request import SWITCHES, Request
 
 # A prompt that spans several steps, and one more token. The second row is padded.
 _PROMPT, _CHUNK, _PADDING = 6, 8, 2
 _TOLERANCE = 1e-3
+_STATE_SIZE = 2**20  # A larger buffer is a weight, and not worth copying.
 
 
 @dataclass(frozen=True)
@@ -36,30 +39,34 @@ def trial(model: Any, form: tuple[str, ...]) -> Findings:
     """`form` names the arguments to try it with."""
     windows: list[int | None] = []
 
-    def run(entry: Entry, inputs: dict[str, Any]) -> steps.Step:
-        step = entry(model, **inputs)
-        windows.append(step.window)
-        return step
+    def stepwise(copied: Any, **arguments: Any) -> Any:
+        def run(entry: Entry, inputs: dict[str, Any]) -> steps.Step:
+            step = entry(copied, **inputs)
+            windows.append(step.window)
+            return step
 
-    def stepwise(model: Any, **arguments: Any) -> Any:
-        return answer(model, Request(model, (), arguments), run, _CHUNK)
+        return answer(copied, Request(copied, (), arguments), run, _CHUNK)
 
-    device = model.get_input_embeddings().weight.device
     try:
-        with check.in_fp32(device):
-            (names, results), expected = (
-                _converse(way, model, form) for way in (stepwise, forward)
-            )
+        with check.in_fp32(model.get_input_embeddings().weight.device), same_random_streams():
+            names, results = _converse(stepwise, steps.copy_tree(model, _private), form)
+            expected = _converse(forward, steps.copy_tree(model, _private), form)
     except UnsupportedError as error:
         return Findings(str(error))
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         return Findings(f"it cannot be run in steps ({summarise(error)})")
-    error = check.relative_error(results, expected[1]) if names == expected[0] else math.inf
-    if error > _TOLERANCE:
+    if names != expected[0] or check.relative_error(results, expected[1]) > _TOLERANCE:
         return Findings("it gives another result when it is run in steps")
     return Findings(window=windows[0])
+
+
+def _private(value: Any) -> Any:
+    """So that a model which counts or records its calls never sees the made-up ones."""
+    if isinstance(value, Tensor):
+        return value.clone() if value.numel() <= _STATE_SIZE else value
+    return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
 
 
 def _converse(call: Any, model: Any, form: tuple[str, ...]) -> tuple[list[str], list[Tensor]]:
@@ -70,18 +77,21 @@ def _converse(call: Any, model: Any, form: tuple[str, ...]) -> tuple[list[str], 
     mask = torch.ones_like(ids)
     mask[1, 1 : 1 + _PADDING] = 0
     columns = dict(input_ids=ids, inputs_embeds=embedding(ids), position_ids=positions, labels=ids)
-    spans = (
-        [slice(0, _PROMPT), slice(_PROMPT, _PROMPT + 1)] if "use_cache" in form else [slice(None)]
-    )
+    switches: dict[str, Any] = {
+        name: name in form for name in SWITCHES if {name, f"no {name}"} & {*form}
+    }
+    if "logits_to_keep" in switches:
+        switches["logits_to_keep"] = int(switches["logits_to_keep"])
     cache, results = None, []
-    for span in spans:
+    for span in (slice(0, _PROMPT), slice(_PROMPT, _PROMPT + 1)):
         known = {name: tensor[:, span] for name, tensor in columns.items()}
-        known |= dict(attention_mask=mask[:, : span.stop], logits_to_keep=1)
-        switches = {name: name in form for name in ("use_cache", "output_hidden_states")}
+        known["attention_mask"] = mask[:, : span.stop]
         given = {name: known[name] for name in form if name in known}
         output = call(model, **given, **switches, cache=cache, return_dict=True)
         cache = output.cache
         results += tree_leaves([output[name] for name in output if name != "cache"])
+        if cache is None:
+            break
     results += (
         [each for layer in cache.layers for each in (layer.keys, layer.values)] if cache else []
     )

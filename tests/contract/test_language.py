@@ -5,6 +5,7 @@ import functools
 import pickle
 import pydoc_data.topics
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -234,6 +235,10 @@ def test_a_text_that_outgrows_its_window(pair):
         same_tokens(writers, cache_implementation="static")
 
 
+# Its attention is scaled by the cache's length, but only past the trial's few tokens.
+TEMPERED = dict(floor_scale=12, no_rope_layers=[1, 0], moe_layers=[], intermediate_size_mlp=80)
+
+
 class Smoothing(torch.nn.Module):
     """Mixes neighbouring tokens outside attention, which steps would cut through."""
 
@@ -251,6 +256,8 @@ def smoothing():
     ("make", "cause"),
     [
         (smoothing, "another result when it is run in steps"),
+        (functools.partial(models.language_model, "llama4_text", **TEMPERED), "another result"),
+        (functools.partial(models.language_model, sliding_window=5), "sliding window of 5"),
         (functools.partial(models.language_model, "bloom"), "steps|attention interface"),
         (functools.partial(models.language_model, "gemma2"), "softcap|attention maps"),
     ],
@@ -259,6 +266,79 @@ def test_what_steps_would_get_wrong_runs_eagerly(make, cause):
     plain, fast = make(), accel.compile(make(), "eager")
     with pytest.warns(FallbackWarning, match=cause):
         assert all(map(torch.equal, write(fast), write(plain)))
+
+
+def same_on_the_reference_backend(make, function):
+    results = []
+    for prepare in (lambda model: model, lambda model: accel.compile(model, "eager")):
+        with torch.random.fork_rng(), torch.no_grad():
+            torch.manual_seed(0)
+            results.append(function(prepare(make().eval())))
+    torch.testing.assert_close(*results, atol=EXACT, rtol=EXACT)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lengths = []
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.lengths.append(x.shape[1])
+        self.calls += 1
+        return x + torch.rand(())
+
+
+def test_the_trial_leaves_no_mark():
+    def function(model):
+        counting = model.model.layers[0].mlp = Counting()
+        return model(prompt()).logits, counting.lengths, counting.calls, torch.rand(3)
+
+    with pytest.warns(FallbackWarning):
+        same_on_the_reference_backend(models.language_model, function)
+
+
+class Truncating(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **rest):
+        return super().forward(input_ids[:, -60:], **rest)
+
+
+def test_a_subclass_sees_the_whole_text():
+    make, ids = functools.partial(Truncating, models.language_model().config), prompt(70)
+    with pytest.warns(FallbackWarning, match="`forward` of its own"):
+        same_on_the_reference_backend(make, lambda model: model(ids).logits)
+    same_on_the_reference_backend(make, lambda model: model(ids, use_cache=False).logits)
+
+
+def test_a_model_that_also_reads_pictures_returns_its_cache():
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = transformers.LlavaConfig(
+        text_config=models.language_model().config,
+        vision_config=transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4),
+    )
+    make = functools.partial(transformers.LlavaForConditionalGeneration, config)
+    same_on_the_reference_backend(make, lambda model: contents(model(prompt()).cache))
+
+
+def test_a_model_with_several_embeddings_runs_eagerly():
+    sizes = dict(hidden_size=16, ffn_dim=16, num_hidden_layers=1, num_attention_heads=2)
+    config = transformers.MusicgenDecoderConfig(**sizes, num_codebooks=2)
+    make = functools.partial(transformers.MusicgenForCausalLM, config)
+    with pytest.warns(FallbackWarning, match="steps"):
+        same_on_the_reference_backend(make, lambda model: model(prompt()).logits)
+
+
+def test_a_cache_with_spare_layers_and_threads_that_copy_it():
+    def function(model):
+        caches = [DynamicCache(config=model.config) for _ in range(20)]
+        model.config.num_hidden_layers = 1
+        with ThreadPoolExecutor(4) as threads:
+            for cache in caches:
+                model(prompt(), cache=cache, logits_to_keep=1)
+                copies = list(threads.map(copy.deepcopy, [cache] * 4))
+        return list(map(contents, copies))
+
+    same_on_the_reference_backend(models.language_model, function)
 
 
 def test_a_bad_token_raises_the_models_own_error(backend):
