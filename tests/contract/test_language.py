@@ -310,6 +310,7 @@ def test_a_subclass_sees_the_whole_text():
     same_on_the_reference_backend(make, lambda model: model(ids, use_cache=False).logits)
 
 
+@pytest.mark.filterwarnings("error::accel.errors.FallbackWarning")
 def test_a_model_that_also_reads_pictures_returns_its_cache():
     sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
     config = transformers.LlavaConfig(
@@ -328,6 +329,7 @@ def test_a_model_with_several_embeddings_runs_eagerly():
         same_on_the_reference_backend(make, lambda model: model(prompt()).logits)
 
 
+@pytest.mark.filterwarnings("error::accel.errors.FallbackWarning")
 def test_a_cache_with_spare_layers_and_threads_that_copy_it():
     def function(model):
         caches = [DynamicCache(config=model.config) for _ in range(20)]
