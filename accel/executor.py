@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from accel import check
+from accel import check, room
 from accel.builds import Builds
 from accel.capture.call import forward
 from accel.choices import Choices
@@ -73,6 +73,7 @@ class Executor:
         # A step of a language model has no eager counterpart.
         race = self._races.of(job, compiler) if self._races and job.call.entry is forward else None
         if not (race and race.eager_wins):
+            room.require_before_build(job)
             executable = self._builds.find_build(job, compiler)
             self._record.library_share = executable.library_share
             run = functools.partial(job.run, executable)
@@ -102,6 +103,7 @@ def _checked(
     trusted = verdict.covers(job, executable)
     if verdict.failed:
         return None
+    room.require_to_run(job, executable, checking=not trusted)
     try:
         if not trusted:
             expected.tensors()  # First, so that its memory is free before the build's is used.

@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from accel.errors import UnsupportedError
+
 # Kernels may read this many slots past the last one in use.
-SLACK = 16
+SLACK = 8
 
 
 class Pool:
@@ -53,7 +55,10 @@ class Pool:
                 self._zeros((*shape, key_size), self.dtype),
                 self._zeros((*shape, value_size), self.dtype),
             )
-        return self.layers[number]
+        keys, values = self.layers[number]
+        if (keys.shape[1], keys.shape[3], values.shape[3]) != (heads, key_size, value_size):
+            raise UnsupportedError("its cache comes from a model with other attention heads")
+        return keys, values
 
     def place(self, places: np.ndarray) -> None:
         """Fill in `tokens` for the next step."""
@@ -71,7 +76,7 @@ class Pool:
         with torch.inference_mode(False):
             if self.device.type != "cpu":
                 return torch.zeros(shape, dtype=dtype, device=self.device)
-            # Unlike PyTorch's zeros, NumPy's take no memory until they are written.
+            # NumPy leaves the zeroing of fresh pages to the system, where PyTorch does it again.
             return torch.from_numpy(np.zeros(shape, np.float32)).view(dtype)
 
 

@@ -97,7 +97,10 @@ class Context(Protocol):
 
 
 class Executable(Protocol):
-    """A loaded build. It may be called from several threads."""
+    """A loaded build. It may be called from several threads.
+
+    If it knows the memory that a call needs, it may give that as `working_bytes`.
+    """
 
     @property
     def kernels(self) -> frozenset[str]:

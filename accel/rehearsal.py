@@ -46,6 +46,19 @@ def as_examples(example: object) -> list[Mapping[str, Any]]:
     return examples
 
 
+def required_examples(model: object, example: object) -> list[Mapping[str, Any]]:
+    """At least one. Only a pipeline has defaults for all its arguments."""
+    if example is None and not is_pipeline(model):
+        raise AccelError(
+            f"accel cannot guess how {type(model).__name__} is called. Pass `example` with the "
+            "keyword arguments of one call."
+        )
+    examples = as_examples({} if example is None else example)
+    if not examples:
+        raise AccelError("The list of examples is empty. Give it one call's keyword arguments.")
+    return examples
+
+
 def rehearse(model: Any, example: Mapping[str, Any]) -> None:
     bare = None
     if is_generation(model, example):

@@ -11,12 +11,12 @@ from torch import nn
 
 from accel import swap
 from accel.builds import Builds
-from accel.components import find_components, is_language_model, is_pipeline, select_components
+from accel.components import find_components, is_language_model, select_components
 from accel.errors import AccelError, UnsupportedError
 from accel.guard.current import Guard
 from accel.jobs import Job, open_job, require_capturable
 from accel.records import Record
-from accel.rehearsal import as_examples, rehearse
+from accel.rehearsal import rehearse, required_examples
 from accel.store import Store
 
 
@@ -26,14 +26,7 @@ def survey(
     """Return each distinct call, with the number of times that it is made."""
     modules = find_components(model)
     wanted = select_components(modules, components)
-    if example is None and not is_pipeline(model):
-        raise AccelError(
-            f"accel cannot guess how {type(model).__name__} is called. Pass `example` with the "
-            "keyword arguments of one call."
-        )
-    examples = as_examples({} if example is None else example)
-    if not examples:
-        raise AccelError("The list of examples is empty. Give it one call's keyword arguments.")
+    examples = required_examples(model, example)
     if is_language_model(model):
         examples = [_without_cache(modules["model"], each) for each in examples]
     store.require_writable()

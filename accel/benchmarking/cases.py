@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from accel.components import is_pipeline
 from accel.errors import AccelError
-from accel.rehearsal import as_examples
+from accel.rehearsal import required_examples
 
 _SWEEP = '{"batch_size": [1, 4], ("width", "height"): [(512, 512), (512, 768)]}'
 
@@ -45,14 +44,7 @@ def outline(value: Any) -> Any:
 
 
 def find_cases(model: Any, example: object, sweep: object, labels: object) -> list[Case]:
-    if example is None and sweep is None and not is_pipeline(model):
-        raise AccelError(
-            f"accel cannot guess how {type(model).__name__} is called. Pass `example` with the "
-            "keyword arguments of one call."
-        )
-    examples = as_examples({} if example is None else example)
-    if not examples:
-        raise AccelError("The list of examples is empty. Give it one call's keyword arguments.")
+    examples = required_examples(model, {} if example is None and sweep is not None else example)
     if labels is None:
         labels = distinguish(examples)
     elif not isinstance(labels, list | tuple) or len(labels) != len(examples):

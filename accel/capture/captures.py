@@ -31,6 +31,7 @@ class Constant:
 @dataclass(frozen=True, eq=False)
 class Capture:
     fingerprint: str
+    peak_bytes: int  # About what eager needs besides the weights and the inputs.
     inputs: list[int]  # Positions among the call's leaves.
     conditions: list[Condition]
     outcomes: list[str]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.utils._pytree import tree_leaves
 
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
@@ -56,6 +59,30 @@ def assemble(nodes: Sequence[fx.Node], weights: dict[fx.Node, str]) -> Graph:
     for node in (*weights, *inputs, *(node for node in nodes if node.op != "placeholder")):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     return Graph(fx.GraphModule(torch.nn.Module(), graph), tuple(weights.values()))
+
+
+def peak_bytes(graph: Graph) -> int:
+    """The most memory that the graph's own values hold at once, if it runs node by node."""
+    nodes = [node for node in graph.module.graph.nodes if node.op != "placeholder"]
+    owners: dict[fx.Node, fx.Node] = {}
+    last_uses: dict[fx.Node, int] = {}
+    for time, node in enumerate(nodes):
+        is_view = node.target is operator.getitem or _may_alias(node)
+        owners[node] = owners.get(node.all_input_nodes[0], node) if is_view else node
+        for used in (node, *node.all_input_nodes):
+            last_uses[owners.get(used, used)] = time
+    changes = [0] * (len(nodes) + 1)
+    for time, node in enumerate(nodes):
+        if owners[node] is node and not _may_alias(node):
+            values = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
+            size = sum(x.numel() * x.itemsize for x in values if type(x.numel()) is int)
+            changes[time] += size
+            changes[last_uses[node] + 1] -= size
+    return max(itertools.accumulate(changes))
+
+
+def _may_alias(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is aten.dropout.default
 
 
 def fingerprint(graph: Graph) -> str:

@@ -114,6 +114,7 @@ class _Tracing:
         conditions = sorted(self._replay.conditions, key=repr)
         capture = Capture(
             fingerprint=graphs.fingerprint(graph),
+            peak_bytes=graphs.peak_bytes(graph),
             inputs=[positions[node] for node in nodes if node in positions],
             conditions=conditions,
             outcomes=[condition.outcome(self._call.leaves) for condition in conditions],

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,12 +30,13 @@ def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> 
     _fill_mask(sequences, request.seen)
     stepper = _Stepper(request, sequences, rows, run)
 
-    kept = min(request.keep or request.count, request.count)
-    first = 0 if request.hidden_states else request.count - kept
+    first = max(request.count - request.keep, 0) if request.keep else 0
     token = kv_cache.current.set(sequences.pool)
     try:
         # Even a prompt of one token is prefilled, so that a longer one finds the build.
-        stepper.run(steps.prefill, 0, first or int(request.keep == 1 and not request.past), chunk)
+        early = stepper.run(
+            steps.prefill, 0, first or int(request.keep == 1 and not request.past), chunk
+        )
         if first == request.count - 1:
             # Batch sizes share a build up to the next power of two.
             width = min(1 << (request.rows - 1).bit_length(), chunk)
@@ -44,17 +46,23 @@ def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> 
     finally:
         kv_cache.current.reset(token)
 
-    def joined(parts: list[Tensor]) -> Tensor:
-        flat = (torch.cat(parts, 1) if parts[1:] else parts[0])[0]
-        shape = len(rows), request.count - first
-        whole = flat[: shape[0] * shape[1]].unflatten(0, shape)
+    def joined(parts: Sequence[Tensor], count: int = request.count - first) -> Tensor:
+        flat = (torch.cat(list(parts), 1) if parts[1:] else parts[0])[0]
+        whole = flat[: len(rows) * count].unflatten(0, (len(rows), count))
         return whole if len(rows) == request.rows else whole[order.tolist()]
 
     outputs = [result.output for result in results]
-    fields = {"logits": joined([output.logits for output in outputs])[:, -kept:].contiguous()}
+    fields: dict[str, Any] = {"logits": joined([output.logits for output in outputs])}
     if request.hidden_states:
-        layers = zip(*(output.hidden_states for output in outputs), strict=True)
-        fields["hidden_states"] = tuple(joined(list(parts)) for parts in layers)  # type: ignore[assignment]
+        layers = zip(
+            zip(*(step.output for step in early), strict=True) if first else itertools.repeat(()),
+            zip(*(output.hidden_states for output in outputs), strict=True),
+            strict=False,
+        )
+        fields["hidden_states"] = tuple(
+            torch.cat([joined(before, first), joined(after)], 1) if first else joined(after)
+            for before, after in layers
+        )
     if (labels := request.tensors.get("labels")) is not None:
         size = model.config.get_text_config().vocab_size
         fields["loss"] = model.loss_function(fields["logits"], labels, vocab_size=size)
@@ -106,6 +114,6 @@ class _Stepper:
                 "position_ids": positions[:, at : at + width],
             }
             result = self._run(entry, inputs | wanted)
-            if entry is not steps.prefill:
+            if entry is not steps.prefill or request.hidden_states:
                 results.append(result)
         return results

@@ -29,37 +29,41 @@ class LanguageRunner(Runner):
     def __init__(self, module: nn.Module, choices: Choices) -> None:
         super().__init__(module, choices)
         self._findings: Recent[Findings] = Recent(32)
+        self._checkpoint = ""
 
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
     ) -> Any:
-        try:
-            request = Request(self._module, args, kwargs)
-            self._require_steps_fit(snapshot, request)
-        except UnsupportedError:
-            if kwargs.get("use_cache") is not False:
-                raise
-            return super()._answer(snapshot, args, kwargs, rehearsing)  # As any other module.
-
         def run(entry: Entry, inputs: dict[str, Any]) -> Step:
             return self._run(snapshot, entry, (), inputs, rehearsing)
 
-        return answer(self._module, request, run)
+        model: Any = self._module
+        try:
+            request = Request(model, args, kwargs)
+            self._require_steps_fit(snapshot, request)
+            return answer(model, request, run)
+        except UnsupportedError:
+            by_default = getattr(model.config.get_text_config(), "use_cache", False)
+            if by_default if kwargs.get("use_cache") is None else kwargs["use_cache"]:
+                raise
+        return super()._answer(snapshot, args, kwargs, rehearsing)  # As any other module.
 
     def _require_steps_fit(self, snapshot: Snapshot, request: Request) -> None:
-        key = snapshot.key, request.form
+        if not (request.past and self._checkpoint):  # Once for each text, and not for each token.
+            self._checkpoint = self._guard.state(snapshot).checkpoint
+        key = snapshot.key, self._checkpoint, request.form
         findings = self._findings.fetch(key, lambda: self._stored_findings(*key))
         if findings.refusal:
             raise UnsupportedError(findings.refusal)
         if findings.window and request.past + request.count >= findings.window:
             raise UnsupportedError(f"the text fills its sliding window of {findings.window} tokens")
 
-    def _stored_findings(self, state: str, form: tuple[str, ...]) -> Findings:
+    def _stored_findings(self, state: str, checkpoint: str, form: tuple[str, ...]) -> Findings:
         def make(folder: Path) -> None:
             facts = dataclasses.asdict(trial(self._module, form))
             (folder / _FINDINGS).write_text(json.dumps(facts), encoding="utf-8")
 
-        store, key = self.choices.store, [source_digest(), state, form]
+        store, key = self.choices.store, [source_digest(), state, checkpoint, form]
         with contextlib.ExitStack() as stack:
             stack.callback(within_job.reset, within_job.set(True))
             try:

@@ -14,7 +14,8 @@ from accel.kv_cache import Pool
 # The most tokens in one step. On a CPU, a step of this many takes about as long as a short prompt
 # does eagerly, and its arithmetic still hides the reading of the weights.
 _CPU_CHUNK, _GPU_CHUNK = 48, 512
-_SPARE_SLOTS = 1024
+# Shared out between the families, so that a large batch of short prompts stays small.
+_SPARE_SLOTS = 512
 
 
 def chunk_size(device: torch.device) -> int:
@@ -34,7 +35,8 @@ class Sequences:
 
     @classmethod
     def empty(cls, families: np.ndarray, slots: int, like: Tensor) -> Sequences:
-        size = int(families.max()) + 1, len(families), slots + _SPARE_SLOTS
+        count = int(families.max()) + 1
+        size = count, len(families), slots + _SPARE_SLOTS // count
         pool = Pool(*size, chunk_size(like.device), like)
         return cls(pool, families, np.zeros((len(families), 0), np.int64))
 

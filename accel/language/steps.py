@@ -34,10 +34,10 @@ class Step(NamedTuple):
 
 
 def prefill(model: nn.Module, /, **inputs: Any) -> Step:
-    """Only fill the cache. With the last attention as its result, no logits are computed."""
+    """Fill the cache, and compute no logits. Without hidden states, stop at the last attention."""
     recorder = _Recorder(decoding=False)
-    recorder.run(model, inputs)
-    return recorder.step(recorder.attended[-1])
+    output = recorder.run(model, inputs)
+    return recorder.step(output.get("hidden_states") or recorder.attended[-1])
 
 
 def decode(model: nn.Module, /, **inputs: Any) -> Step:

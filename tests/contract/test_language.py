@@ -348,3 +348,34 @@ def test_a_bad_token_raises_the_models_own_error(backend):
     for ids in (prompt(17), prompt() + 200):
         with pytest.raises(IndexError):
             write(model, ids)
+
+
+def test_hidden_states_of_a_prompt_come_without_its_logits(writers):
+    def states(model, ids):
+        output = model(ids, logits_to_keep=1, output_hidden_states=True)
+        assert output.logits.untyped_storage().nbytes() <= 4 * 2 * 200
+        return output.logits, output.hidden_states
+
+    for length in (1, 70):
+        both(writers, functools.partial(states, ids=prompt(length)))
+
+
+def test_many_short_prompts_take_little_memory():
+    model = accel.compile(models.language_model(), "eager", strict=True)
+    with torch.no_grad():
+        pool = model(prompt(4, 128), logits_to_keep=1).cache.layers[0].sequences.pool
+    assert pool.layers[0][0].shape[2] <= 16
+
+
+def test_another_models_cache_gives_eagers_error(backend):
+    model = accel.compile(models.language_model(), backend, precision="fp32")
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        cache = models.language_model(head_dim=4)(prompt(900)).cache
+        model(prompt(1), cache=cache)
+
+
+def test_without_a_cache_any_model_is_compiled():
+    make = functools.partial(models.language_model, "bloom", use_cache=False)
+    model = accel.compile(make(), "eager", strict=True)
+    with torch.no_grad():
+        assert distance(model(prompt()).logits, make()(prompt()).logits) < EXACT

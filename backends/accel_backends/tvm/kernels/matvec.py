@@ -8,11 +8,11 @@ import functools
 from dataclasses import dataclass, replace
 
 from ..isa import InstructionSet
-from .builder import Expr, Pointer, Worker, chunks, divide, index, least, let, loop
+from .builder import Expr, Pointer, Worker, divide, let, loop
 from .gemm import Gemm, gemm
 from .launch import CACHE_LINE_WORDS, Launch
 from .layer import Layer
-from .product import Product
+from .product import Product, blocks_and_strips
 
 WORDS_AHEAD = 256
 
@@ -23,24 +23,17 @@ class MatVec(Gemm):
 
     def emit(self, worker: Worker) -> None:
         n, width, product = worker.sizes, worker.isa.panel, Product(worker, self.arithmetic)
-        weights, (start, stop) = worker.tensors["weights"], worker.share(chunks(n.columns, width))
-        with loop(0, WORDS_AHEAD, CACHE_LINE_WORDS) as at:
-            (weights.row(start) + at).prefetch()
-        self._pack(worker, product, index(0), index(self.rows))
         rows = [(worker.scratch["packed"] + i * n.row_stride).fixed() for i in range(self.rows)]
         sums = [(worker.scratch["sums"] + i * n.sums_stride).fixed() for i in range(self.rows)]
-        with loop(start, stop, divide(n.strip, width)[0]) as first:
-            columns = (
-                let(first * width),
-                let(least(least(first * width + n.strip, stop * width), n.columns)),
-            )
-            with loop(*columns, width) as column, loop(self.parts) as part:
-                panel = weights.row(divide(column, width)[0], part)
+        pack_block = functools.partial(self._pack, worker, product)
+        with blocks_and_strips(worker, self.rows, pack_block) as (_, _, start, stop):
+            with loop(start, stop, width) as column, loop(self.parts) as part:
+                panel = worker.tensors["weights"].row(divide(column, width)[0], part)
                 prefetch = functools.partial(_prefetch, panel + WORDS_AHEAD, width)
-                offset = let(part * n.strip + column - columns[0])
+                offset = let(part * n.strip + column - start)
                 product.store_tile(rows, panel, prefetch, [row + offset for row in sums])
             with loop(self.rows) as row:
-                self._finish(worker, row, *divide(row, n.pixels), *columns)
+                self._finish(worker, row, *divide(row, n.pixels), start, stop)
 
 
 def _prefetch(start: Pointer, width: int, word: Expr) -> None:

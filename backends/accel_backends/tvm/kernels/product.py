@@ -57,21 +57,22 @@ def even_block(isa: InstructionSet, rows: int, limit: int) -> int:
 def blocks_and_strips(
     worker: Worker, rows: Expr, pack_block: Callable[[Expr, Expr], None]
 ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-    """Share out the (block of rows, strip of columns) pairs, packing each block when first met.
+    """Share out the (block of rows, panel of columns) pairs, and go through them by strips.
 
-    Threads so divide tall products by rows and wide ones by columns. Yields the block's first
-    row and row count, and the strip's first and last column.
+    Threads so divide tall products by rows and wide ones by columns. Each packs a block when it
+    meets it. Yields the block's first row and row count, and the strip's first and last column.
     """
-    n = worker.sizes
-    strips = chunks(n.columns, n.strip)
-    start, stop = worker.share(chunks(rows, n.block) * strips)
-    with loop(start, stop) as task:
-        block, strip = divide(task, strips)
-        first_row, first_column = let(block * n.block), let(strip * n.strip)
+    n, width = worker.sizes, worker.isa.panel
+    panels = chunks(n.columns, width)
+    start, stop = worker.share(chunks(rows, n.block) * panels)
+    with when(start < stop), loop(divide(start, panels)[0], chunks(stop, panels)) as block:
+        first_row = let(block * n.block)
         count = let(least(n.block, rows - first_row))
-        with when(tirx.any(task == start, strip == 0)):
-            pack_block(first_row, count)
-        yield first_row, count, first_column, let(least(first_column + n.strip, n.columns))
+        pack_block(first_row, count)
+        left = let(tirx.max(start - block * panels, index(0)) * width)
+        right = let(least((stop - block * panels) * width, n.columns))
+        with loop(left, right, n.strip) as column:
+            yield first_row, count, column, let(least(column + n.strip, right))
 
 
 @dataclass(frozen=True)

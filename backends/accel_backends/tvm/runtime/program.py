@@ -33,6 +33,7 @@ _CACHE_TENSORS = 4
 class Program:
     def __init__(self, plan: Plan, library: Path, shared: PreparedWeights) -> None:
         self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
+        self.working_bytes = plan.arena_bytes
         self._shared = shared
         self._library = Kernels(library) if library.exists() else None
         self._arena, self._scratch = Memory(plan.arena_bytes), Memory(0)
