@@ -36,7 +36,7 @@ def compare(plan: Plan, backend: str, name: str, make: Callable[[], Workload]) -
     plain, inputs = make()
     expected = _tensor(plain(*inputs))
     ours = accel.compile(make()[0], backend, work_dir=plan.work_dir / "by-hand", strict=True)
-    runs = {"eager": plain, f"accel {backend}": ours}
+    runs: dict[str, Run] = {"eager": plain, f"accel {backend}": ours}
     runs |= {label: prepare(make()[0], inputs) for label, prepare in _BY_HAND[backend].items()}
     for label, run in runs.items():
         result, seconds = timed(functools.partial(run, *inputs))
@@ -76,22 +76,25 @@ def _torch_compile(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Run:
 
 
 def _ipex_optimize(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Run:
-    return _autocast(_optimised(module))
+    return _autocast(_optimised(module, inputs))
 
 
 def _ipex_traced(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Run:
     trace = _autocast(functools.partial(torch.jit.trace, strict=False, check_trace=False))
-    frozen = torch.jit.freeze(trace(_optimised(module), inputs))
+    frozen = torch.jit.freeze(trace(_optimised(module, inputs), inputs))
     for _ in range(2):  # TorchScript fuses operators only after it has profiled them.
         frozen(*inputs)
     return frozen
 
 
-def _optimised(module: nn.Module) -> nn.Module:
+def _optimised(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> nn.Module:
+    """Without a sample, IPEX packs for another size, and repacks on every call."""
     import intel_extension_for_pytorch as ipex
 
     module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return ipex.optimize(module, torch.bfloat16 if has_bf16() else torch.float32, level="O1")
+    return ipex.optimize(
+        module, torch.bfloat16 if has_bf16() else torch.float32, level="O1", sample_input=inputs
+    )
 
 
 def _noise(*shape: int) -> torch.Tensor:

@@ -14,6 +14,7 @@ import subprocess
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch._inductor.cpp_builder import (
@@ -61,7 +62,7 @@ class Toolchain:
     """Make it within `generate.scoped`."""
 
     def __init__(self) -> None:
-        def command(**kind: bool) -> list[str]:
+        def command(**kind: Any) -> list[str]:
             options = CppTorchDeviceOptions(
                 vec_isa=pick_vec_isa(), device_type="cpu", include_pytorch=False, **kind
             )
@@ -115,4 +116,6 @@ def _run(command: list[str], source: Path, target: Path) -> None:
         if "No space left on device" in done.stderr:
             raise OSError(errno.ENOSPC, "No space left on device")
         errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise UnsupportedError(f"{command[0]} failed ({(errors or [done.returncode])[0]})")
+        raise UnsupportedError(
+            f"{command[0]} failed ({(errors or [f'status {done.returncode}'])[0]})"
+        )

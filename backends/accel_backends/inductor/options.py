@@ -57,7 +57,7 @@ def resolve(settings: Settings) -> Options:
     scheme = None if stays_wide else given["quantization"]
     if scheme and settings.precision == "fp32":
         raise common.contradiction("quantization", scheme)
-    schemes = (scheme,) if scheme else ()
+    schemes: tuple[str, ...] = (scheme,) if scheme else ()
     if settings.precision == "int8" and not (scheme or stays_wide):
         schemes = ("int8-dynamic", "int8-weight-only")
     if schemes and not importlib.util.find_spec("torchao"):

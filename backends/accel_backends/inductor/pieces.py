@@ -24,6 +24,7 @@ from ..shared.nodes import (
     is_fixed,
     is_foreign,
     may_alias,
+    shares_memory,
     val,
 )
 
@@ -104,12 +105,8 @@ def _take(needed: Iterable[fx.Node], waiting: dict[fx.Node, None]) -> Iterable[f
                 del waiting[node]
                 part.append(node)
                 edge += [*node.all_input_nodes, *node.users]
-        if not all(map(_is_view, part)):
+        if not all(map(shares_memory, part)):
             yield from part
-
-
-def _is_view(node: fx.Node) -> bool:
-    return may_alias(node) and torch._C._is_alias_of(val(node), val(node.all_input_nodes[0]))
 
 
 def _outline(group: list[fx.Node], place: fx.Node) -> Piece:

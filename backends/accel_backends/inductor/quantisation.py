@@ -112,7 +112,7 @@ def pack_int8(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def int8_product(x: Tensor, packed: tuple[Tensor, Tensor], scales: Tensor) -> Tensor:
     values, zeros = packed
-    result = (1.0, 0, torch.float32, "none", [], "")
+    result: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
     return torch.ops.onednn.qlinear_pointwise.default(
         x, 1.0, 128, values, scales, zeros, None, *result
     )

@@ -21,13 +21,10 @@ def is_thin(layer: Layer) -> bool:
 def keep_weights_narrow(graph: fx.Graph) -> None:
     """Read a 16-bit model's weights as they are stored, and widen them in registers."""
     for layer in layers(graph, LINEAR):
-        stored = _stored_dtypes(layer.weight)
-        if (
-            is_thin(layer)
-            and layer.value.dtype == torch.float32
-            and stored in ({h} for h in HALVES)
-        ):
-            finish(layer, product(layer, cast(layer.node, layer.weight, *stored)))
+        stored, *others = _stored_dtypes(layer.weight)
+        is_narrow = stored in HALVES and not others and layer.value.dtype == torch.float32
+        if stored and is_narrow and is_thin(layer):
+            finish(layer, product(layer, cast(layer.node, layer.weight, stored)))
 
 
 def product(layer: Layer, narrow: fx.Node) -> fx.Node:

@@ -51,7 +51,8 @@ class IpexCompiler:
         with optimised(context.graph(), self._device, self._dtype, self._fuse_qkv) as graph:
             llm.lower(graph)
             layers.lower(graph)
-            program.save(graph, folder)
+            # IPEX's operators ask for writable addresses, so the guard would hash on each call.
+            program.save(graph, folder, borrow=False)
 
     def load(self, context: Context, folder: Path) -> program.Program:
         return program.Program(folder, self._device, self._prepared)

@@ -41,8 +41,9 @@ def optimised(
     transposed: bool,
     hint: list[int],
 ) -> nn.Module:
-    first, second, *kernel = weight.shape
     layer: Any
+    kernel: Any
+    first, second, *kernel = weight.shape
     if not kernel:
         layer = nn.Linear(second, first, device="meta")
     elif transposed:

@@ -9,7 +9,11 @@ from torch import fx
 from .nodes import aten, calls, is_fixed, may_alias, only_user, val
 
 # By oneDNN's names.
-_ACTIVATIONS = {aten.relu.default: "relu", aten.silu.default: "swish", aten.tanh.default: "tanh"}
+_ACTIVATIONS: dict[Any, str] = {
+    aten.relu.default: "relu",
+    aten.silu.default: "swish",
+    aten.tanh.default: "tanh",
+}
 
 
 class Epilogue(NamedTuple):

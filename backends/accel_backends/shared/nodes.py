@@ -39,7 +39,13 @@ def may_alias(node: fx.Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     if schema is None:
         return node.target is operator.getitem and may_alias(node.all_input_nodes[0])
-    return any(result.alias_info for result in schema.returns)
+    return any(result.alias_info for result in schema.returns) or shares_memory(node)
+
+
+def shares_memory(node: fx.Node) -> bool:
+    """Whether its fake value does. Some operators, such as `einsum`, do not declare it."""
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes[:1])]
+    return sum(map(torch.is_tensor, values)) == 2 and torch._C._is_alias_of(*values)  # type: ignore[attr-defined]
 
 
 def calls(graph: fx.Graph, *targets: Any) -> Iterator[fx.Node]:

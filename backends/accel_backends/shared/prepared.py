@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
     may_borrow: bool
 
 
-def recipe(node: fx.Node) -> Recipe:
+def recipe(node: fx.Node, borrow: bool) -> Recipe:
     needed: dict[fx.Node, None] = {}
 
     def visit(each: fx.Node) -> None:
@@ -61,7 +61,7 @@ def recipe(node: fx.Node) -> Recipe:
         source.write(weights, body, node),
         source.write(weights, body, node, without=["hint"]),
         dense_strides(val(node)) if is_tensor else None,
-        is_tensor and not body and only_read and val(node).numel() > _SMALL,
+        borrow and not body and only_read and val(node).numel() > _SMALL,
     )
 
 
@@ -98,7 +98,7 @@ class _Cell:
     def _make(self, weights: Mapping[str, Weight]) -> Any:
         names, dtypes, text, _, strides, may_borrow = self._recipe
         tensors = [
-            weights[name].read().to(self._device, dtype and getattr(torch, dtype))
+            weights[name].read().to(self._device, getattr(torch, dtype) if dtype else None)
             for name, dtype in zip(names, dtypes, strict=True)
         ]
         value = _load(text, self._device)(*tensors)

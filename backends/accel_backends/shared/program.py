@@ -20,8 +20,11 @@ _SOURCE, _FACTS = "program.py", "program.json"
 Run = Callable[[Sequence[Any], Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
-def save(graph: fx.Graph, folder: Path) -> None:
-    """The program takes the prepared values and then the inputs, and does only what varies."""
+def save(graph: fx.Graph, folder: Path, borrow: bool = True) -> None:
+    """The program takes the prepared values and then the inputs, and does only what varies.
+
+    With `borrow`, PyTorch's operators read large weights where they lie.
+    """
     _own_results(graph)
     body = [node for node in calls(graph) if not is_fixed(node)]
     prepared = [
@@ -30,7 +33,7 @@ def save(graph: fx.Graph, folder: Path) -> None:
     inputs = [node for node in graph.find_nodes(op="placeholder") if not is_fixed(node)]
     output = graph.output_node()
     facts = {
-        "recipes": [recipe(node) for node in prepared],
+        "recipes": [recipe(node, borrow) for node in prepared],
         "kernels": sorted({getattr(node.target, "__name__", str(node.target)) for node in body}),
         "on_cpu": [like.is_cpu for like in output.meta["likes"]],
         "has_state": any(map(is_foreign, body)),

@@ -99,7 +99,7 @@ def test_attention_that_is_spelt_out(backend, attend, fused):
 def test_results_share_memory_with_nothing(backend):
     def views(net, x):
         y = net.q(x)
-        return x.view(-1), net.q.weight.T, y, y[0]
+        return torch.einsum("ij->ji", x), net.q.weight.T, y, y[0]
 
     x = noise(4, 16)
     compiled = exact(backend, Net(views, projections), x)
@@ -110,10 +110,10 @@ def test_results_share_memory_with_nothing(backend):
     assert compiled.error(x) < 1e-5
 
 
-def test_a_large_table_is_read_in_place_and_never_stale(backend):
+def test_a_large_table_is_neither_hashed_on_each_call_nor_stale(backend):
     net = Net(lambda net, ids: net.table(ids), lambda: {"table": nn.Embedding(2048, 64)})
     compiled = exact(backend, net, torch.arange(5))
-    assert torch._C._is_cow_tensor(compiled.fast.table.weight)  # Or each call would hash it.
+    assert torch._C._is_cow_tensor(compiled.fast.table.weight)
     old = compiled.fast.table.weight.data
     compiled.fast.table.weight.data = old.clone()
     assert compiled.error(torch.arange(5)) == 0
@@ -127,7 +127,7 @@ def test_an_index_out_of_range_raises_as_in_eager(backend):
     with torch.no_grad():
         fast(torch.tensor([6]))
         assert accel.report(fast)["model"].compiled_calls == 1
-        with pytest.raises(IndexError):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):  # IPEX raises the second.
             fast(torch.tensor([7]))
 
 
