@@ -346,7 +346,9 @@ def test_a_cache_with_spare_layers_and_threads_that_copy_it():
 def test_a_bad_token_raises_the_models_own_error(backend):
     model = accel.compile(models.language_model("gpt2", max_position_embeddings=16), backend)
     for ids in (prompt(17), prompt() + 200):
-        with pytest.raises(IndexError):
+        with pytest.raises((IndexError, RuntimeError)) as own:  # IPEX's embedding has the second.
+            write(models.language_model("gpt2", max_position_embeddings=16), ids)
+        with pytest.raises(own.type):
             write(model, ids)
 
 
