@@ -32,10 +32,10 @@ from .cache_append import CACHE, place_of
 from .functions import LOG2_E, exp2
 from .launch import CACHE_LINE_WORDS, Launch
 
-# Slots whose keys and values stay in the second-level cache while a group's heads read them.
-BLOCK = 256
-# Enough tasks for this many threads. It is fixed, so that the result does not depend on theirs.
-TASKS = 32
+# Slots whose keys and values stay in the first-level cache while a group's heads read them.
+BLOCK = 24
+# Enough threads to use up the memory's speed. It is fixed, so that no result depends on theirs.
+TASKS = 12
 SUMS_IN_REGISTERS = 8
 
 
@@ -53,6 +53,7 @@ class DecodeAttention:
     key_size: int
     value_size: int
     scale: float
+    group: int
 
     def emit(self, worker: Worker) -> None:
         n, tensors, size = worker.sizes, worker.tensors, _state_size(worker.isa, self.value_size)
@@ -60,7 +61,7 @@ class DecodeAttention:
         with loop(*worker.share(n.key_heads * n.parts * n.tokens)) as task:
             rest, token = divide(task, n.tokens)
             key_head, part = divide(rest, n.parts)
-            heads = let(key_head * n.group), let((key_head + 1) * n.group)
+            heads = let(key_head * self.group), let((key_head + 1) * self.group)
             family, sequence, slot = place_of(worker, token)
             with loop(*heads) as head:
                 self._clear(worker, tensors["out"].row(token, head) + part * size)
@@ -68,13 +69,16 @@ class DecodeAttention:
             keys, values = (tensors[name].row(family, key_head) for name in ("keys", "values"))
             with loop(start, stop, BLOCK) as first:
                 seen = tensors["mask"].row(0, sequence)
-                count = self._list_slots(worker, seen, first, least(first + BLOCK, stop))
+                last = let(least(first + BLOCK, stop))
+                count = self._list_slots(worker, seen, first, last)
                 with when(count > 0), loop(*heads) as head:
                     query = (tensors["q"].row(0, token) + head * self.key_size).fixed()
                     state = (tensors["out"].row(token, head) + part * size).fixed()
-                    self._score(worker, query, keys, values, count)
+                    # Each head fetches its share of the next block, so memory is never idle.
+                    ahead = let(last + divide((head - heads[0]) * BLOCK, self.group)[0])
+                    self._score(worker, query, keys, count, ahead)
                     kept = self._weigh(worker, state, count)
-                    self._add_values(worker, state, keys, values, count, kept)
+                    self._add_values(worker, state, values, count, ahead, kept)
 
     def _clear(self, worker: Worker, state: Pointer) -> None:
         with loop(0, _state_size(worker.isa, self.value_size), worker.isa.lanes) as at:
@@ -98,7 +102,7 @@ class DecodeAttention:
         )
 
     def _score(
-        self, worker: Worker, query: Pointer, keys: Pointer, values: Pointer, count: Expr
+        self, worker: Worker, query: Pointer, keys: Pointer, count: Expr, ahead: Expr
     ) -> None:
         lanes, scores = worker.isa.lanes, worker.scratch["scores"]
         with loop(0, count, lanes) as first:
@@ -109,8 +113,7 @@ class DecodeAttention:
                 part = let((query + at).load(mask))
                 for i, slot in enumerate(slots):
                     sums[i] = let((keys + slot * self.key_size + at).load(mask) * part + sums[i])
-            for slot in slots:
-                _prefetch(values + slot * self.value_size, self.value_size)
+            self._prefetch(keys + ahead * self.key_size, self.key_size, first, lanes)
             (scores + first).store(lane_sums(sums) * (self.scale * LOG2_E))
         (scores + count).store(worker.splat(-math.inf))
 
@@ -134,13 +137,7 @@ class DecodeAttention:
         return kept
 
     def _add_values(
-        self,
-        worker: Worker,
-        state: Pointer,
-        keys: Pointer,
-        values: Pointer,
-        count: Expr,
-        kept: Expr,
+        self, worker: Worker, state: Pointer, values: Pointer, count: Expr, ahead: Expr, kept: Expr
     ) -> None:
         columns = range(0, self.value_size, worker.isa.lanes)
         for start in range(0, len(columns), SUMS_IN_REGISTERS):
@@ -149,11 +146,10 @@ class DecodeAttention:
                 for at in columns[start : start + SUMS_IN_REGISTERS]
             }
             with loop(count) as number:
-                slot, weight = (
-                    self._slot(worker, number),
-                    (worker.scratch["scores"] + number).splat(),
-                )
-                _prefetch(keys + (slot + count) * self.key_size, self.key_size * (start == 0))
+                slot = self._slot(worker, number)
+                weight = let((worker.scratch["scores"] + number).splat())
+                if start == 0:
+                    self._prefetch(values + ahead * self.value_size, self.value_size, number, 1)
                 for at, total in sums.items():
                     mask = worker.first_lanes(self.value_size - at)
                     value = (values + slot * self.value_size + at).load(mask)
@@ -161,10 +157,11 @@ class DecodeAttention:
             for at, total in sums.items():
                 (state + at).store(total.value)
 
-
-def _prefetch(row: Pointer, size: int) -> None:
-    for at in range(0, size, CACHE_LINE_WORDS):
-        (row + at).prefetch()
+    def _prefetch(self, start: Pointer, size: int, number: Expr, slots: int) -> None:
+        """What goes with so many slots from `number` on, when a group's heads share the work."""
+        pace = ceil_div(size, self.group)
+        for at in range(0, slots * pace, CACHE_LINE_WORDS):
+            (start + number * pace + at).prefetch()
 
 
 @dataclass(frozen=True)
@@ -197,12 +194,11 @@ class JoinParts:
 
 
 def decode_attention(
-    isa: InstructionSet, kernel: DecodeAttention, tokens: int, heads: int, key_heads: int
+    isa: InstructionSet, kernel: DecodeAttention, tokens: int, key_heads: int
 ) -> tuple[Launch, Launch]:
+    heads = key_heads * kernel.group
     parts = round_up(ceil_div(TASKS, key_heads * tokens), 2)
-    sizes = dict(
-        tokens=tokens, heads=heads, key_heads=key_heads, group=heads // key_heads, parts=parts
-    )
+    sizes = dict(tokens=tokens, heads=heads, key_heads=key_heads, parts=parts)
     states = tokens, heads, parts * _state_size(isa, kernel.value_size)
     scratch = dict(slots=BLOCK + isa.lanes, scores=BLOCK + isa.lanes)
     return (

@@ -136,7 +136,9 @@ class _Chooser:
             return self.launch(
                 prefill_attention(isa, kernel, *counts), [q], cache=cache, parallel=True
             )
-        parts, join = decode_attention(isa, DecodeAttention(key_size, value_size, scale), *counts)
+        parts, join = decode_attention(
+            isa, DecodeAttention(key_size, value_size, scale, heads // key_heads), tokens, key_heads
+        )
         return self.launch(join, [self.launch(parts, [q], cache=cache, parallel=True)])
 
     def pointwise(self, node: Node, *operands: Node) -> Node:
