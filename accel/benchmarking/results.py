@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
 
+from accel import files
 from accel.benchmarking import chart, tables
 from accel.errors import AccelError
 from accel.timing import Times
@@ -108,14 +109,7 @@ class Benchmark:
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> Path:
         """Write json, csv or html, or the chart as png, svg or pdf. The default is the suffix."""
-        file = Path(path).expanduser()
-        content = self._as(format or file.suffix[1:].lower())
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content)
-        except OSError as error:
-            raise AccelError(f"Cannot write {file}: {error.strerror}. Choose another.") from error
-        return file
+        return files.write(path, [self._as(format or Path(path).suffix[1:].lower())])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Benchmark:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from argparse import ArgumentTypeError, Namespace
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import accel
 from accel.cli import flags, values
 from accel.cli.examples import example
 from accel.cli.loading import load_from_flags
-from accel.cli.output import require_writable
 from accel.cli.prompts import requests_from_flags
 from accel.cli.request import Request
 from accel.errors import AccelError
+from accel.files import require_writable
 
 _SWEEPS = {
     "batch": values.positive_int,
@@ -105,9 +106,11 @@ def run(args: Namespace) -> None:
         strict=args.strict,
         work_dir=args.work_dir,
     )
-    print(results, flush=True)
-    for format, file in files.items():
-        results.save(file, format)
+    # No closed pipe or full disk may cost the results that can still be written.
+    with ExitStack() as afterwards:
+        for format, file in reversed(files.items()):
+            afterwards.callback(results.save, file, format)
+        print(results, flush=True)
     if failed := [row for row in results.rows if row.status in ("failed", "out of memory")]:
         names = ", ".join(dict.fromkeys(row.contender for row in failed))
         raise AccelError(f"{names} could not be measured. The causes are under the table.")

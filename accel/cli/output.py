@@ -27,16 +27,6 @@ PICTURES = Kind("pictures", (".png", ".jpg", ".jpeg", ".webp"), ".png, .jpg or .
 TEXTS = Kind("texts", (".txt",), ".txt")
 
 
-def require_writable(file: Path) -> None:
-    """Find out before the work, and without changing the file."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") if file.exists() else tempfile.TemporaryFile(dir=file.parent):
-            pass
-    except OSError as error:
-        raise AccelError(f"Cannot write {file}: {error.strerror}. Choose another.") from error
-
-
 class Output:
     """A file, or a folder of numbered ones. Creating it proves that it can be written."""
 

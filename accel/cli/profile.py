@@ -9,8 +9,8 @@ import accel
 from accel.cli import flags, values
 from accel.cli.examples import example_from_flags
 from accel.cli.loading import compile_from_flags, load_from_flags
-from accel.cli.output import require_writable
 from accel.errors import AccelError
+from accel.files import require_writable
 
 
 def register(commands: flags.Commands) -> None:
@@ -54,6 +54,8 @@ def run(args: Namespace) -> None:
     if not args.no_compile:
         compile_from_flags(model, args)
     profile = accel.profile(model, example=example, runs=args.runs)
-    print(profile.summary(), profile.table(args.by, args.top), sep="\n\n")
-    if args.trace:
-        print(f"\nWrote {profile.save_trace(args.trace)}. Open it at https://ui.perfetto.dev.")
+    try:
+        print(profile.summary(), profile.table(args.by, args.top), sep="\n\n", flush=True)
+    finally:  # A closed pipe must not cost the trace.
+        if args.trace:
+            print(f"\nWrote {profile.save_trace(args.trace)}. Open it at https://ui.perfetto.dev.")

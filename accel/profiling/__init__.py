@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def profile(
     device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
     runners, marks = _runners(components), Marks(model, example)
 
-    with calling.blaming_the_example(model), marks.on_compiled():
+    with _same_statistics(components), calling.blaming_the_example(model), marks.on_compiled():
         records = _records(runners)
         calling.run(model, example)
         fell_back = _fell_back(runners, records)
@@ -111,6 +112,27 @@ def _completed(model: Any, example: object) -> tuple[Mapping[str, Any], list[str
             note = f"It has {_MOST_DEFAULT_STEPS} steps, not the pipeline's {steps.default}."
             return {**example, "num_inference_steps": _MOST_DEFAULT_STEPS}, [note]
     return example, []
+
+
+@contextlib.contextmanager
+def _same_statistics(components: Mapping[str, nn.Module]) -> Iterator[None]:
+    """In training mode, which is a new module's, each call moves a batch norm's buffers."""
+    saved = [
+        (buffer, buffer.clone())
+        for component in components.values()
+        for layer in component.modules()
+        if layer.training
+        for buffer in layer.buffers(recurse=False)
+        if buffer.layout is torch.strided and not (buffer.is_meta or nn.parameter.is_lazy(buffer))
+    ]
+    try:
+        yield
+    finally:
+        for buffer, before in saved:
+            # To the guard, even a write of the same values is a change.
+            if buffer.shape == before.shape and not torch.equal(buffer, before):
+                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                    buffer.copy_(before)
 
 
 def _runners(components: Mapping[str, nn.Module]) -> dict[str, Runner]:

@@ -50,6 +50,11 @@ def _onednn_convolution(x: int) -> Formula:
     return flops
 
 
+def _onednn_linear(shapes: Shapes, values: Sequence[Any]) -> int:
+    adds_a_residual = len(shapes) == 5  # Which comes before the weight.
+    return _linear(2 if adds_a_residual else 1)(shapes, values)
+
+
 def _attention(shapes: Shapes, _: Sequence[Any]) -> int:
     query, key, value = shapes[:3]
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
@@ -70,7 +75,7 @@ _FORMULAS: dict[str, Formula] = {
     "aten::_scaled_dot_product_efficient_attention": _attention,
     "aten::_scaled_dot_product_cudnn_attention": _attention,
     "mkl::_mkl_linear": _linear(2),
-    "mkldnn::_linear_pointwise": _linear(1),
+    "mkldnn::_linear_pointwise": _onednn_linear,
     "mkldnn::_convolution_pointwise": _onednn_convolution(x=0),
     "mkldnn::_convolution_pointwise_": _onednn_convolution(x=1),
     # IPEX hides its weights, and passes their sizes.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accel import files
 from accel.errors import AccelError
 from accel.profiling import trace
 from accel.profiling.rows import Row, merged
@@ -25,6 +26,7 @@ _NUMBERS = ("calls", "ms", "ms a call", "self ms", "share", "GFLOP", "GFLOP/s", 
 # Beyond this share of the unprofiled time, a table warns that its rows do not add up.
 _AGREEMENT = 0.1
 _LEAST_SHARE = 0.002
+_NEGLIGIBLE = 0.005
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,7 +59,7 @@ class Profile:
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the profiled call as JSON, for https://ui.perfetto.dev or chrome://tracing."""
         about = {"seconds": self.seconds, "profiled_seconds": self.profiled_seconds}
-        return trace.write(path, self._root, self._modules, about)
+        return files.write(path, trace.as_json(self._root, self._modules, about))
 
     def summary(self) -> Table:
         """A line for each component, with prefill and decode apart."""
@@ -65,7 +67,9 @@ class Profile:
         for rows in _grouped(self.rows, _section):
             total = merged(rows)
             calls, backend = self.calls[_section(total)], self.backends.get(total.component, "-")
-            times = _ms(total.seconds), _ms(total.seconds / calls), self._share(total)
+            # A pipeline may call a component's layers, and never the component.
+            each = _ms(total.seconds / calls) if calls else "-"
+            times = _ms(total.seconds), each, self._share(total)
             lines.append([_label(total), backend, str(calls), *times, *_work(total)])
         header = "component", "backend", "calls", "ms", "ms a call", "share", "GFLOP", "GFLOP/s"
         return Table(header, lines, _NUMBERS, notes=[*self._reckoning(), *self.notes])
@@ -121,11 +125,15 @@ class Profile:
 
     def _reckoning(self) -> list[str]:
         ratio = self.row_seconds / self.seconds
+        left = min(self.row_seconds - self.seconds, self.overhead_seconds)
+        fate = "which is not counted in them"
+        if left > _NEGLIGIBLE * self.seconds:
+            fate = f"of which {_ms(left)} ms is still in them"
         lines = [
             f"The call takes {_ms(self.seconds)} ms. The rows add up to "
             f"{_ms(self.row_seconds)} ms ({ratio:.0%}).",
             f"The profiler added {_ms(self.overhead_seconds)} ms "
-            f"({self.overhead_seconds / self.seconds:.0%}), which is not counted in them.",
+            f"({self.overhead_seconds / self.seconds:.0%}), {fate}.",
         ]
         if abs(ratio - 1) > _AGREEMENT:
             lines.append("They disagree, so the machine is busy or the call too short to resolve.")

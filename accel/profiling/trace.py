@@ -6,34 +6,21 @@ PyTorch's own export cannot name a kernel's module, and does not escape the name
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from accel.errors import AccelError
 from accel.profiling import operators
 from accel.profiling.spans import Span
 
 _HOST, _GPU = 1, 2
 
 
-def write(
-    path: str | os.PathLike[str], root: Span, modules: Mapping[Span, str], about: Mapping[str, Any]
-) -> Path:
-    file = Path(path)
-    try:
-        with file.open("w", encoding="utf-8") as out:
-            out.write(f'{{"otherData": {json.dumps(about)}, "traceEvents": [\n')
-            for number, event in enumerate(_events(root, modules)):
-                out.write((",\n" if number else "") + json.dumps(event))
-            out.write("\n]}\n")
-    except OSError as error:
-        raise AccelError(
-            f"Cannot write the trace to {file}: {error.strerror}. Give the path of a file in a "
-            "folder that you can write to."
-        ) from error
-    return file
+def as_json(root: Span, modules: Mapping[Span, str], about: Mapping[str, Any]) -> Iterator[bytes]:
+    """In pieces, since the whole may take hundreds of megabytes."""
+    yield f'{{"otherData": {json.dumps(about)}, "traceEvents": [\n'.encode()
+    for number, event in enumerate(_events(root, modules)):
+        yield ((",\n" if number else "") + json.dumps(event)).encode()
+    yield b"\n]}\n"
 
 
 def _events(root: Span, modules: Mapping[Span, str]) -> Iterator[dict[str, Any]]:

@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 
 import accel
+from accel.cli import bench
+from tests.benchmarking.test_results import STORED
 
 PROMPTS = ["=1+1", "<b>café</b> $x^$"]
 
@@ -37,6 +39,17 @@ def test_a_sweep_over_a_prompt_file_reuses_builds_and_keeps_prompts_as_text(run)
     assert cases >= {"'=1+1, steps=1", f"{PROMPTS[1]}, steps=2"}
     assert "&lt;b&gt;café" in results._repr_html_() and "<b>café" not in results._repr_html_()
     assert Image.open("r.png").format == "PNG"
+
+
+def test_a_closed_pipe_and_a_file_that_fails_cost_no_other_file(run, monkeypatch):
+    def closed(*_, **__):
+        Path("r.json").mkdir()
+        raise BrokenPipeError
+
+    monkeypatch.setattr(accel, "benchmark", lambda *_, **__: accel.Benchmark.load(STORED))
+    monkeypatch.setattr(bench, "print", closed, raising=False)
+    assert "Cannot write r.json" in run("bench resnet --json r.json --csv r.csv", status=1)
+    assert "4: +compile" in Path("r.csv").read_text()
 
 
 @pytest.mark.parametrize(

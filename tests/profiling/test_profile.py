@@ -1,8 +1,10 @@
 """`accel.profile` on plain and compiled models. Nothing here depends on how long a call takes."""
 
+import copy
 import json
 import pickle
 from collections import Counter, OrderedDict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -183,6 +185,42 @@ def test_tables_add_up_and_names_stay_text(tmp_path):
         assert len(shares) == lines and sum(shares) == pytest.approx(100, abs=0.3)
 
 
+def test_a_model_in_training_mode_keeps_its_statistics():
+    model = nn.Sequential(nn.BatchNorm1d(48))
+    before = copy.deepcopy(model.state_dict())
+    profile(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_component_whose_layers_alone_are_called_has_a_line():
+    pipe = models.ddpm()
+
+    class OneLayer(type(pipe)):
+        def __call__(self):
+            return self.unet.conv_in(torch.ones(1, self.unet.conv_in.in_channels, 4, 4))
+
+    summary = profile(OneLayer(**pipe.components), {}).summary()
+    [line] = [dict(zip(summary.header, x, strict=True)) for x in summary.rows if x[0] == "unet"]
+    assert (line["calls"], line["ms a call"]) == ("0", "-")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_residual_is_not_taken_for_onednns_weight():
+    linear, weight = torch.ops.mkldnn._linear_pointwise, torch.ones(64, 48)
+    for layer in (
+        lambda x: linear(x, weight, None, "relu", [], ""),
+        lambda x: linear.binary(x, torch.ones(40, 64), weight, None, "add"),
+    ):
+        result = profile(nn.Sequential(models.Applying(layer)))
+        assert flops_by("module", result) == {"0": LAYER_FLOPS}
+
+
+def test_overhead_that_stays_in_the_rows_is_not_said_to_be_out():
+    result = replace(profile(small.make()), seconds=1.0, profiled_seconds=1.13)
+    for seconds, fate in [(1.0, "not counted in them"), (1.06, "60.00 ms is still in them")]:
+        assert fate in repr(replace(result, rows=[replace(result.rows[0], seconds=seconds)]))
+
+
 def test_mistakes_name_their_remedy(tmp_path):
     model = small.make()
     result = profile(model)
@@ -193,7 +231,7 @@ def test_mistakes_name_their_remedy(tmp_path):
         "at least 1, not 0": lambda: accel.profile(model, example=ROWS, runs=0),
         "Choose one of: operator": lambda: result.table("layer"),
         "or None, not 0": lambda: result.table(top=0),
-        "Cannot write the trace": lambda: result.save_trace(tmp_path),
+        "Cannot write .*Is a directory": lambda: result.save_trace(tmp_path),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(accel.AccelError, match=message):
