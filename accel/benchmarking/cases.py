@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from accel.errors import AccelError
@@ -32,6 +33,8 @@ def outline(value: Any) -> Any:
         return f"{str(value.dtype).removeprefix('torch.')}[{'x'.join(map(str, value.shape))}]"
     if isinstance(value, torch.Generator):
         return f"seed {value.initial_seed()}"
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        value = value.item()
     if isinstance(value, Mapping):
         return {str(key): outline(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import pkgutil
+import sys
 import tempfile
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):
         self._names: dict[int, str] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if (original := _under_torch_compile(value)) is not None:
+            return getitem, ([original], 0)  # Or the baseline would not be eager.
         if isinstance(value, types.FunctionType):
             home, namespace = value.__globals__.get("__name__", ""), value.__globals__
             if "<locals>" in value.__qualname__ and origins.is_library(home):
@@ -49,6 +52,18 @@ class _Pickler(cloudpickle.Pickler):
         elif id(value) in self._names and not isinstance(value, type):
             return pkgutil.resolve_name, (self._names[id(value)],)
         return super().reducer_override(value)
+
+
+def _under_torch_compile(value: Any) -> Any:
+    """The module or function that `torch.compile` was given, if `value` is what it returned."""
+    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return None
+    if isinstance(value, dynamo.OptimizedModule):
+        return value._orig_mod
+    is_wrapper = isinstance(value, types.FunctionType) and value.__globals__ is vars(dynamo)
+    if is_wrapper and not hasattr(value, "_torchdynamo_disable"):
+        return getattr(value, "_torchdynamo_orig_callable", None)
+    return None
 
 
 _PICKLE: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)

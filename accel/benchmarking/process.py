@@ -68,10 +68,12 @@ class Process:
 
     def close(self) -> None:
         self._connection.close()
+        compilers = []
         with contextlib.suppress(psutil.Error):
-            running = self._child.poll() is None
-            compilers = psutil.Process(self._child.pid).children(recursive=True) if running else []
-            for each in compilers:
+            if self._child.poll() is None:
+                compilers = psutil.Process(self._child.pid).children(recursive=True)
+        for each in compilers:
+            with contextlib.suppress(psutil.Error):  # It may have ended since.
                 each.kill()
         self._child.kill()
         self._child.wait()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from accel.benchmarking.results import Part, Row
 from accel.benchmarking.schedule import Trial
 from accel.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
+from accel.benchmarking.subject import COUNTS
 from accel.records import Record
 from accel.timing import Times
 
@@ -28,10 +29,7 @@ def _row(case: str, trial: Trial) -> Row:
     if preparation is None or footprint is None:
         return Row(case, contender.name, "skipped", contender.note)
     records = footprint.records
-    counts = {
-        count: sum(getattr(record, count) for record in records.values())
-        for count in ("builds", "cache_hits", "compiled_calls", "eager_calls")
-    }
+    counts = {count: sum(getattr(record, count) for record in records.values()) for count in COUNTS}
     notes = [contender.note, *_remarks(trial, records)]
     return Row(
         case,

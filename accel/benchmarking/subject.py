@@ -29,7 +29,7 @@ from accel.runner import Runner
 _TURN_SECONDS, _TURN_CALLS = 0.25, 50
 _LARGEST_KEPT_BYTES = 31 * 2**20
 _FLUSH_BYTES = 512 * 2**20
-_COUNTS = ("builds", "cache_hits", "compiled_calls", "eager_calls")
+COUNTS = ("builds", "cache_hits", "compiled_calls", "eager_calls")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Subject:
     def footprint(self) -> Footprint:
         records = {name: copy.copy(each.record) for name, each in self._runners.items()}
         for name, record in records.items():
-            for count in _COUNTS:
+            for count in COUNTS:
                 setattr(record, count, getattr(record, count) - getattr(self._earlier[name], count))
         return Footprint(timing.peak_bytes(self._device) - self._flusher.nbytes, records)
 

@@ -5,6 +5,7 @@ import statistics
 import threading
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -166,6 +167,22 @@ def test_the_hooks_that_transformers_leaves_on_a_used_model_work_in_its_copy():
     subject, preparation = in_this_process(model, example, compiled)
     assert len(eager.values) == 5 and preparation.outcome.relative_error(eager) < 1e-6
     assert subject.footprint().records["model"].compiled_calls == 1
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_the_baseline_is_eager_even_after_torch_compile(whole):
+    model = models.Applying(lambda x: x + torch.compiler.is_compiling())
+    if whole:
+        model = torch.compile(model, backend="eager")
+    else:
+        model.forward = torch.compile(model.forward, backend="eager")
+    _, preparation = in_this_process(model, X, contenders.Contender("eager"))
+    assert torch.equal(preparation.outcome.values[0], X["x"])
+
+
+def test_a_sweep_over_numpy_values_names_its_cases():
+    cases = find_cases(small(), X, {"n": np.arange(2)}, None)
+    assert [case.label for case in cases] == ["n=0", "n=1"]
 
 
 def test_psnr_and_token_agreement_follow_their_definitions():
