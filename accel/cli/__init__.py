@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from accel.cli import bench, cache, compile, doctor, export, generate, profile, tune
+from accel.cli.quiet import without_import_noise
 from accel.errors import AccelError
 
 _COMMANDS = (generate, compile, tune, export, bench, profile, doctor, cache)
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # A prompt may not fit its encoding.
     try:
-        args.run(args)
+        with without_import_noise():
+            args.run(args)
     except (AccelError, OSError) as error:
         print(f"accel: error: {error}", file=sys.stderr)
         return 1

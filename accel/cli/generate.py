@@ -50,9 +50,10 @@ def run(args: Namespace) -> None:
     # Text needs a prompt and pictures need --out, so with neither there is nothing to look up.
     writes = (args.out or requests[0].prompt is not None) and is_transformers_model(args.model)
     if not writes and not args.out:
-        args.usage_error(
-            "the following arguments are required: --out, or for a language model a prompt"
-        )
+        otherwise = "or for a language model a prompt"
+        if requests[0].prompt is not None:
+            otherwise = f"since no language model was found at {args.model}"
+        args.usage_error(f"the following arguments are required: --out, {otherwise}")
     count = sum(request.batch or 1 for request in requests)
     output = args.out and Output(args.out, count, args.overwrite, TEXTS if writes else PICTURES)
     model = load_from_flags(args)

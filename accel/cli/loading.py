@@ -78,6 +78,7 @@ def tokenizer_of(model: Any) -> Any:
     # Without any files, transformers makes a tokenizer that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise AccelError(f"{model.name_or_path} has no tokenizer. {remedy}")
+    tokenizer.truncation_side = "right"  # As --truncate says, whatever it was saved with.
     return tokenizer
 
 

@@ -47,6 +47,7 @@ def test_help_imports_nothing_slow():
     [
         ("", "required: COMMAND"),
         ("generate model", "required: --out"),
+        ("generate ./typo --prompt fox", "no language model was found at ./typo"),
         ("compile model --size 512", "expected WIDTHxHEIGHT"),
         ("compile model --size 500x512", "multiple of 8, such as 504"),
         ("compile model --steps 0", "at least 1"),
