@@ -29,7 +29,7 @@ def speed(plan: Plan) -> Iterator[Figure]:
     model, prompt = models.language_model(plan, torch.bfloat16 if has_bf16() else torch.float32)
     new = 4 if plan.tiny else 90
     call = dict(input_ids=prompt, attention_mask=torch.ones_like(prompt), do_sample=False)
-    call |= dict(max_new_tokens=new, min_new_tokens=new)
+    call |= dict(max_new_tokens=new, eos_token_id=None)
     results = accel.benchmark(
         model,
         _backends(plan),
