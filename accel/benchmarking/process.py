@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -67,16 +70,11 @@ class Process:
         return answer
 
     def close(self) -> None:
-        self._connection.close()
-        compilers = []
-        with contextlib.suppress(psutil.Error):
-            if self._child.poll() is None:
-                compilers = psutil.Process(self._child.pid).children(recursive=True)
-        for each in compilers:
-            with contextlib.suppress(psutil.Error):  # It may have ended since.
-                each.kill()
+        if self._child.poll() is None:
+            _kill_compilers(self._child.pid)
         self._child.kill()
         self._child.wait()
+        self._connection.close()
         self._log.close()
 
     def _post_mortem(self, said: int) -> Failure:
@@ -94,6 +92,7 @@ class Process:
 def serve(descriptor: int) -> None:
     from accel.benchmarking.subject import Subject
 
+    threading.Thread(target=_end_with_the_caller, args=[descriptor], daemon=True).start()
     with contextlib.suppress(OSError):  # If memory runs out, Linux must spare the user's process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     connection, subject = Connection(descriptor), Subject()
@@ -105,6 +104,22 @@ def serve(descriptor: int) -> None:
         except Exception as error:
             answer = _failure(error)
         connection.send_bytes(pickle.dumps(answer))
+
+
+def _end_with_the_caller(descriptor: int) -> None:
+    """A caller that is killed, as a notebook's is on a restart, has no chance to `close`."""
+    watch = select.poll()
+    watch.register(descriptor, select.POLLHUP)
+    watch.poll()
+    _kill_compilers(os.getpid())
+    os._exit(1)
+
+
+def _kill_compilers(parent: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for each in psutil.Process(parent).children(recursive=True):
+            with contextlib.suppress(psutil.Error):  # It may have ended since.
+                each.kill()
 
 
 def _failure(error: Exception) -> Failure:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from accel import calling, swap
-from accel.components import find_components, is_generation
+from accel.components import find_components, is_generation, is_language_model
 from accel.timing import Clock
 
 FIRST_TOKEN, LATER_TOKEN = "first token", "each later token"
@@ -29,8 +29,9 @@ class Stopwatch:
         self._model, self._clock = model, Clock(device)
         self._laps: dict[str, _Laps] = {}
         for name, module in find_components(model).items():
-            self._laps[name] = _Laps(self._clock, swap.handler_of(module))
-            swap.intercept(module, self._laps[name])
+            if name != "model" or is_language_model(model):  # A bare module has no parts.
+                self._laps[name] = _Laps(self._clock, swap.handler_of(module))
+                swap.intercept(module, self._laps[name])
 
     def run(self, example: Mapping[str, Any], seed: int) -> tuple[Any, Sample]:
         clock, tokens = self._clock, []

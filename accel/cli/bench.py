@@ -88,6 +88,11 @@ def run(args: Namespace) -> None:
     ]
     files = _files(args)
     model = load_from_flags(args)
+
+    from accel.components import is_language_model
+
+    if is_language_model(model):  # `generate` takes no seed, so no label may claim a row's own.
+        requests = [replace(request, seed=args.seed) for request in requests]
     results = accel.benchmark(
         model,
         args.backend,

@@ -1,8 +1,11 @@
 """The times of such small models mean nothing, but all that is reported beside them does."""
 
 import os
+import pickle
 import statistics
 import threading
+import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +18,7 @@ from accel import calling, machine
 from accel.benchmarking import contenders, parcel
 from accel.benchmarking.cases import find_cases
 from accel.benchmarking.outcomes import Outcome
+from accel.benchmarking.process import Process
 from accel.benchmarking.results import Method
 from accel.benchmarking.subject import Subject
 from accel.store import Store
@@ -178,6 +182,27 @@ def test_the_baseline_is_eager_even_after_torch_compile(whole):
         model.forward = torch.compile(model.forward, backend="eager")
     _, preparation = in_this_process(model, X, contenders.Contender("eager"))
     assert torch.equal(preparation.outcome.values[0], X["x"])
+
+
+def test_a_language_model_has_its_first_token_apart_from_the_later_ones():
+    model, ids = models.language_model(), torch.tensor([[5, 6, 7]])
+    example = {"input_ids": ids, "max_new_tokens": 4, "min_new_tokens": 4, "num_beams": 2}
+    subject, preparation = in_this_process(model, example, contenders.Contender("eager"))
+    assert torch.equal(preparation.outcome.tokens, model.generate(**example)[:, 3:])
+    torch.testing.assert_close(preparation.outcome.values[0][0], model(ids).logits[0, -1])
+    calls = {name: count for name, (count, _) in subject.turn()[0].parts.items()}
+    assert calls == {"first token": 1, "each later token": 3}
+
+
+def test_a_busy_process_ends_when_its_caller_is_gone(tmp_path):
+    class Hangs:
+        def __reduce__(self):
+            return time.sleep, (600,)
+
+    with (tmp_path / "parcel").open("w") as file, closing(Process(file.fileno(), 60)) as process:
+        process._connection.send_bytes(pickle.dumps(Hangs()))
+        process._connection.close()
+        assert process._child.wait(timeout=120) == 1
 
 
 def test_a_sweep_over_numpy_values_names_its_cases():

@@ -52,6 +52,15 @@ def test_a_closed_pipe_and_a_file_that_fails_cost_no_other_file(run, monkeypatch
     assert "4: +compile" in Path("r.csv").read_text()
 
 
+def test_no_label_names_a_seed_that_a_language_model_does_not_get(run, monkeypatch):
+    def refuse(*_, labels, **__):
+        raise accel.AccelError(" | ".join(labels))
+
+    Path("rows.jsonl").write_text('{"prompt": "a", "seed": 1}\n{"prompt": "b", "seed": 2}')
+    monkeypatch.setattr(accel, "benchmark", refuse)
+    assert run("bench lm --prompts rows.jsonl", status=1).endswith("error: a | b\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
