@@ -113,6 +113,7 @@ def test_results_share_memory_with_nothing(backend):
 def test_a_large_table_is_neither_hashed_on_each_call_nor_stale(backend):
     net = Net(lambda net, ids: net.table(ids), lambda: {"table": nn.Embedding(2048, 64)})
     compiled = exact(backend, net, torch.arange(5))
+    compiled.error(torch.arange(5))  # The first call ran the layer itself too, for the check.
     assert torch._C._is_cow_tensor(compiled.fast.table.weight)
     old = compiled.fast.table.weight.data
     compiled.fast.table.weight.data = old.clone()
