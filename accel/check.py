@@ -98,17 +98,19 @@ def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
 @contextlib.contextmanager
 def _without_tf32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds fp32 to 10 bits by default, which is far more than an fp32 build may differ."""
-    before = {}
+    cudnn, before = torch.backends.cudnn, {}
+    # torch 2.8 has only the older switch, which later ones refuse to mix with the newer.
+    convolutions = getattr(cudnn, "conv", cudnn)
+    name, exact = ("allow_tf32", False) if convolutions is cudnn else ("fp32_precision", "ieee")
     if device.type == "cuda":
-        operators = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
-        before = {each: each.fp32_precision for each in operators}
+        before = {each: getattr(each, name) for each in (convolutions, torch.backends.cuda.matmul)}
     try:
         for each in before:
-            each.fp32_precision = "ieee"
+            setattr(each, name, exact)
         yield
     finally:
-        for each, precision in before.items():
-            each.fp32_precision = precision
+        for each, earlier in before.items():
+            setattr(each, name, earlier)
 
 
 class _Widening(TorchFunctionMode):

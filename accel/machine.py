@@ -43,9 +43,14 @@ def versions(*others: str) -> dict[str, str]:
     return found
 
 
-def _has_any(*flags: str) -> bool:
+def instructions() -> list[str]:
+    """The processor's features, by Linux's names."""
     info = _cpuinfo()
-    return not set(flags).isdisjoint(info.get("flags", info.get("Features", "")).split())
+    return sorted(info.get("flags", info.get("Features", "")).split())
+
+
+def _has_any(*flags: str) -> bool:
+    return not set(flags).isdisjoint(instructions())
 
 
 def _cpuinfo() -> dict[str, str]:

@@ -37,10 +37,12 @@ class InductorCompiler:
         self.key = [repr(dataclasses.replace(self._options, cuda_graphs=False)), kernel_key]
 
     def _hardware(self) -> list[str]:
+        # Kernels are compiled for all that this processor has, and would crash one that has less.
+        host = [machine.processor(), *machine.instructions()]
         if self._device.type == "cpu":
-            return [machine.processor(), torch.backends.cpu.get_cpu_capability()]
+            return [*host, torch.backends.cpu.get_cpu_capability()]
         name = torch.cuda.get_device_name(self._device)
-        return [machine.processor(), str(self._device), name, machine.versions().get("triton", "")]
+        return [*host, str(self._device), name, machine.versions().get("triton", "")]
 
     def build(self, context: Context, folder: Path) -> None:
         chosen, on_cpu = self._options, self._device.type == "cpu"

@@ -26,6 +26,7 @@ from torch._inductor.cpp_builder import (
 )
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
+from accel import machine
 from accel.errors import UnsupportedError
 from accel.protocol import Context
 
@@ -79,13 +80,15 @@ class Toolchain:
         self, kernels: Mapping[str, str], context: Context, key: object, folder: Path
     ) -> dict[str, Path]:
         """Return the library in `folder` that holds each kernel."""
-        command, symbols = list(self._library), list(kernels)
+        command = list(self._library)
         if self._header:
-            headers = context.cached(
-                "headers", [key, self._header, self._version], self._precompile
-            )
-            command.insert(1, f"-I{headers}")
-        runs = max(1, min(torch.get_num_threads(), len(symbols) // _KERNELS_PER_RUN))
+            facts = [self._header, self._version, torch.__version__, machine.instructions()]
+            command.insert(1, f"-I{context.cached('headers', facts, self._precompile)}")
+        # Products from Inductor's templates define helpers, whose names would clash.
+        alone = [symbol for symbol, text in kernels.items() if "template" in text]
+        plain = [symbol for symbol in kernels if symbol not in alone]
+        runs = max(1, min(torch.get_num_threads(), len(plain) // _KERNELS_PER_RUN))
+        shares = [*(plain[start::runs] for start in range(runs)), *([each] for each in alone)]
 
         def run(share: list[str]) -> dict[str, Path]:
             lines = "\n".join(kernels[symbol] for symbol in share).splitlines()
@@ -98,7 +101,7 @@ class Toolchain:
             return dict.fromkeys(share, file.with_suffix(".so"))
 
         with ThreadPoolExecutor(runs) as pool:
-            found = pool.map(run, [symbols[start::runs] for start in range(runs)])
+            found = pool.map(run, filter(None, shares))
             return {symbol: path for each in found for symbol, path in each.items()}
 
     def _precompile(self, folder: Path) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,7 +39,9 @@ _FUSED = {
     ).split()
 }
 # On integers these can raise, as can any lookup by index, and a generated kernel must not.
-_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.pow}
+_DIVISIONS = {aten.div, aten.pow}
+# Inductor rounds the quotient first, so that 1.0 // 0.1 is 10, where PyTorch gives 9.
+_WHOLE_DIVISIONS = {aten.floor_divide, aten.remainder, aten.fmod}
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Piece:
     inputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # Shape, strides and dtype.
     results: list[tuple[int, ...]]  # Strides.
     largest: int  # The most elements in any of its tensors.
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # Of 1 / integers.
 
     @property
     def name(self) -> str:
@@ -91,6 +94,8 @@ def _is_fusible(node: fx.Node, waiting: Collection[fx.Node]) -> bool:
     if may_alias(node):
         return len(tensors) == len(values) and node.target is not aten.view.dtype
     packet = node.target.overloadpacket
+    if packet in _WHOLE_DIVISIONS or node.kwargs.get("rounding_mode"):
+        return False
     if packet in _DIVISIONS:
         return values[0].is_floating_point()
     return packet in _FUSED or torch.Tag.pointwise in node.target.tags

@@ -64,6 +64,9 @@ def narrow(graph: fx.Graph, dtype: torch.dtype) -> None:
 
 
 def _wanted(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> torch.dtype | None:
+    if node.target is ATTENTION and source not in node.args[:3] and val(node).is_cpu:
+        # Narrowing makes a mask's lowest value -inf, which empties a row that is all padding.
+        return torch.float32
     if node.target in _PRODUCTS:
         return dtype
     if node.target is CAST or (may_alias(node) and not is_foreign(node) and _keeps_dtype(node)):

@@ -48,7 +48,7 @@ def fold_batch_norms(graph: fx.Graph) -> None:
             result = only_user(norm) or norm
             if result.target is not operator.getitem or result.args[1] != 0:
                 continue
-        if is_layer(conv) and is_layer(norm):
+        if is_layer(conv) and is_layer(norm) and val(conv).ndim == 4:
             layer = arguments(conv)
             scale = before(norm, norm_scale, given["weight"], given["running_var"], given["eps"])
             weight = before(norm, scaled_weight, layer["weight"], scale)
@@ -79,6 +79,7 @@ def shifted_bias(
 def merge_projections(graph: fx.Graph) -> None:
     """Neighbouring linear layers on one input, such as Q, K and V, become one product."""
     layers = [node for node in calls(graph, LINEAR) if is_layer(node)]
+    layers = [node for node in layers if val(node.args[1]).ndim == 2]
     groups: dict[Any, list[list[fx.Node]]] = collections.defaultdict(list)
     for previous, node in zip([None, *layers], layers, strict=False):
         runs = groups[node.args[0], arguments(node)["bias"] is None]

@@ -10,6 +10,7 @@ from torch._inductor import config
 from torch.nn import functional
 
 import accel
+from accel import machine
 from accel.store import Store
 from tests.backends.shared.harness import Compiled, Net, exact, noise
 
@@ -58,6 +59,7 @@ def test_a_store_from_nothing(tmp_path, monkeypatch):
     assert running.error(noise(3, 24)) < 1e-5
 
     build(1, tuning_set=True)
+    assert kinds().count("headers") == 1
     assert config.get_config_copy() == settings
     assert {os.environ.get(name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")} <= {
         None,
@@ -90,6 +92,35 @@ def test_an_integer_division_by_zero_raises_as_in_eager():
     assert accel.report(fast)["model"].compiled_calls == 1
     with pytest.raises(RuntimeError, match="ZeroDivision"):
         fast(torch.tensor([8]), torch.tensor([0]))
+
+
+def test_whole_division_of_floats_rounds_as_in_eager():
+    def divide(net, x):
+        return x // 0.1, x % 0.1, torch.div(x, 0.1, rounding_mode="floor")
+
+    assert exact("inductor", Net(divide), noise(32)).error(torch.arange(32.0)) == 0
+
+
+def test_a_piece_follows_the_default_dtype():
+    net = Net(lambda net, x: (x + 1) / 3)
+    exact("inductor", net, torch.arange(4))
+    try:
+        torch.set_default_dtype(torch.float64)
+        assert exact("inductor", net, torch.arange(4)).result.dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_processor_with_other_instructions_has_its_own_build(monkeypatch):
+    net, here = Net(lambda net, x: x.T), machine.instructions()
+    first = exact("inductor", net, noise(2, 3)).record.artifacts
+    monkeypatch.setattr(machine, "instructions", lambda: [*here, "another"])
+    assert exact("inductor", net, noise(2, 3)).record.artifacts != first
+
+
+def test_several_tuned_products_in_one_build():
+    net = Net(lambda net, a, b: (a @ b).relu() @ b[:, :, :16])
+    exact("inductor", net, noise(2, 32, 32), noise(2, 32, 32, seed=1), mode="max-autotune")
 
 
 def test_a_failing_compiler_is_named(monkeypatch):

@@ -5,6 +5,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 import accel
+from accel import check
 from tests.backends.shared.harness import Compiled, Net, exact, noise
 
 LAYER = "(linear|apply)"
@@ -94,6 +95,38 @@ def keeping_the_map(net, q, k, v, mask):
 def test_attention_that_is_spelt_out(backend, attend, fused):
     inputs = noise(2, 5, 8), noise(2, 7, 8, seed=1), noise(2, 7, 8, seed=2), noise(2, 5, 7)
     assert exact(backend, Net(attend), *inputs).count(SDPA) == fused
+
+
+def test_a_row_that_is_all_padding_survives_bf16(backend):
+    compiled = Compiled(backend, Net(with_matmul), options={"dtype": "bf16"})
+    inputs = noise(2, 5, 8), noise(2, 7, 8, seed=1), noise(2, 7, 8, seed=2)
+    mask = torch.zeros(1, 5, 7)
+    assert compiled.error(*inputs, mask) < 1e-2
+    mask[0, :2] = torch.finfo(torch.float32).min
+    assert compiled.error(*inputs, mask) < 1e-2
+    assert compiled.count(SDPA) == 1
+
+
+def test_layers_of_other_ranks_are_left_alone(backend):
+    def unbatched(net, x):
+        first, second = net.conv.weight[:2, :, 0, 0]
+        return net.norm(net.conv(x)), functional.linear(x, first), functional.linear(x, second)
+
+    net = Net(unbatched, lambda: {"conv": nn.Conv2d(4, 4, 1), "norm": nn.BatchNorm1d(4)})
+    net.norm.running_mean += noise(4)
+    exact(backend, net, noise(4, 4, 4))
+
+
+def test_the_reference_turns_tf32_off_on_any_torch():
+    def is_on():
+        convolutions = getattr(torch.backends.cudnn, "conv", None)
+        if convolutions is None:
+            return torch.backends.cudnn.allow_tf32
+        return convolutions.fp32_precision == "tf32"
+
+    with check.in_fp32(torch.device("cuda")):
+        assert not is_on()
+    assert is_on()
 
 
 def test_results_share_memory_with_nothing(backend):
