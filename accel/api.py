@@ -12,12 +12,18 @@ from torch import nn
 
 from accel import swap
 from accel.choices import choose
-from accel.components import device_of, find_components, is_language_model, is_pipeline, select_components
+from accel.components import (
+    device_of,
+    find_components,
+    is_language_model,
+    is_pipeline,
+    select_components,
+)
 from accel.errors import AccelError
 from accel.protocol import Precision
 from accel.records import Report
 from accel.rehearsal import as_examples, rehearse
-from accel.runner import Runner
+from accel.runner import Runner, runners_of
 from accel.store import Store
 
 Model = TypeVar("Model")
@@ -101,13 +107,8 @@ def restore(model: Model) -> Model:
 
 def report(model: object) -> Report:
     """Map each compiled component's name to a record of what it has done so far."""
-    runners = {name: swap.handler_of(module) for name, module in find_components(model).items()}
-    records = Report(
-        {
-            name: copy.deepcopy(each.record)
-            for name, each in runners.items()
-            if isinstance(each, Runner)
-        }
-    )
-    records.plain = tuple(name for name in runners if name not in records)
+    components = find_components(model)
+    runners = runners_of(components)
+    records = Report({name: copy.deepcopy(each.record) for name, each in runners.items()})
+    records.plain = tuple(name for name in components if name not in records)
     return records

@@ -79,6 +79,12 @@ def device_of(module: nn.Module) -> torch.device:
     return next(devices, torch.device("cpu"))
 
 
+def main_device(modules: Iterable[nn.Module]) -> torch.device:
+    """A pipeline may keep its text encoders on the CPU."""
+    devices = (device for device in map(device_of, modules) if device.type != "cpu")
+    return next(devices, torch.device("cpu"))
+
+
 def _unwrapped(module: Any) -> nn.Module:
     """A `PeftModel` only passes calls on, and may be put around a component at any time."""
     is_wrapper = type(module).__module__ == "peft.peft_model" and not (

@@ -7,13 +7,13 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from accel import rehearsal
+from accel import rehearsal, swap
 from accel.builds import Builds
 from accel.capture.call import Entry, forward
 from accel.choices import Choices
@@ -131,3 +131,9 @@ class Runner:
             self._warned.add(reason)
             message = f"accel: {self.choices.name} runs eagerly: {reason}."
             warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def runners_of(components: Mapping[str, nn.Module]) -> dict[str, Runner]:
+    """Those of the components that are compiled."""
+    handlers = {name: swap.handler_of(module) for name, module in components.items()}
+    return {name: each for name, each in handlers.items() if isinstance(each, Runner)}

@@ -15,7 +15,7 @@ from accel import machine
 from accel.benchmarking import contenders, parcel, rows, schedule
 from accel.benchmarking.cases import find_cases
 from accel.benchmarking.results import Benchmark, Machine, Method
-from accel.components import device_of, find_components, select_components
+from accel.components import find_components, main_device, select_components
 from accel.errors import AccelError
 from accel.protocol import Precision
 from accel.store import Store
@@ -63,7 +63,7 @@ def benchmark(
     method = Method(repeats, warmup, flush_cache, seed)
     _validate(method, timeout)
     cases = find_cases(model, example, sweep, labels)
-    device = _device(modules.values())
+    device = main_device(modules.values())
     shared = dict(
         target=target,
         precision=precision,
@@ -94,12 +94,6 @@ def benchmark(
         rows=rows.tabulate(trials),
         notes=notes,
     )
-
-
-def _device(modules: Iterable[torch.nn.Module]) -> torch.device:
-    """A pipeline may keep its text encoders on the CPU."""
-    devices = (device for device in map(device_of, modules) if device.type != "cpu")
-    return next(devices, torch.device("cpu"))
 
 
 def _validate(method: Method, timeout: float) -> None:

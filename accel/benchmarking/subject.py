@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from accel import api, calling, swap, timing
+from accel import api, calling, timing
 from accel.benchmarking.contenders import Contender
 from accel.benchmarking.outcomes import Outcome
 from accel.benchmarking.parcel import Parcel
@@ -23,7 +23,7 @@ from accel.benchmarking.stopwatch import Sample, Stopwatch
 from accel.components import find_components, is_generation
 from accel.records import Record
 from accel.rehearsal import rehearse
-from accel.runner import Runner
+from accel.runner import runners_of
 
 # A turn's first call finds the caches full of a rival's data, so a short call is repeated.
 _TURN_SECONDS, _TURN_CALLS = 0.25, 50
@@ -65,8 +65,7 @@ class Subject:
             _, self._set_up = timing.timed(
                 lambda: api.compile(self._model, **arguments, work_dir=parcel.work_dir)
             )
-        handlers = {name: swap.handler_of(module) for name, module in modules.items()}
-        self._runners = {name: each for name, each in handlers.items() if isinstance(each, Runner)}
+        self._runners = runners_of(modules)
         self._stopwatch = Stopwatch(self._model, self._device)
         size = _FLUSH_BYTES if method.flush_cache else 0
         self._flusher = torch.zeros(size, dtype=torch.uint8, device=self._device)

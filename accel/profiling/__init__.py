@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel import calling, swap
-from accel.components import device_of, find_components, is_pipeline
+from accel import calling
+from accel.components import find_components, is_pipeline, main_device
 from accel.errors import AccelError
 from accel.profiling import overhead, peaks
 from accel.profiling.marks import Marks
@@ -23,7 +23,7 @@ from accel.profiling.result import Profile
 from accel.profiling.rows import IDLE, Ledger, Row
 from accel.profiling.spans import tree
 from accel.records import Record
-from accel.runner import Runner
+from accel.runner import Runner, runners_of
 from accel.timing import timed
 
 # Unless told how many runs to make, we stop at whichever of these comes first.
@@ -53,9 +53,8 @@ def profile(
     if torch.autograd._profiler_enabled():
         raise AccelError("Another profiler is running. Call accel.profile outside it.")
     example, notes = _completed(model, example)
-    devices = [device_of(module) for module in components.values()]
-    device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
-    runners, marks = _runners(components), Marks(model, example)
+    device = main_device(components.values())
+    runners, marks = runners_of(components), Marks(model, example)
 
     with _same_statistics(components), calling.blaming_the_example(model), marks.on_compiled():
         records = _records(runners)
@@ -133,11 +132,6 @@ def _same_statistics(components: Mapping[str, nn.Module]) -> Iterator[None]:
             if buffer.shape == before.shape and not torch.equal(buffer, before):
                 with torch.inference_mode(buffer.is_inference()), torch.no_grad():
                     buffer.copy_(before)
-
-
-def _runners(components: Mapping[str, nn.Module]) -> dict[str, Runner]:
-    handlers = {name: swap.handler_of(module) for name, module in components.items()}
-    return {name: each for name, each in handlers.items() if isinstance(each, Runner)}
 
 
 def _records(runners: Mapping[str, Runner]) -> dict[str, Record]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from .nodes import aten, calls, is_fixed, may_alias, only_user, val
+from .nodes import CAST, CONV, DECONV, LINEAR, aten, calls, is_fixed, may_alias, only_user, val
 
 # By oneDNN's names.
 _ACTIVATIONS: dict[Any, str] = {
@@ -14,6 +14,34 @@ _ACTIVATIONS: dict[Any, str] = {
     aten.silu.default: "swish",
     aten.tanh.default: "tanh",
 }
+
+
+# Short of overflow, these make no NaN from finite values.
+_KEEP_FINITE = (
+    *(CONV, DECONV, LINEAR, CAST, aten.add.Tensor, aten.relu.default, aten.cat.default),
+    *(aten.max_pool2d.default, aten.adaptive_avg_pool2d.default, aten.clone.default),
+)
+
+
+def mark_fusable_relus(graph: fx.Graph) -> None:
+    """oneDNN's ReLU turns a NaN into 0, so it serves only where one must come from an input.
+
+    Those inputs are marked too, for the program to test.
+    """
+    origins: dict[fx.Node, set[fx.Node]] = {}
+    for node in graph.nodes:
+        if is_fixed(node):
+            origins[node] = set()
+        elif node.op == "placeholder":
+            origins[node] = {node}
+        elif node.op == "call_function" and (node.target in _KEEP_FINITE or may_alias(node)):
+            sources = [origins.get(source) for source in node.all_input_nodes]
+            if None not in sources:
+                origins[node] = set().union(*filter(None, sources))
+    for node in filter(origins.__contains__, calls(graph, aten.relu.default)):
+        node.meta["fusable"] = True
+        for source in origins[node]:
+            source.meta["must_be_finite"] = True
 
 
 class Epilogue(NamedTuple):
@@ -32,7 +60,7 @@ def epilogue(layer: fx.Node, with_residual: bool) -> Epilogue:
         if others and not is_fixed(others[0]) and _form(others[0]) == _form(layer):
             last, residual, user = user, others[0], only_user(user)
     activation = _ACTIVATIONS.get(user.target) if user else None
-    if user and activation and (residual is None or activation == "relu"):
+    if user and activation and (user.meta.get("fusable") if activation == "relu" else not residual):
         return Epilogue(user, residual, activation)
     return Epilogue(last, residual, "none")
 

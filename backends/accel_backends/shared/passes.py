@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
 
-from . import attention, layout, precision, rewrites, simplify
+from . import attention, epilogue, layout, precision, rewrites, simplify
 from .nodes import HALVES, aten, before, calls, cast, infer, val
 
 
@@ -47,6 +47,8 @@ def optimised(
         layout.channels_last(copy)
         _restore_results(copy, graph.module.graph)
         simplify.merge_duplicates(copy)
+        if device.type == "cpu":
+            epilogue.mark_fusable_relus(copy)
         yield copy
 
 

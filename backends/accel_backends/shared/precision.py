@@ -64,8 +64,10 @@ def narrow(graph: fx.Graph, dtype: torch.dtype) -> None:
 
 
 def _wanted(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> torch.dtype | None:
-    if node.target is ATTENTION and source not in node.args[:3] and val(node).is_cpu:
-        # Narrowing makes a mask's lowest value -inf, which empties a row that is all padding.
+    masks = [x for x in node.all_input_nodes if x not in node.args[:3] and _dtype(x) != torch.bool]
+    # Narrowing makes a mask's lowest value -inf, which empties a row that is all padding. On a GPU
+    # the other operands must have the mask's dtype.
+    if node.target is ATTENTION and masks and (source in masks or not val(node).is_cpu):
         return torch.float32
     if node.target in _PRODUCTS:
         return dtype

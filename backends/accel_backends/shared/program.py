@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from accel.errors import UnsupportedError
 from accel.protocol import Weight
 
 from . import source
@@ -36,6 +38,7 @@ def save(graph: fx.Graph, folder: Path, borrow: bool = True) -> None:
         "recipes": [recipe(node, borrow) for node in prepared],
         "kernels": sorted({getattr(node.target, "__name__", str(node.target)) for node in body}),
         "on_cpu": [like.is_cpu for like in output.meta["likes"]],
+        "finite": [n for n, node in enumerate(inputs) if node.meta.get("must_be_finite")],
         "has_state": any(map(is_foreign, body)),
     }
     text = source.write([*prepared, *inputs], body, output.args[0])
@@ -76,9 +79,12 @@ class Program:
         self.run: Run = lambda values, inputs: run(*values, *inputs)
         self._values = prepared.reader([Recipe(*each) for each in facts["recipes"]])
         self._device, self._on_cpu = device, facts["on_cpu"]
+        self._finite: list[int] = facts["finite"]
 
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
+        if not all(math.isfinite(inputs[n].sum(dtype=torch.float32)) for n in self._finite):
+            raise UnsupportedError("an input is not finite, which a fused ReLU would hide")
         results = self.run(self._values(weights), [x.to(self._device).contiguous() for x in inputs])
         return [x.cpu() if on_cpu else x for x, on_cpu in zip(results, self._on_cpu, strict=True)]

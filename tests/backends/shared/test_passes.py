@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -199,3 +201,24 @@ def test_what_depends_on_layout_or_values_runs_eagerly(backend):
         fast = accel.compile(Net(lambda net, x, function=function: function(x)), backend)
         with pytest.warns(accel.FallbackWarning, match=reason):
             assert torch.equal(fast(noise(8)), function(noise(8)))
+
+
+@torch.no_grad()
+def test_a_relu_hides_no_nan(backend):
+    def layers():
+        return {"a": nn.Conv2d(8, 8, 1), "b": nn.Conv2d(8, 8, 1)}
+
+    x = noise(1, 8, 4, 4).abs()
+    for function, bad in [
+        (lambda n, x: n.b(n.a(x).relu()), torch.nan),
+        (lambda n, x: n.b(n.a(x.sqrt()).relu()), -1.0),
+    ]:
+        plain = Net(function, layers)
+        fast = accel.compile(Net(function, layers), backend, precision="fp32")
+        fast(x)
+        assert accel.report(fast)["model"].compiled_calls == 1
+        spoilt = x.clone()
+        spoilt[0, 0, 0, 0] = bad
+        with warnings.catch_warnings(action="ignore", category=accel.FallbackWarning):
+            assert torch.equal(fast(spoilt).isnan(), plain(spoilt).isnan())
+        assert plain(spoilt).isnan().any()

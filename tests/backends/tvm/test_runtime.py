@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from accel.errors import UnsupportedError
 from tests.backends.tvm.harness import Harness, Lambda, compiler_for, eager, error
 from tests.backends.tvm.models import Block, picture
 
@@ -110,3 +111,11 @@ def test_autocast_does_not_reach_the_library_calls(any_harness: Harness) -> None
     with torch.autocast("cpu"):
         (actual,) = built(x)
     assert torch.equal(actual, x @ x)
+
+
+def test_an_input_that_is_not_in_memory_is_refused(harness: Harness) -> None:
+    x = torch.randn(9, 5)
+    built = harness.build(nn.Linear(5, 5), x)
+    for wrong in (x.to("meta"), x[1:], x.half()):
+        with pytest.raises(UnsupportedError, match="or of another size"):
+            built(wrong)

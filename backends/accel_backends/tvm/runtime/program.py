@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from accel import kv_cache
+from accel.errors import UnsupportedError
 from accel.protocol import Weight
 
 from .dtypes import torch_dtype
@@ -111,7 +112,8 @@ class Program:
         """Point the kernels at this call's tensors."""
         for number, buffer in self._inputs.items():
             tensor = self._passing[number] = inputs[buffer.at].resolve_neg().contiguous()
-            assert tensor.numel() == buffer.size
+            if not tensor.is_cpu or tensor.nbytes != buffer.bytes:  # Kernels trust its address.
+                raise UnsupportedError(f"an input is on {tensor.device}, or of another size")
         for number, make in self._outputs.items():
             self._passing[number] = make()
         if self._cache_steps and (pool := kv_cache.current.get()) is not self._pool():
