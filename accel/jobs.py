@@ -5,8 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import contextvars
-import functools
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +22,7 @@ from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.current import Guard, State
 from accel.guard.snapshot import Snapshot
+from accel.machine import source_digest
 from accel.protocol import Executable, Graph, Item, Weight
 from accel.store import Store
 
@@ -166,11 +165,3 @@ class open_job:
     def __exit__(self, *error: object) -> None:
         within_job.reset(self._token)
         lora.remove_scale(self._module, self._scale)
-
-
-@functools.cache
-def source_digest() -> str:
-    hashed = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        hashed.update(path.read_bytes())
-    return hashed.hexdigest()

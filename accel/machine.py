@@ -1,8 +1,10 @@
-"""What figures are measured on."""
+"""The hardware and the code that builds and figures depend on."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import os
 import platform
 from importlib import metadata
@@ -41,6 +43,16 @@ def versions(*others: str) -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
+
+
+@functools.cache
+def source_digest(*packages: Path) -> str:
+    """Names the code in these folders, or else accel's own, for the keys of what it stores."""
+    hashed = hashlib.sha256()
+    for package in packages or [Path(__file__).parent]:
+        for path in sorted(package.rglob("*.py")):
+            hashed.update(path.read_bytes())
+    return hashed.hexdigest()
 
 
 def instructions() -> list[str]:

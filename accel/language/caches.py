@@ -87,10 +87,13 @@ def require_poolable(cache: Any) -> None:
 def require_room(cache: Any, length: int) -> None:
     """A sliding layer forgets old keys, even for a model whose attention has no window."""
     for layer in cache.layers:
-        if layer.is_sliding and length >= layer.sliding_window:
-            raise UnsupportedError(
-                f"the text fills its sliding window of {layer.sliding_window} tokens"
-            )
+        if layer.is_sliding:
+            require_within(layer.sliding_window, length)
+
+
+def require_within(window: int, length: int) -> None:
+    if length >= window:
+        raise UnsupportedError(f"the text fills its sliding window of {window} tokens")
 
 
 def sequences_of(cache: Any, like: Tensor) -> Sequences | None:

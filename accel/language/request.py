@@ -36,10 +36,7 @@ class Request:
         self.as_dict = given.get("return_dict", config.return_dict)
         self.cache = given.get("cache")
         self._settings = {name: given[name] for name in SWITCHES if name in given}
-        by_default = getattr(config, "use_cache", None)
-        if by_default is None:  # As in a model that also reads pictures.
-            by_default = getattr(config.get_text_config(decoder=True), "use_cache", False)
-        self.returns_cache = given.get("use_cache", by_default)
+        self.returns_cache = uses_cache(config, given.get("use_cache"))
         if self.cache is None and self.returns_cache:
             self.cache = DynamicCache(config=config)
         if self.cache is not None:
@@ -113,6 +110,14 @@ class Request:
             _STOCK_ATTENTION
         ):
             raise UnsupportedError(f"it has an attention function of its own, {name!r}")
+
+
+def uses_cache(config: Any, asked: bool | None) -> bool:
+    if asked is None:
+        asked = getattr(config, "use_cache", None)
+    if asked is None:  # As in a model that also reads pictures.
+        return getattr(config.get_text_config(decoder=True), "use_cache", False)
+    return asked
 
 
 def _by_name(model: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -14,11 +14,13 @@ from accel.capture.call import Entry
 from accel.choices import Choices
 from accel.errors import UnsupportedError
 from accel.guard.snapshot import Snapshot
-from accel.jobs import source_digest, within_job
+from accel.jobs import within_job
 from accel.language.answer import answer
-from accel.language.request import Request
+from accel.language.caches import require_within
+from accel.language.request import Request, uses_cache
 from accel.language.steps import Step
 from accel.language.trial import Findings, trial
+from accel.machine import source_digest
 from accel.recent import Recent
 from accel.runner import Runner
 
@@ -43,8 +45,7 @@ class LanguageRunner(Runner):
             self._require_steps_fit(snapshot, request)
             return answer(model, request, run)
         except UnsupportedError:
-            by_default = getattr(model.config.get_text_config(), "use_cache", False)
-            if by_default if kwargs.get("use_cache") is None else kwargs["use_cache"]:
+            if uses_cache(model.config, kwargs.get("use_cache")):
                 raise
         return super()._answer(snapshot, args, kwargs, rehearsing)  # As any other module.
 
@@ -55,8 +56,8 @@ class LanguageRunner(Runner):
         findings = self._findings.fetch(key, lambda: self._stored_findings(*key))
         if findings.refusal:
             raise UnsupportedError(findings.refusal)
-        if findings.window and request.past + request.count >= findings.window:
-            raise UnsupportedError(f"the text fills its sliding window of {findings.window} tokens")
+        if findings.window:
+            require_within(findings.window, request.past + request.count)
 
     def _stored_findings(self, state: str, checkpoint: str, form: tuple[str, ...]) -> Findings:
         def make(folder: Path) -> None:

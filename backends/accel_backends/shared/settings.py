@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,11 +70,7 @@ def tolerance(options: Mapping[str, Any]) -> float | None:
     return _TOLERANCES.get(options["dtype"])
 
 
-@functools.cache
 def versions(package: Path) -> dict[str, str]:
     """What a stored build depends on: this package's code, a backend's, and PyTorch."""
-    hashed = hashlib.sha256()
-    for folder in (Path(__file__).parent, package):
-        for path in sorted(folder.glob("*.py")):
-            hashed.update(path.read_bytes())
-    return {"source": hashed.hexdigest(), "torch": torch.__version__}
+    source = machine.source_digest(Path(__file__).parent, package)
+    return {"source": source, "torch": torch.__version__}

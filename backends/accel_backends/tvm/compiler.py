@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import os
 import shutil
 import tempfile
@@ -14,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accel.errors import AccelError
+from accel.machine import source_digest
 from accel.protocol import Budget, Context, Settings, Workload
 
 from . import codegen, driver
@@ -38,16 +37,9 @@ OPTIONS = ("dump_ir",)
 PLAN, LIBRARY, OBJECT = "plan.json", "kernels.so", "kernel.o"
 
 
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
 def code_versions() -> dict[str, object]:
-    return {"tvm": [version("apache-tvm"), version("apache-tvm-ffi")], "source": _source_digest()}
+    source = source_digest(Path(__file__).parent)
+    return {"tvm": [version("apache-tvm"), version("apache-tvm-ffi")], "source": source}
 
 
 def validate(settings: Settings, options: Sequence[str] = OPTIONS) -> None:

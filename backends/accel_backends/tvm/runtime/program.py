@@ -14,6 +14,7 @@ from accel import kv_cache
 from accel.errors import UnsupportedError
 from accel.protocol import Weight
 
+from ..kernels.cache_append import CACHE
 from .dtypes import torch_dtype
 from .kernels import Kernels
 from .library import OPERATORS
@@ -28,7 +29,6 @@ from .weights import Prepared, PreparedWeights
 KEPT_ARENA_BYTES = 32 * 2**20
 # Python answers Ctrl-C only between native calls, so each ends after about this much work.
 FLOPS_PER_CALL = 2**35
-_CACHE_TENSORS = 4
 
 
 class Program:
@@ -126,7 +126,7 @@ class Program:
 
     def _fill_table(self, entry: int) -> None:
         steps = self.plan.steps
-        firsts = {n: _CACHE_TENSORS * ("cache" in steps[n].attrs) for n in self._rows}
+        firsts = {n: len(CACHE) * ("cache" in steps[n].attrs) for n in self._rows}
         calls = [(steps[n].attrs, firsts[n] + len(steps[n].args) + 1) for n in self._rows]
         self._table = Table(entry, calls)
         for number, row in self._rows.items():
