@@ -3,6 +3,9 @@
 sections:
   compare   time, error, first call and peak memory of each contender on each workload
   startup   what a first picture adds: empty store, warm store, and a second size
+  sample    each contender on other models, at seeded sizes and batches
+  threads   accel on one thread and on all
+  growth    a decode's time and memory at once, twice and three times the side
   guards    the share of a picture spent on noticing changes
   overhead  what accel adds to a tiny module's call, and to a language model's token
   lora      loading and switching a LoRA, and a step with one against a step without
@@ -14,6 +17,7 @@ sections:
 examples:
   python -m benchmarks
   python -m benchmarks --sections compare --contenders accel openvino --workloads unet --repeats 3
+  python -m benchmarks --sections sample --contenders accel openvino --seed 1
   python -m benchmarks --sections startup guards lora quality
   python -m benchmarks --sections language --repeats 3
 """
@@ -42,6 +46,9 @@ def parse(argv: list[str] | None) -> Plan:
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
     add("--backend", default="tvm", help="accel's backend (default: tvm)")
+    add("--target", help="accel's target (default: this processor)")
+    add("--seed", type=int, default=0, help="of the sample (default: 0)")
+    add("--cases", type=positive_int, help="in the sample (default: 12, or 1 with --tiny)")
     add("--language-backends", nargs="+", metavar="NAME", help="default: all that are installed")
     add("--tiny", action="store_true", help="use toy models, to try the benchmark itself")
     add("--size", type=size, metavar="WxH", help="default: 512x512, or 32x32 with --tiny")
@@ -51,6 +58,7 @@ def parse(argv: list[str] | None) -> Plan:
     add("--out", type=Path, help="folder for the results (default: a new one in the work folder)")
     args = parser.parse_args(argv)
     args.size = args.size or ((32, 32) if args.tiny else (512, 512))
+    args.cases = args.cases or (1 if args.tiny else 12)
     args.out = args.out or args.work_dir / time.strftime("%Y-%m-%d-%H%M%S")
     if "picture" in args.workloads:
         # A picture is too long to repeat, so its parts run before it and warm it up.

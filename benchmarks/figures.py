@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from traceback import print_exc
 
 TIME = "Time"
+SAMPLE_TIME = "Sample: time"
 FAILURES = "Failures"
 _FORMATS = {
     "s": "{:.4g} s",

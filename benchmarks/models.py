@@ -31,19 +31,19 @@ _SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def stable_diffusion(plan: Plan) -> StableDiffusionPipeline:
-    folder = _saved(plan, "pipeline", _toy_stable_diffusion if plan.tiny else _sd15)
+    folder = saved(plan, "pipeline", _toy_stable_diffusion if plan.tiny else _sd15)
     return _load(StableDiffusionPipeline, folder, tokenizer=None)
 
 
 def ddim(plan: Plan) -> DDIMPipeline:
-    source = _saved(plan, "ddim", _toy_ddim) if plan.tiny else "google/ddpm-cifar10-32"
+    source = saved(plan, "ddim", _toy_ddim) if plan.tiny else "google/ddpm-cifar10-32"
     return _load(DDIMPipeline, source)
 
 
 def vae_sources(plan: Plan) -> list[str]:
     """Return the VAEs whose accuracy is judged. The last one's activations overflow fp16."""
     if plan.tiny:
-        return [str(_saved(plan, "vae", _toy_vae))]
+        return [str(saved(plan, "vae", _toy_vae))]
     return [_SD_VAE, "stabilityai/sdxl-vae"]
 
 
@@ -52,7 +52,7 @@ def language_model(plan: Plan, dtype: torch.dtype) -> tuple[LlamaForCausalLM, to
     transformers.logging.disable_progress_bar()
     text = " ".join(f"{topics['objects']} {topics['execmodel']}".replace("*", "").split())
     if plan.tiny:
-        source, tokens = str(_saved(plan, "llama", _toy_llama)), list(text.encode())[:40]
+        source, tokens = str(saved(plan, "llama", _toy_llama)), list(text.encode())[:40]
     else:
         source, tokens = _SMOL_LM, AutoTokenizer.from_pretrained(_SMOL_LM).encode(text)[:900]
     return LlamaForCausalLM.from_pretrained(source, dtype=dtype), torch.tensor([tokens])
@@ -66,7 +66,7 @@ def _load(pipeline_class: Any, source: Path | str, **components: None) -> Any:
     return pipe
 
 
-def _saved(plan: Plan, name: str, make: Callable[[], Any]) -> Path:
+def saved(plan: Plan, name: str, make: Callable[[], Any]) -> Path:
     folder = plan.model_dir / name
     if not folder.exists():
         torch.manual_seed(0)

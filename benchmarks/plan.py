@@ -5,9 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.cases import draw
+
 SECTIONS = (
     "compare",
     "startup",
+    "sample",
+    "threads",
+    "growth",
     "guards",
     "overhead",
     "lora",
@@ -18,7 +23,7 @@ SECTIONS = (
 )
 WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
 # Eager goes first because its outputs are the references, which then cost nothing more.
-CONTENDERS = ("eager", "accel", "openvino", "inductor", "eager-bf16", "accel-fp32")
+CONTENDERS = ("eager", "accel", "accel-int8", "openvino", "inductor", "eager-bf16", "accel-fp32")
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Job:
 
     label: str
     function: str
-    arguments: tuple[str, ...] = ()
+    arguments: tuple[object, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class Plan:
     contenders: list[str]
     workloads: list[str]
     backend: str
+    target: str | None
+    seed: int
+    cases: int
     language_backends: list[str] | None
     tiny: bool
     size: tuple[int, int]
@@ -72,14 +80,29 @@ class Plan:
         by_section = {
             "compare": comparison,
             "startup": startup,
+            "sample": self._sample(),
+            "threads": [Job("threads", "scaling:threads")],
+            "growth": [Job("growth", "scaling:growth")],
             "guards": [Job("guards", "guards:measure")],
             "overhead": [Job("overhead", "overhead:measure")],
             "lora": [Job("LoRA", "lora:measure")],
-            "quality": [Job("DDIM", "quality:ddim"), Job("photograph", "quality:photograph")],
+            "quality": [
+                Job("DDIM", "quality:ddim"),
+                Job("photograph", "quality:photograph"),
+                Job("ResNet-50", "quality:resnet"),
+            ],
             "language": [Job("language", "language:speed"), Job("logits", "language:error")],
             "by-hand": [Job("by hand", "by_hand:measure")],
             "gpu": [Job("GPU", "gpu:measure")],
         }
         jobs = [job for name in SECTIONS if name in self.sections for job in by_section[name]]
-        needs_weights = set(self.sections) - {"quality", "language", "by-hand"}
+        needs_weights = set(self.sections) - {"sample", "quality", "language", "by-hand"}
         return [Job("weights", "prepare:weights"), *jobs] if needs_weights else jobs
+
+    def _sample(self) -> list[Job]:
+        chosen = [name for name in CONTENDERS if name in self.contenders and "accel-" not in name]
+        jobs = []
+        for case in draw(self.seed, self.cases, self.tiny):
+            jobs.append(Job(f"weights of {case}", "sample:prepare", (case,)))
+            jobs += [Job(f"{name}, {case}", "sample:measure", (case, name)) for name in chosen]
+        return jobs

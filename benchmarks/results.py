@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from dataclasses import asdict
 
 from accel import machine
-from benchmarks.figures import FAILURES, TIME, Figure
+from benchmarks.figures import FAILURES, SAMPLE_TIME, TIME, Figure
 from benchmarks.plan import Plan
 
 SCHEMA_VERSION = 1
@@ -54,7 +55,19 @@ class Results:
             for f in times
             if f.row != "accel" and f.column in ours
         ]
-        return times + ratios + [figure for figure in self._measured if figure.table != TIME]
+        others = [figure for figure in self._measured if figure.table != TIME]
+        return times + ratios + others + self._leads_in_the_sample()
+
+    def _leads_in_the_sample(self) -> list[Figure]:
+        cases: dict[str, dict[str, float]] = defaultdict(dict)
+        for figure in self._measured:
+            if figure.table == SAMPLE_TIME:
+                cases[figure.row][figure.column] = float(figure.value)
+        return [
+            Figure(SAMPLE_TIME, case, "over the fastest peer", min(times.values()) / ours, "x")
+            for case, times in cases.items()
+            if (ours := times.pop("accel", None)) and times
+        ]
 
     def _save(self) -> None:
         document = {

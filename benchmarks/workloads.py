@@ -31,7 +31,7 @@ class Workload:
 
 def workloads(pipe: Any, size: tuple[int, int], steps: int) -> dict[str, Workload]:
     width, height = (side // pipe.vae_scale_factor for side in size)
-    latents = torch.randn(1, 4, height, width, generator=seeded(0))
+    latents = noise(1, 4, height, width)
     text = torch.randn(2, 77, pipe.unet.config.cross_attention_dim, generator=seeded(1))
     image = photograph(size)
 
@@ -88,6 +88,10 @@ def photograph(size: tuple[int, int]) -> torch.Tensor:
     """Return NASA's portrait of Eileen Collins as a batch of one, from -1 to 1."""
     pixels = np.array(Image.fromarray(skimage.data.astronaut()).resize(size))
     return torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
+
+
+def noise(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=seeded(0))
 
 
 def seeded(seed: int) -> torch.Generator:

@@ -37,8 +37,8 @@ class EmulatedBf16(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.overloadpacket not in _PRODUCTS or args[0].dtype != torch.bfloat16:
             return func(*args, **kwargs)
-        args, kwargs = _cast((args, kwargs), torch.float32)
-        return _cast(func(*args, **kwargs), torch.bfloat16)
+        args, kwargs = cast((args, kwargs), torch.float32)
+        return cast(func(*args, **kwargs), torch.bfloat16)
 
 
 def in_bf16(
@@ -53,9 +53,9 @@ def in_bf16(
     forward = convert(channels_last(copy.deepcopy(module, rounded)))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _cast((args, kwargs), torch.bfloat16)
+        args, kwargs = cast((args, kwargs), torch.bfloat16)
         with nullcontext() if has_bf16() else EmulatedBf16():
-            return _cast(forward(*args, **kwargs), torch.float32)
+            return cast(forward(*args, **kwargs), torch.float32)
 
     return call
 
@@ -64,5 +64,5 @@ def channels_last(module: torch.nn.Module) -> torch.nn.Module:
     return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
+def cast(tree: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)

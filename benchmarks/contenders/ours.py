@@ -11,9 +11,13 @@ from accel.protocol import Precision
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
 
+PRECISIONS: dict[str, Precision] = {"accel": "auto", "accel-fp32": "fp32", "accel-int8": "int8"}
+
 
 def compile_model(model: Any, plan: Plan, precision: Precision = "auto") -> None:
-    accel.compile(model, plan.backend, precision=precision, work_dir=plan.store, strict=True)
+    accel.compile(
+        model, plan.backend, plan.target, precision=precision, work_dir=plan.store, strict=True
+    )
 
 
 def empty_store(plan: Plan) -> None:

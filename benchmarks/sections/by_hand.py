@@ -14,10 +14,11 @@ from torch import nn
 import accel
 from accel.machine import has_bf16
 from accel.timing import timed
-from benchmarks import models
+from benchmarks import models, other_models
 from benchmarks.figures import Figure, or_failure
 from benchmarks.measure import relative_error
 from benchmarks.plan import Plan
+from benchmarks.workloads import noise
 
 TABLE = "Beside the library by hand"
 _SECONDS, _MOST_ROUNDS = 4, 60
@@ -97,30 +98,20 @@ def _optimised(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> nn.Module
     )
 
 
-def _noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
 def _ddpm(plan: Plan) -> Workload:
-    return models.ddim(plan).unet, (_noise(1, 3, 32, 32), torch.tensor([500]))
+    return models.ddim(plan).unet, (noise(1, 3, 32, 32), torch.tensor([500]))
 
 
 def _resnet(plan: Plan) -> Workload:
-    from transformers import ResNetConfig, ResNetForImageClassification
-
-    if plan.tiny:
-        torch.manual_seed(0)
-        toy = ResNetForImageClassification(ResNetConfig(hidden_sizes=[32], depths=[1]))
-        return toy.eval(), (_noise(1, 3, 32, 32),)
-    model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    return model, (_noise(1, 3, 224, 224),)
+    side = 32 if plan.tiny else 224
+    return other_models.resnet(plan), (noise(1, 3, side, side),)
 
 
 def _vae_decoder(plan: Plan) -> Workload:
     from diffusers import AutoencoderKL
 
     return AutoencoderKL.from_pretrained(models.vae_sources(plan)[0]).decoder, (
-        _noise(1, 4, 32, 32),
+        noise(1, 4, 32, 32),
     )
 
 

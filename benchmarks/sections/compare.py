@@ -12,7 +12,8 @@ from typing import Any
 from accel.machine import has_bf16
 from accel.timing import timed
 from benchmarks import models
-from benchmarks.contenders import bf16, inductor, openvino, ours
+from benchmarks.contenders import ours
+from benchmarks.contenders.peers import PEERS
 from benchmarks.contenders.swap import swap
 from benchmarks.figures import TIME, Figure, or_failure
 from benchmarks.measure import best_seconds, peak_gib, relative_error, remembered
@@ -21,7 +22,6 @@ from benchmarks.workloads import PICTURE_PARTS, Workload, selected
 
 _ERROR = "Error against eager fp32"
 _FIRST = "First call, empty cache"
-_PEERS = {"openvino": openvino.convert, "inductor": inductor.convert, "eager-bf16": bf16.in_bf16}
 
 
 def measure(plan: Plan, contender: str) -> Iterator[Figure]:
@@ -37,16 +37,16 @@ def measure(plan: Plan, contender: str) -> Iterator[Figure]:
             yield from or_failure(label, _error_only(plan, contender, workload))
     else:
         yield from _timings(plan, contender, chosen, set_up)
-    if contender.startswith("accel"):
+    if contender in ours.PRECISIONS:
         yield from ours.report_figures(pipe, f"Report of {contender}")
 
 
 def _prepare(pipe: Any, plan: Plan, contender: str, chosen: list[Workload]) -> None:
-    if contender in _PEERS:
+    if contender in PEERS:
         for name in {name for workload in chosen for name in workload.components}:
-            swap(attrgetter(name)(pipe), _PEERS[contender])
-    elif contender.startswith("accel"):
-        ours.compile_model(pipe, plan, "fp32" if contender == "accel-fp32" else "auto")
+            swap(attrgetter(name)(pipe), PEERS[contender])
+    elif contender in ours.PRECISIONS:
+        ours.compile_model(pipe, plan, ours.PRECISIONS[contender])
 
 
 def _timings(plan: Plan, contender: str, chosen: list[Workload], set_up: float) -> Iterator[Figure]:
@@ -56,7 +56,8 @@ def _timings(plan: Plan, contender: str, chosen: list[Workload], set_up: float) 
         for workload in chosen:
             figures = _time_and_error(plan, contender, workload, added)
             yield from or_failure(f"{contender}, {workload.title}", figures)
-    if set(PICTURE_PARTS) <= set(added):
+    # int8 starts from the store that accel has left.
+    if set(PICTURE_PARTS) <= set(added) and contender != "accel-int8":
         total = set_up + sum(added[name] for name in PICTURE_PARTS)
         yield Figure(_FIRST, contender, "added to a first picture", total, "s")
     yield Figure("Memory, with the fp32 pipeline loaded", contender, "peak", peak_gib(), "GiB")
@@ -67,7 +68,8 @@ def _time_and_error(
 ) -> Iterator[Figure]:
     result, seconds = timed(workload.run)
     if not _is_picture(workload):
-        yield Figure(_FIRST, contender, workload.title, seconds, "s")
+        if contender != "accel-int8":
+            yield Figure(_FIRST, contender, workload.title, seconds, "s")
         first, seconds = seconds, min(seconds, best_seconds(workload.run, plan.repeats))
         added[workload.components[0]] = first - seconds
     yield Figure(TIME, contender, workload.title, seconds, "s")

@@ -11,6 +11,7 @@ import torch
 import accel
 from accel.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
 from accel.machine import has_bf16
+from accel.protocol import Precision
 from benchmarks import models
 from benchmarks.contenders import llama_cpp
 from benchmarks.contenders.bf16 import BF16_LABEL, EmulatedBf16
@@ -76,9 +77,9 @@ def error(plan: Plan) -> Iterator[Figure]:
                 _ERROR, row, column, relative_error(logits, expected[column]), "relative L2"
             )
 
-    def compiled(backend: str) -> Iterator[Figure]:
-        accel.compile(model, backend, work_dir=plan.language_store, strict=True)
-        row = "captured eager" if backend == "eager" else backend
+    def compiled(row: str, backend: str, precision: Precision) -> Iterator[Figure]:
+        store = plan.language_store
+        accel.compile(model, backend, precision=precision, work_dir=store, strict=True)
         yield from figures(row, model)
         yield Figure(_ERROR, row, "precision", accel.report(model)["model"].precision, "text")
 
@@ -87,7 +88,10 @@ def error(plan: Plan) -> Iterator[Figure]:
         of_bf16 = list(figures(BF16_LABEL, rounded))
     yield from of_bf16
     for backend in _backends(plan):
-        yield from or_failure(f"{backend}, logits", compiled(backend))
+        row = "captured eager" if backend == "eager" else backend
+        yield from or_failure(f"{row}, logits", compiled(row, backend, "auto"))
+        if backend == plan.backend and "accel-int8" in plan.contenders:
+            yield from or_failure("int8, logits", compiled(f"{row}, int8", backend, "int8"))
 
 
 def _logits(model: Any, text: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from benchmarks import models, workloads
+from benchmarks import models, other_models, workloads
 from benchmarks.contenders import ours
 from benchmarks.contenders.bf16 import BF16_LABEL, in_bf16
 from benchmarks.contenders.swap import swap
@@ -30,14 +30,13 @@ def ddim(plan: Plan) -> Iterator[Figure]:
         output = pipe(4, workloads.seeded(0), num_inference_steps=steps, output_type="np")
         return torch.from_numpy(output.images).permute(0, 3, 1, 2) * 2 - 1
 
-    plain, rounded, compiled = (models.ddim(plan) for _ in range(3))
+    plain, rounded = (models.ddim(plan) for _ in range(2))
     swap(rounded.unet, in_bf16)
-    ours.compile_model(compiled, plan)
     reference = remembered(plan, row, partial(draw, plain))
     results = {
         BF16_LABEL: remembered(plan, f"{row} in bf16", partial(draw, rounded)),
-        "accel": draw(compiled),
     }
+    results |= {name: draw(pipe) for name, pipe in _compiled(plan, partial(models.ddim, plan))}
     yield from _errors(row, reference, results)
     _save(plan.out / "ddim.png", reference, results)
 
@@ -47,12 +46,29 @@ def photograph(plan: Plan) -> Iterator[Figure]:
         yield from or_failure(source, _through_vae(plan, source))
 
 
+def resnet(plan: Plan) -> Iterator[Figure]:
+    load = partial(other_models.resnet, plan)
+    picture = workloads.photograph((224, 224))
+    plain, rounded = load(), load()
+    swap(rounded, in_bf16)
+    contenders = {BF16_LABEL: rounded, **dict(_compiled(plan, load))}
+    results = {name: model(picture).logits for name, model in contenders.items()}
+    yield from _errors("ResNet-50 logits", plain(picture).logits, results)
+
+
+def _compiled(plan: Plan, load: Callable[[], Any]) -> Iterator[tuple[str, Any]]:
+    for contender in ("accel", "accel-int8"):
+        if contender in plan.contenders:
+            ours.compile_model(model := load(), plan, ours.PRECISIONS[contender])
+            yield contender, model
+
+
 def _through_vae(plan: Plan, source: str) -> Iterator[Figure]:
     name = Path(source).name
-    plain, rounded, compiled = (AutoencoderKL.from_pretrained(source) for _ in range(3))
+    load = partial(AutoencoderKL.from_pretrained, source)
+    plain, rounded, compiled = load(), load(), dict(_compiled(plan, load))
     swap(rounded.encoder, in_bf16)
     swap(rounded.decoder, in_bf16)
-    ours.compile_model(compiled, plan)
 
     # Every decoder gets eager's latents, so that each half's error is its own.
     given = workloads.photograph(plan.size)
@@ -61,8 +77,8 @@ def _through_vae(plan: Plan, source: str) -> Iterator[Figure]:
         reference = remembered(plan, row, partial(run, plain, given))
         results = {
             BF16_LABEL: remembered(plan, f"{row} in bf16", partial(run, rounded, given)),
-            "accel": run(compiled, given),
         }
+        results |= {contender: run(vae, given) for contender, vae in compiled.items()}
         yield from _errors(row, reference, results)
         given = reference
     _save(plan.out / f"{name}.png", reference, results)
