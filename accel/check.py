@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +22,8 @@ from accel.timing import timed
 TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 # A model in a 16-bit dtype is allowed this many of that dtype's epsilons more.
 ROUNDING_ALLOWANCE = 8
-_VERDICT = "verdict.json"
+# Comparing takes many times the memory of what is compared, so it goes a piece at a time.
+_PIECE = 2**20
 
 
 def tolerance(job: Job, precision: Precision, compiler: Compiler | None = None) -> float:
@@ -84,12 +83,15 @@ def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0.0 if torch.equal(result, expected) else math.inf
     wide = torch.promote_types(expected.dtype, torch.float64)
-    finite = expected.to(result.dtype).isfinite()
-    odd = result[~finite], expected.to(result.dtype)[~finite]
-    if not torch.allclose(*odd, equal_nan=True):
-        return math.inf
-    result, expected = result[finite].to(wide), expected[finite].to(wide)
-    difference, size = float((result - expected).norm()), float(expected.norm())
+    difference = size = 0.0
+    for ours, theirs in zip(*(x.flatten().split(_PIECE) for x in (result, expected)), strict=True):
+        rounded = theirs.to(ours.dtype)
+        finite = rounded.isfinite()
+        if not torch.allclose(ours[~finite], rounded[~finite], equal_nan=True):
+            return math.inf
+        ours, theirs = ours[finite].to(wide), theirs[finite].to(wide)
+        difference = math.hypot(difference, (ours - theirs).norm())
+        size = math.hypot(size, theirs.norm())
     if difference == 0:
         return 0.0
     return difference / size if size and math.isfinite(difference) else math.inf
@@ -153,20 +155,17 @@ class Verdict:
         """Whether all of a build's kernels have been checked, by this process or another."""
         kernels = executable.kernels
         if kernels not in self.checked:
-            if folder := job.store.find("checks", [self.key, sorted(kernels)]):
-                with contextlib.suppress(OSError):  # It may have just been pruned.
-                    self._note(kernels, json.loads((folder / _VERDICT).read_bytes()))
+            if (error := job.store.recall("checks", [self.key, sorted(kernels)])) is not None:
+                self._note(kernels, error)
             elif self.error is not None and kernels <= frozenset().union(*self.checked):
                 self.add(job, executable, self.error)
         return kernels in self.checked
 
     def add(self, job: Job, executable: Executable, error: float) -> None:
-        def write(folder: Path) -> None:
-            (folder / _VERDICT).write_text(json.dumps(error), encoding="utf-8")
-
         self._note(executable.kernels, error)
+        key = [self.key, sorted(executable.kernels)]
         with contextlib.suppress(OSError):  # Then the next process checks again.
-            job.cached("checks", [self.key, sorted(executable.kernels)], write)
+            job.store.remember("checks", key, lambda: error, job.description)
 
     def _note(self, kernels: frozenset[str], error: float) -> None:
         self.checked.add(kernels)

@@ -6,10 +6,8 @@ The outcome is stored, so that every later call and process computes in the same
 from __future__ import annotations
 
 import contextlib
-import json
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -26,7 +24,7 @@ LONG_SECONDS = 1.0
 _EAGER_RUNS, _EAGER_SECONDS = 3, 0.3
 # A build that seems to lose gets this many more runs, and this long, to outlast a busy moment.
 _RETRIES, _PATIENCE_SECONDS = 2, 1.0
-_KIND, _OUTCOME = "races", "eager_wins.json"
+_KIND = "races"
 
 
 class Race:
@@ -36,7 +34,7 @@ class Race:
         self._key = [contestants, job.fingerprint]
         self._key_for_any_size = [contestants, job.state.key, repr(job.call.form)]
         self._build_times: list[float] = []
-        self.eager_wins = _stored(job, self._key)
+        self.eager_wins: bool | None = job.store.recall(_KIND, self._key)
 
     def run_build(self, job: Job, run: Callable[[], Item]) -> Item:
         result, seconds = timed(run, job.device)
@@ -56,7 +54,7 @@ class Race:
         if min(self._build_times + known) < LONG_SECONDS:
             return self._loses(job, run, min(known + _eager_times(job)))
         if check_seconds is None:
-            return bool(_stored(job, self._key_for_any_size))
+            return bool(job.store.recall(_KIND, self._key_for_any_size))
         eager_wins = self._loses(job, run, check_seconds)
         _store(job, self._key_for_any_size, eager_wins)
         return eager_wins
@@ -100,20 +98,8 @@ def _eager_times(job: Job) -> list[float]:
     return times
 
 
-def _stored(job: Job, key: object) -> bool | None:
-    if folder := job.store.find(_KIND, key):
-        with contextlib.suppress(OSError):  # It may have just been pruned.
-            return json.loads((folder / _OUTCOME).read_bytes())
-    return None
-
-
 def _store(job: Job, key: object, eager_wins: bool) -> bool:
     """Return what is stored, which another process may have been the first to write."""
-
-    def write(folder: Path) -> None:
-        (folder / _OUTCOME).write_text(json.dumps(eager_wins), encoding="utf-8")
-
     with contextlib.suppress(OSError):  # Then the next process races again.
-        job.cached(_KIND, key, write)
-    stored = _stored(job, key)
-    return eager_wins if stored is None else stored
+        return job.store.remember(_KIND, key, lambda: eager_wins, job.description)
+    return eager_wins

@@ -16,13 +16,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
 
 from accel.errors import AccelError
 
-_CACHE, _MANIFEST, _PARTIAL = "cache", "manifest.json", ".partial"
+_CACHE, _MANIFEST, _PARTIAL, _VALUE = "cache", "manifest.json", ".partial", "value.json"
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(_PARTIAL)})?")
 
 
@@ -87,6 +88,22 @@ class Store:
     def find(self, kind: str, key: object) -> Path | None:
         folder = self._folder(kind, key)
         return folder if _is_intact(folder) else None
+
+    def remember(self, kind: str, key: object, make: Callable[[], Any], description: str) -> Any:
+        """An entry that is one JSON-able value. The first process to store one decides it."""
+
+        def write(folder: Path) -> None:
+            (folder / _VALUE).write_text(json.dumps(make()), encoding="utf-8")
+
+        with self.open(kind, [_VALUE, key], write, description) as folder:
+            return json.loads((folder / _VALUE).read_bytes())
+
+    def recall(self, kind: str, key: object) -> Any:
+        """What `remember` stored, or None."""
+        if folder := self.find(kind, [_VALUE, key]):
+            with contextlib.suppress(OSError):  # It may have just been pruned.
+                return json.loads((folder / _VALUE).read_bytes())
+        return None
 
     def discard(self, kind: str, key: object) -> None:
         folder = self._folder(kind, key)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -23,8 +20,6 @@ from accel.language.trial import Findings, trial
 from accel.machine import source_digest
 from accel.recent import Recent
 from accel.runner import Runner
-
-_FINDINGS = "findings.json"
 
 
 class LanguageRunner(Runner):
@@ -60,15 +55,14 @@ class LanguageRunner(Runner):
             require_within(findings.window, request.past + request.count)
 
     def _stored_findings(self, state: str, checkpoint: str, form: tuple[str, ...]) -> Findings:
-        def make(folder: Path) -> None:
-            facts = dataclasses.asdict(trial(self._module, form))
-            (folder / _FINDINGS).write_text(json.dumps(facts), encoding="utf-8")
+        def find() -> dict[str, Any]:
+            return dataclasses.asdict(trial(self._module, form))
 
         store, key = self.choices.store, [source_digest(), state, checkpoint, form]
-        with contextlib.ExitStack() as stack:
-            stack.callback(within_job.reset, within_job.set(True))
-            try:
-                folder = stack.enter_context(store.open("checks", key, make, self.choices.name))
-            except OSError as error:
-                raise UnsupportedError(store.cannot_write(error)) from error
-            return Findings(**json.loads((folder / _FINDINGS).read_bytes()))
+        token = within_job.set(True)
+        try:
+            return Findings(**store.remember("checks", key, find, self.choices.name))
+        except OSError as error:
+            raise UnsupportedError(store.cannot_write(error)) from error
+        finally:
+            within_job.reset(token)

@@ -44,7 +44,7 @@ def test_a_killed_build_and_then_two_processes_at_once(backend, tmp_path):
 
 
 @row("Interrupt a build, share a work folder between processes, or damage it")
-@pytest.mark.parametrize("moment", ["capture.json", "builds", "verdict.json"])
+@pytest.mark.parametrize("moment", ["capture.json", "builds", "checks"])
 @pytest.mark.representative
 def test_ctrl_c_and_then_again(fresh, tmp_path, monkeypatch, moment):
     write = Path.write_text

@@ -128,3 +128,10 @@ def test_relative_error():
     assert relative_error([expected.abs()], [expected]) == math.inf
     assert relative_error([expected * math.nan], [expected]) == math.inf
     assert relative_error([torch.tensor([1000])], [torch.tensor([1001])]) == math.inf
+
+
+def test_the_error_of_a_large_result_is_over_all_of_it():
+    expected = torch.ones(2000, 2000)
+    result = expected.mT.clone()
+    result[0, 0], result[-1, -1] = 31, 41
+    assert relative_error([result], [expected]) == pytest.approx(50 / 2000)

@@ -68,3 +68,13 @@ def test_prune_always_removes_what_a_killed_build_left(tmp_path):
     folder.with_suffix(".partial").mkdir()
     assert [entry.path.suffix for entry in store.prune(10**9)] == [".partial"]
     assert store.find("builds", "a") == folder
+
+
+def test_the_first_value_to_be_remembered_stays_until_it_is_pruned(tmp_path):
+    store = Store(tmp_path)
+    assert store.recall("checks", "a") is None
+    assert store.remember("checks", "a", lambda: 0.0, "") == 0
+    assert Store(tmp_path).remember("checks", "a", pytest.fail, "") == 0
+    assert store.recall("checks", "a") == 0
+    store.prune(0)
+    assert store.recall("checks", "a") is None
