@@ -89,7 +89,7 @@ class Context(Protocol):
         """Return a verified store folder for a JSON-able key, filled by `make` if it is missing.
 
         Builds share parts, such as kernels, this way. A build copies what it needs from the
-        folder, which may be pruned later.
+        folder, which may be pruned later. Several threads may ask at once.
         """
 
     def progress(self, items: Sequence[Item], description: str) -> Iterable[Item]:
@@ -99,7 +99,7 @@ class Context(Protocol):
 class Executable(Protocol):
     """A loaded build. It may be called from several threads.
 
-    If it knows the memory that a call needs, it may give that as `working_bytes`.
+    If it knows the memory that its next call will take, it may give that as `working_bytes`.
     """
 
     @property

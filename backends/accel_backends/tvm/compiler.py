@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accel.errors import AccelError
 from accel.machine import source_digest
-from accel.protocol import Budget, Context, Settings, Workload
+from accel.protocol import Budget, Context, Item, Settings, Workload
 
 from . import codegen, driver
 from .frontend import export_module, module_of
@@ -23,6 +25,7 @@ from .kernels.launch import Launch
 from .passes import plan_memory
 from .passes.job import Job
 from .pipeline import optimise
+from .runtime.memory import Keeper
 from .runtime.plan import Plan
 from .runtime.program import Program
 from .runtime.weights import PreparedWeights
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 OPTIONS = ("dump_ir",)
 PLAN, LIBRARY, OBJECT = "plan.json", "kernels.so", "kernel.o"
+MAX_COMPILERS = 8
 
 
 def code_versions() -> dict[str, object]:
@@ -49,8 +53,6 @@ def validate(settings: Settings, options: Sequence[str] = OPTIONS) -> None:
         )
     if not isinstance(settings.options.get("dump_ir", ""), str | os.PathLike):
         raise AccelError('The option "dump_ir" takes the path of a folder to write the IR to.')
-    if settings.precision == "int8":
-        raise AccelError('The tvm backend has no int8 kernels. Use precision "auto" or "fp32".')
 
 
 def require_measurable(missing_hardware: str | None, budget: Budget) -> None:
@@ -74,6 +76,18 @@ def dump_folder(dump: str) -> Path | None:
         ) from error
 
 
+def compile_each(
+    context: Context, compile_one: Callable[[Item], Path], launches: Collection[Item]
+) -> list[Path]:
+    """On threads, since nearly all the time goes to native code that lets go of Python's lock."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS))
+    try:
+        pending = [pool.submit(compile_one, launch) for launch in launches]
+        return [each.result() for each in context.progress(pending, "kernels")]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 class TvmCompiler:
     def __init__(self, settings: Settings) -> None:
         validate(settings)
@@ -85,7 +99,7 @@ class TvmCompiler:
         self._precision = settings.precision
         self._isa = best_instruction_set(target_features(settings.target))
         self._dump = os.fspath(settings.options.get("dump_ir", ""))
-        self._weights = PreparedWeights()
+        self._weights, self._keeper = PreparedWeights(), Keeper()
         self._tuning_dir = settings.tuning_dir
         self._processor = Processor.of(settings.target, self._isa) if self._isa else None
         self._choices = (
@@ -107,15 +121,15 @@ class TvmCompiler:
         if dump:
             shutil.copy(folder / PLAN, dump / PLAN)
         if job.launches:
-            launches = context.progress(list(job.launches.values()), "kernels")
-            objects = [self._object(context, job.isa, launch) for launch in launches]
+            compile_one = functools.partial(self._object, context, job.isa)
+            objects = compile_each(context, compile_one, job.launches.values())
             templates = [x for x in job.launches.values() if not isinstance(x.kernel, Generated)]
             with tempfile.TemporaryDirectory() as staging:
                 objects.append(driver.write(templates, Path(staging, OBJECT)))
                 codegen.link(objects, folder / LIBRARY)
 
     def load(self, context: Context, folder: Path) -> Program:
-        return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights)
+        return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights, self._keeper)
 
     def export(self, context: Context, file: Path) -> None:
         export_module(context, file)

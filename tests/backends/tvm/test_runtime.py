@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from accel_backends.tvm.runtime import memory
 from torch import nn
 
 from accel.errors import UnsupportedError
@@ -80,6 +81,20 @@ def test_sizes_share_packed_weights(harness: Harness) -> None:
     second = harness.build(module, x, compiler=compiler)
     assert error(second(x)[0], eager(module, x)[0]) < 1e-5
     assert (first.weights["conv.weight"].reads, second.weights["conv.weight"].reads) == (1, 0)
+
+
+def test_only_the_last_size_keeps_its_arena_and_only_if_it_is_modest(
+    harness: Harness, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    module, compiler = Block(), compiler_for("fp32")
+    inputs = [torch.randn(1, 3, 8, width) for width in (11, 22, 44)]
+    builds = [harness.build(module, x, compiler=compiler) for x in inputs]
+    monkeypatch.setattr(memory, "SMALL_BYTES", 0)
+    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", builds[1].program.plan.arena_bytes)
+    for size, keeping in ((0, [0]), (1, [1]), (1, [1]), (2, []), (0, [0])):
+        assert error(builds[size](inputs[size])[0], eager(module, inputs[size])[0]) < 1e-5
+        arenas = (each.program._places.arena.bytes for each in builds)
+        assert [number for number, arena in enumerate(arenas) if arena.any()] == keeping
 
 
 def test_calls_from_several_threads(harness: Harness) -> None:

@@ -7,14 +7,21 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 from accel.errors import AccelError
 from accel.protocol import Budget, Context, Settings, Workload
 
-from ..compiler import OPTIONS, PLAN, code_versions, dump_folder, require_measurable, validate
+from ..compiler import (
+    OPTIONS,
+    PLAN,
+    code_versions,
+    compile_each,
+    dump_folder,
+    require_measurable,
+    validate,
+)
 from ..frontend import export_module, module_of
 from ..passes import plan_memory
 from ..pipeline import FUSION_PASSES, Passes, optimise
@@ -41,12 +48,15 @@ CUDA_PASSES: Passes = (
 # These change how a build is run, and not the build. Each is on by default.
 SWITCHES = ("cuda_graphs", "library_kernels")
 RESOURCES = "resources.json"
-MAX_COMPILERS = 8
 
 
 class CudaCompiler:
     def __init__(self, settings: Settings) -> None:
         validate(settings, (*OPTIONS, *SWITCHES))
+        if settings.precision == "int8":
+            raise AccelError(
+                'The tvm backend has int8 kernels only for CPUs. Use precision "auto" or "fp32".'
+            )
         for name in SWITCHES:
             if not isinstance(settings.options.get(name, True), bool):
                 raise AccelError(f'The option "{name}" takes True or False.')
@@ -71,14 +81,11 @@ class CudaCompiler:
         plan.save(folder / PLAN)
         if dump:
             shutil.copy(folder / PLAN, dump / PLAN)
-        resources, pool = {}, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS))
-        try:
-            pending = [(s, pool.submit(self._kernel, context, x)) for s, x in job.launches.items()]
-            for symbol, built in context.progress(pending, "kernels"):
-                shutil.copy(built.result() / f"{symbol}{SUFFIX}", folder)
-                resources[symbol] = json.loads((built.result() / RESOURCES).read_bytes())
-        finally:
-            pool.shutdown(cancel_futures=True)
+        compile_one, resources = functools.partial(self._kernel, context), {}
+        entries = compile_each(context, compile_one, job.launches.values())
+        for symbol, built in zip(job.launches, entries, strict=True):
+            shutil.copy(built / f"{symbol}{SUFFIX}", folder)
+            resources[symbol] = json.loads((built / RESOURCES).read_bytes())
         (folder / RESOURCES).write_text(json.dumps(resources, indent=1), encoding="utf-8")
 
     def load(self, context: Context, folder: Path) -> CudaProgram:

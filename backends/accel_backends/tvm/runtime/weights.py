@@ -35,6 +35,11 @@ class Prepared:
         self.memory = self._allocate(buffer.bytes) if self._packed else None
 
     @property
+    def missing_bytes(self) -> int:
+        """A packed one's pages are taken only when it is first made."""
+        return self.tensor.nbytes if self._versions is None else 0
+
+    @property
     def _compute(self) -> torch.device:
         return torch.device("cpu")
 
