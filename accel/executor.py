@@ -1,4 +1,4 @@
-"""Runs a captured call on its build: at the chosen precision or, if that is off, in fp32."""
+"""Runs a captured call on its build: at the chosen precision or, if that is off, a higher one."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from accel.protocol import Compiler, Executable, Precision
 from accel.race import Races
 from accel.records import Record
 
+_RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+
 
 class Executor:
     def __init__(self, choices: Choices, builds: Builds, record: Record) -> None:
         self._choices, self._builds, self._record = choices, builds, record
-        precisions: list[Precision] = [choices.precision, "fp32"]
-        self._precisions = list(dict.fromkeys(precisions))
+        self._precisions = _RISING[_RISING.index(choices.precision) :]
         self._verdicts = check.Verdicts(choices.backend_name, choices.precision)
         may_yield = choices.is_automatic and not choices.strict
         self._races = Races(choices.backend_name) if may_yield else None
@@ -103,14 +104,18 @@ def _checked(
     trusted = verdict.covers(job, executable)
     if verdict.failed:
         return None
-    room.require_to_run(job, executable, checking=not trusted)
+    (room.require_to_run if trusted else room.require_to_check)(job, executable)
     try:
         if not trusted:
             expected.tensors()  # First, so that its memory is free before the build's is used.
         outputs = run()
-        if trusted and verdict.looks_sound(outputs):
-            return outputs
+        if trusted:
+            if verdict.looks_sound(outputs):
+                return outputs
+            room.require_to_check(job, executable)
         error = check.relative_error(outputs, expected.tensors())
+    except room.NoRoomError:
+        raise
     except Exception as fault:
         raise UnsupportedError(f"running it failed ({summarise(fault)})") from fault
     if not check.is_finite(expected.tensors()) and error > verdict.allowed:

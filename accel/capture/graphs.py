@@ -19,6 +19,7 @@ from accel.errors import UnsupportedError
 from accel.protocol import Graph
 
 aten = torch.ops.aten
+_CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.conv_", "aten.convolution")
 
 
 def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
@@ -62,7 +63,7 @@ def assemble(nodes: Sequence[fx.Node], weights: dict[fx.Node, str]) -> Graph:
 
 
 def peak_bytes(graph: Graph) -> int:
-    """The most memory that the graph's own values hold at once, if it runs node by node."""
+    """The most memory that the graph takes at once, if PyTorch runs it node by node."""
     nodes = [node for node in graph.module.graph.nodes if node.op != "placeholder"]
     owners: dict[fx.Node, fx.Node] = {}
     last_uses: dict[fx.Node, int] = {}
@@ -74,11 +75,19 @@ def peak_bytes(graph: Graph) -> int:
     changes = [0] * (len(nodes) + 1)
     for time, node in enumerate(nodes):
         if owners[node] is node and not _may_alias(node):
-            values = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
-            size = sum(x.numel() * x.itemsize for x in values if type(x.numel()) is int)
-            changes[time] += size
-            changes[last_uses[node] + 1] -= size
+            changes[time] += _bytes(node)
+            changes[last_uses[node] + 1] -= _bytes(node)
+        if str(node.target).startswith(_CONVOLUTIONS):
+            # oneDNN copies the input to a layout of its own, and then the result back.
+            scratch = max(map(_bytes, (node, *node.all_input_nodes)))
+            changes[time] += scratch
+            changes[time + 1] -= scratch
     return max(itertools.accumulate(changes))
+
+
+def _bytes(node: fx.Node) -> int:
+    values = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
+    return sum(x.numel() * x.itemsize for x in values if type(x.numel()) is int)
 
 
 def _may_alias(node: fx.Node) -> bool:

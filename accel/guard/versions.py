@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import re
 import sys
 import threading
@@ -21,6 +22,7 @@ import torch
 import xxhash
 from torch._C._dynamo.guards import TensorGuards
 
+from accel import memory
 from accel.errors import UnsupportedError
 
 
@@ -75,6 +77,7 @@ class Reading:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._tensors = tuple({id(tensor): tensor for tensor in tensors}.values())
         mappings = functools.cache(file_mappings)
+        _require_room_to_move(self._tensors, mappings)
         versions = [version(tensor, mappings) for tensor in self._tensors]
         self._versions = dict(zip(map(id, self._tensors), versions, strict=True))
         self._hashes = [each.hashed for each in versions]
@@ -101,12 +104,10 @@ class Reading:
 
 def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> int:
     require_plain(tensor, "a weight")
-    # A storage stops being resizable once NumPy sees it, and never is if PyTorch does not own it.
-    if not tensor.untyped_storage().resizable():
+    if _is_foreign(tensor):
         if _has_aliases(tensor):
             return _hash_values(tensor)
-        address = tensor.untyped_storage().data_ptr()
-        if tensor.is_cpu and any(address in mapping for mapping in mappings()):
+        if _is_mapped(tensor, mappings):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
     storage, place = tensor.untyped_storage(), _storage_of(tensor)
@@ -119,6 +120,27 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) ->
     _mark(tensor)  # Taking the address to hash cleared it.
     _hashes[place] = hashed
     return hashed
+
+
+def _require_room_to_move(
+    tensors: Iterable[torch.Tensor], mappings: Callable[[], list[range]]
+) -> None:
+    """Eager can run on mapped weights that do not fit, since the system pages them in and out."""
+    unmarked = itertools.filterfalse(_is_marked, tensors)  # Taking an address clears a mark.
+    movable = (each for each in unmarked if _is_foreign(each) and not _has_aliases(each))
+    needed = sum(each.nbytes for each in movable if _is_mapped(each, mappings))
+    if needed > memory.ALWAYS_FITS and needed > memory.free_bytes():
+        raise UnsupportedError("there is too little free memory to hold its weights")
+
+
+def _is_foreign(tensor: torch.Tensor) -> bool:
+    # A storage stops being resizable once NumPy sees it, and never is if PyTorch does not own it.
+    return not tensor.untyped_storage().resizable()
+
+
+def _is_mapped(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> bool:
+    address = tensor.untyped_storage().data_ptr()
+    return tensor.is_cpu and any(address in mapping for mapping in mappings())
 
 
 def _mark(tensor: torch.Tensor) -> bool:
@@ -155,5 +177,5 @@ def _hash_values(tensor: torch.Tensor) -> int:
 
 def _hash(storage: torch.UntypedStorage, start: int = 0, size: int | None = None) -> int:
     size = storage.nbytes() if size is None else size
-    memory = (ctypes.c_char * size).from_address(storage.data_ptr() + start) if size else b""
-    return xxhash.xxh3_128_intdigest(memory)  # type: ignore[arg-type]
+    data = (ctypes.c_char * size).from_address(storage.data_ptr() + start) if size else b""
+    return xxhash.xxh3_128_intdigest(data)  # type: ignore[arg-type]

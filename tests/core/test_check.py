@@ -1,5 +1,6 @@
 """The check, shown on a plug-in backend whose builds are wrong on purpose."""
 
+import dataclasses
 import math
 import sys
 
@@ -17,13 +18,19 @@ FAULTS = {}  # By precision: what it does to a result.
 
 class FaultyExecutable(EagerExecutable):
     def __call__(self, weights, inputs):
-        fault = FAULTS.get("fp32" if self._widen else "auto", lambda result: result)
+        fault = FAULTS.get(self.precision, lambda result: result)
         return [fault(result) for result in super().__call__(weights, inputs)]
 
 
 class FaultyCompiler(EagerCompiler):
+    def __init__(self, settings):
+        super().__init__(dataclasses.replace(settings, precision="fp32"))
+        self.key = self.key | {"precision": settings.precision}
+
     def load(self, context, folder):
-        return FaultyExecutable(context.graph(), self.key["precision"] == "fp32")
+        executable = FaultyExecutable(context.graph(), self.key["precision"] == "fp32")
+        executable.precision = self.key["precision"]
+        return executable
 
 
 class FaultyBackend(EagerBackend):
@@ -63,6 +70,13 @@ def test_a_build_that_is_off_is_replaced_by_fp32_here_and_in_later_runs(compiled
         assert torch.equal(small.run(model), small.run(small.make()))
         assert (record(model).precision, record(model).builds) == ("fp32", builds)
         FAULTS["auto"] = lambda result: pytest.fail("its verdict is known")
+
+
+def test_int8_gives_way_to_auto_before_fp32(compiled):
+    FAULTS["int8"] = torch.neg
+    model = compiled(strict=True, precision="int8")
+    assert torch.equal(small.run(model), small.run(small.make()))
+    assert (record(model).precision, record(model).builds) == ("auto", 2)
 
 
 def test_a_build_that_is_off_at_every_precision_is_not_used(compiled):

@@ -1,10 +1,14 @@
 """A call that cannot fit in memory is refused, where the system would end the process."""
 
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import torch
+from torch import nn
 
 import accel
-from accel import room
+from accel import memory
 from accel.errors import FallbackWarning
 from tests import models
 
@@ -18,15 +22,89 @@ def test_a_huge_picture_is_refused_before_its_build():
     assert accel.report(vae)["decoder"].builds == 0
 
 
+@pytest.fixture
+def leave_free(monkeypatch):
+    monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
+    return lambda count: monkeypatch.setattr(memory, "free_bytes", lambda: count)
+
+
 @torch.no_grad()
-def test_what_only_eager_has_room_for_runs_eagerly(monkeypatch):
-    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Flatten(0), torch.nn.Sigmoid())
+def test_what_only_eager_has_room_for_runs_eagerly(leave_free):
+    model = nn.Sequential(nn.Tanh(), nn.Flatten(0), nn.Sigmoid())
     x = torch.randn(100, 100, dtype=torch.bfloat16)
     expected = model(x)
-    monkeypatch.setattr(room, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(room, "free_bytes", lambda: 2 * x.nbytes)
+    leave_free(3 * x.nbytes)
     with pytest.warns(FallbackWarning, match="too little free memory"):
         assert torch.equal(accel.compile(model, "eager")(x), expected)
-    monkeypatch.setattr(room, "free_bytes", lambda: 2 * x.nbytes - 1)
+    leave_free(2 * x.nbytes - 1)
     with pytest.raises(accel.AccelError, match="Use a smaller size or batch"):
         model(x)
+
+
+@torch.no_grad()
+def test_a_convolutions_scratch_counts(leave_free):
+    x = torch.randn(1, 8, 64, 64)
+    leave_free(3 * x.nbytes // 2)
+    with pytest.raises(accel.AccelError, match="Use a smaller size or batch"):
+        accel.compile(nn.Conv2d(8, 8, 1), "eager")(x)
+
+
+@torch.no_grad()
+def test_a_checked_build_runs_where_eager_cannot_but_is_not_compared_there(leave_free):
+    model = accel.compile(models.Applying(lambda x: x * 2 + x * 3 + x * 4), "tvm", strict=True)
+    x = torch.ones(200, 512)
+    model(x)
+    leave_free(2 * x.nbytes)
+    assert torch.equal(model(x), x * 9)
+    with pytest.raises(accel.AccelError, match="Use a smaller size or batch"):
+        model(x * torch.nan)
+
+
+@torch.no_grad()
+def test_packed_weights_count_until_they_are_made(leave_free, tmp_path):
+    model, x = nn.Linear(2048, 2048), torch.randn(1, 2048)
+    accel.compile(model, "tvm", strict=True, work_dir=tmp_path)(x)
+    leave_free(model.weight.nbytes // 4)
+    model(x)
+    with pytest.raises(accel.AccelError, match="too little free memory"):
+        accel.compile(accel.restore(model), "tvm", strict=True, work_dir=tmp_path)(x)
+
+
+@torch.no_grad()
+def test_mapped_weights_that_do_not_fit_stay_mapped(leave_free, tmp_path):
+    model, x = nn.Linear(64, 64), torch.randn(1, 64)
+    torch.save(model.weight.data, tmp_path / "weight")
+    model.weight.data = torch.load(tmp_path / "weight", mmap=True)
+    address, expected = model.weight.data_ptr(), model(x)
+    leave_free(model.weight.nbytes - 1)
+    with pytest.warns(FallbackWarning, match="to hold its weights"):
+        assert torch.equal(accel.compile(model, "eager")(x), expected)
+    assert model.weight.data_ptr() == address
+
+
+CONTAINERS = {
+    "version 2, limited from above": {
+        "self": "0::/pod/job",
+        "pod/job/memory.max": "max",
+        "pod/memory.max": "1000",
+        "pod/memory.current": "900",
+        "pod/memory.stat": "anon 700\nactive_file 150\ninactive_file 50",
+    },
+    "version 1, mounted at its own group": {
+        "self": "4:memory:/docker/job\n0::/",
+        "memory/memory.limit_in_bytes": "1000",
+        "memory/memory.usage_in_bytes": "900",
+        "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_a_containers_use_counts_but_not_its_cached_files(kind, tmp_path, monkeypatch):
+    for name, text in CONTAINERS[kind].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    assert memory.free_bytes() == 300
