@@ -164,3 +164,14 @@ def test_a_classifier_stays_channels_last(harness: Harness) -> None:
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)
     steps = harness.check(nn.Sequential(*layers), torch.randn(2, 3, 12, 12)).steps
     assert steps == ["copy", "Gemm", "aten.max_pool2d.default", "Gemm", "copy"]
+
+
+def test_only_a_mask_that_can_never_hide_a_key_is_dropped(harness: Harness) -> None:
+    def attend(bias: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+        masks = [(torch.arange(300) >= first)[None] for first in (0, 1)]
+        return [functional.scaled_dot_product_attention(x, x, x, mask) for mask in (*masks, bias)]
+
+    module = Lambda(attend, torch.zeros(1, 300))
+    built = harness.check(module, torch.randn(1, 2, 300, 16), precision="auto")
+    steps = (step for step in built.program.plan.steps if step.attrs.get("flops"))
+    assert [step.attrs["arithmetic"] for step in steps] == ["int16", "fp32", "fp32"]

@@ -1,11 +1,29 @@
 """Drop operators that change nothing. Whatever depends only on weights is folded by the plan."""
 
+import functools
+
+import torch
 import tvm
 
 from ..ir import Emitter, Function, Node, rewrite
+from ..runtime.library import OPERATORS
 from .job import Job
 
 _NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
+
+
+def _masks_nothing(mask: Node) -> bool:
+    """Under export, transformers spells out a mask even where there is no padding."""
+
+    @functools.cache
+    def value(node: Node) -> torch.Tensor | None:
+        args = [value(arg) for arg in node.args]
+        if node.op == "weight" or any(arg is None for arg in args):
+            return None
+        return OPERATORS[node.op](*args, **node.attrs)
+
+    known = value(mask) if mask.fixed else None
+    return known is not None and not known.any()
 
 
 def _rule(emit: Emitter, node: Node) -> Node | None:
@@ -17,6 +35,8 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
         return emit[node.args[0]]
     if node.op == "nn.pad" and not any(node.attrs["pad_width"]):
         return emit[node.args[0]]
+    if node.op == "nn.attention_bias" and _masks_nothing(node.args[3]):
+        return emit("nn.attention", *(emit[arg] for arg in node.args[:3]), **node.attrs)
     return None
 
 
