@@ -1,21 +1,37 @@
 """The packed form of a product's operands, on which the kernels and the weight packer agree.
 
-Operands are stored in 32-bit words: one fp32 value, or two int16 neighbours along the summed
-axis. An int16 row or column is scaled to a 2-norm of `NORM`, and its scale is kept beside it. By
-Cauchy-Schwarz no int32 sum can then overflow, whatever the data, so nothing needs calibration.
+Operands are stored in 32-bit words: one fp32 value, or two int16 or four int8 neighbours along the
+summed axis. An int16 row or column is scaled to a 2-norm of `NORM`, and its scale is kept beside
+it. By Cauchy-Schwarz no int32 sum can then overflow, whatever the data, so nothing needs
+calibration.
 
-Weights are stored as [panel][point][word][column]. A panel holds the columns of one register
-tile, a point is one of Winograd's products, and the row after the last word holds the scales.
+In int8 each group of `GROUP_WORDS` words has a scale of its own. It holds the first two bytes of
+the words, and the last two, to a norm whose product with the other operand's fits int16.
+
+A row is its words and then its scales. Weights are stored as [panel][point][word][column]. A panel
+holds the columns of one register tile, and a point is one of Winograd's products. After the last
+word comes a row of scales or, in int8, after each group a row of scales and one of offsets.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Arithmetic = Literal["int16", "fp32"]
+Arithmetic = Literal["int8", "int16", "fp32"]
 
-VALUES_PER_WORD: dict[Arithmetic, int] = {"int16": 2, "fp32": 1}
+
+class Bounds(NamedTuple):
+    norm: float
+    largest: float
+
+
+VALUES_PER_WORD: dict[Arithmetic, int] = {"int8": 4, "int16": 2, "fp32": 1}
 NORM = 32000.0
 # Added to each sum of squares, so that zeros and squares that underflow get a safe scale.
 SQUARES_FLOOR = 1e-32
+
+GROUP_WORDS, GROUP_EXTRA_ROWS = 32, 2
+# Rounding 64 values adds at most 4 to a norm, and 199 * 164 < 2**15. Weights stop at 64, since
+# vpmaddubsw saturates where two products exceed int16.
+ROW_BOUNDS, COLUMN_BOUNDS = Bounds(195.0, 127.0), Bounds(160.0, 64.0)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -24,3 +40,13 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
+
+
+def scale_count(arithmetic: Arithmetic, words: int) -> int:
+    return ceil_div(words, GROUP_WORDS) if arithmetic == "int8" else 1
+
+
+def panel_rows(arithmetic: Arithmetic, words: int) -> int:
+    return words + scale_count(arithmetic, words) * (
+        GROUP_EXTRA_ROWS if arithmetic == "int8" else 1
+    )

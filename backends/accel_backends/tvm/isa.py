@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """A vector width, a register count and an int16 dot product."""
+    """A vector width, a register count and dot products of int16 and of bytes."""
 
     name: str
     features: frozenset[str]
     lanes: int
     registers: int
     dot: str
+    byte_dot: str
     dot_accumulates: bool
 
     @property
@@ -36,11 +37,21 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # Best first.
 INSTRUCTION_SETS = (
     InstructionSet(
-        "avx512-vnni", _AVX512 | {"avx512vnni"}, 16, 32, "llvm.x86.avx512.vpdpwssd.512", True
+        "avx512-vnni",
+        _AVX512 | {"avx512vnni"},
+        16,
+        32,
+        "avx512.vpdpwssd.512",
+        "avx512.vpdpbusd.512",
+        True,
     ),
-    InstructionSet("avx512", _AVX512, 16, 32, "llvm.x86.avx512.pmaddw.d.512", False),
-    InstructionSet("avx-vnni", _AVX2 | {"avxvnni"}, 8, 16, "llvm.x86.avx512.vpdpwssd.256", True),
-    InstructionSet("avx2", _AVX2, 8, 16, "llvm.x86.avx2.pmadd.wd", False),
+    InstructionSet(
+        "avx512", _AVX512, 16, 32, "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512", False
+    ),
+    InstructionSet(
+        "avx-vnni", _AVX2 | {"avxvnni"}, 8, 16, "avx512.vpdpwssd.256", "avx512.vpdpbusd.256", True
+    ),
+    InstructionSet("avx2", _AVX2, 8, 16, "avx2.pmadd.wd", "avx2.pmadd.ub.sw", False),
 )
 
 

@@ -38,6 +38,7 @@ def test_a_target_names_a_generation(target, name):
         ({"target": "vulkan"}, "only for CPUs and NVIDIA GPUs"),
         ({"target": "rocm"}, "cannot build for ROCm. Missing: .*templates and launcher for AMD"),
         ({"target": "cuda", "cuda_graphs": "no"}, '"cuda_graphs" takes True or False'),
+        ({"target": "cuda", "precision": "int8"}, "int8 kernels only for CPUs. Use precision"),
         ({"target": "cuda", "colour": 1}, "knows: dump_ir, cuda_graphs, library_kernels"),
     ],
 )

@@ -39,11 +39,17 @@ def precision(request: pytest.FixtureRequest) -> str:
 
 
 def _spelled_out_dot(dtype: str, name: str, total: builder.Expr, *pairs: builder.Expr) -> object:
-    """vpdpwssd in shifts and multiplications, which LLVM can lower at any width."""
+    """vpdpwssd and vpdpbusd in shifts and multiplications, which LLVM can lower at any width."""
     left, right = (builder.let(builder.as_int(builder.as_float(pair))) for pair in pairs)
-    half = tirx.Broadcast(tirx.const(16, "int32"), builder.lanes_of(left))
-    low = ((left << half) >> half) * ((right << half) >> half)
-    return total + low + (left >> half) * (right >> half)
+    bits = 8 if "vpdpbusd" in name else 16
+
+    def splat(value: int) -> builder.Expr:
+        return tirx.Broadcast(tirx.const(value, "int32"), builder.lanes_of(left))
+
+    for shift in range(0, 32, bits):
+        a, b = ((word << splat(shift)) >> splat(32 - bits) for word in (left, right))
+        total += (a & splat(0xFF) if bits == 8 else a) * b
+    return total
 
 
 @pytest.fixture

@@ -67,6 +67,14 @@ def test_direct_convolution(harness: Harness, precision: str) -> None:
     assert built.program.library_share == 0
 
 
+def test_a_window_over_pixels_that_do_not_lie_end_to_end(harness: Harness) -> None:
+    def sliced(first: nn.Module, second: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        return second(first(x)[:, :3])
+
+    module = Lambda(sliced, nn.Conv2d(3, 5, 1), nn.Conv2d(3, 7, 5, 2, 2))
+    assert harness.check(module, torch.randn(2, 3, 17, 19)).steps.count("Gemm") == 2
+
+
 @pytest.mark.parametrize("upsampled", [False, True])
 @pytest.mark.parametrize("tile", ["f2", "f4"])
 def test_winograd(

@@ -49,7 +49,6 @@ def test_a_bare_target_is_this_processor(target: object) -> None:
         ({"target": {"kind": "llvm", "colour": "red"}}, "rejects target.*colour.*Pass None"),
         ({"target": "llvm -mtriple=abacus"}, "architecture 'abacus'.*one of: x86_64"),
         ({"target": "metal"}, "only for CPUs.*Pass None"),
-        ({"precision": "int8"}, "no int8 kernels. Use precision"),
         ({"colour": "red"}, "Unknown option 'colour'.*knows: dump_ir"),
         ({"dump_ir": True}, '"dump_ir" takes the path of a folder'),
     ],

@@ -7,7 +7,7 @@ no sums across lanes, and any head size fills the registers:
 
 A block's weights are taken against its own largest score, so that they use int16's range, and are
 brought to the running maximum as they are added. Q, K, V and the result are (batch, token,
-head * channel). A first kernel packs each block of K by rows and of V by columns.
+head * channel). `pack_keys` runs first. Only the scores are ever computed in int8.
 """
 
 import math
@@ -16,12 +16,14 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from ..formats import NORM, VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ..formats import NORM, Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
 from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop
 from .functions import LOG2_E, exp2
+from .int8_product import product_in
 from .launch import Launch
-from .product import Product, row_words
+from .pack_keys import Layout, PackKeys
+from .product import Product
 
 KEY_BLOCK = 192
 # Queries that share each block of keys while it is in the cache.
@@ -32,83 +34,6 @@ LOWEST = float(np.finfo(np.float32).min)
 def _top_weight(key_block: int) -> float:
     """The largest weight at which a block's weights and a column of V cannot overflow int32."""
     return 0.99 * 2**31 / NORM / math.sqrt(key_block)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One packed block: K as [key][word, scale], then V as [word, scale][channel]."""
-
-    isa: InstructionSet
-    arithmetic: Arithmetic
-    key_size: int
-    value_size: int
-    key_block: int
-
-    @property
-    def key_words(self) -> int:
-        return row_words(self.isa, self.arithmetic, self.key_size)
-
-    @property
-    def key_stride(self) -> int:
-        return self.key_words + 1
-
-    @property
-    def used_key_words(self) -> int:
-        return ceil_div(self.key_size, VALUES_PER_WORD[self.arithmetic])
-
-    @property
-    def value_stride(self) -> int:
-        return round_up(self.value_size, self.isa.lanes)
-
-    @property
-    def values(self) -> int:
-        return self.key_block * self.key_stride
-
-    @property
-    def value_scales(self) -> int:
-        return self.values + self.key_block // VALUES_PER_WORD[self.arithmetic] * self.value_stride
-
-    @property
-    def size(self) -> int:
-        return self.value_scales + self.value_stride
-
-
-@dataclass(frozen=True)
-class PackKeys:
-    arithmetic: Arithmetic
-    key_size: int
-    value_size: int
-    key_block: int
-
-    def emit(self, worker: Worker) -> None:
-        n, lanes, product = worker.sizes, worker.isa.lanes, Product(worker, self.arithmetic)
-        layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
-        with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
-            sequence, block = divide(task, n.blocks)
-            batch, head = divide(sequence, n.heads)
-            out, first = worker.tensors["out"].row(sequence, block), let(block * self.key_block)
-
-            def token(name: str, key: Expr, size: int) -> Pointer:
-                """The last key is repeated to fill its block. Its copies get no weight."""
-                return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
-
-            with loop(self.key_block) as key:
-                source, staged = token("k", key, self.key_size), worker.scratch["row"]
-                squares = Register(worker.splat(0.0))
-                with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
-                    value = let((source + at).load(mask))
-                    (staged + at).store(value)
-                    squares.value = value * value + squares.value
-                row = out + key * layout.key_stride
-                product.pack_rows([staged], [squares.value], [row], layout.key_words)
-            with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
-                scales = product.pack_columns(
-                    lambda key: (token("v", key, self.value_size) + at).load(mask),
-                    self.key_block // product.per_word,
-                    out + layout.values + at,
-                    layout.value_stride,
-                )
-                (out + layout.value_scales + at).store(scales)
 
 
 @dataclass(frozen=True)
@@ -157,7 +82,16 @@ class Attention:
         return Layout(isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
 
     def state_rows(self, isa: InstructionSet) -> list[int]:
-        return [self.layout(isa).used_key_words, self.value_size, 1, 1, 1]
+        return [
+            panel_rows(self.arithmetic, self.layout(isa).used_key_words),
+            self.value_size,
+            1,
+            1,
+            1,
+        ]
+
+    def _value_product(self, worker: Worker) -> Product:
+        return Product(worker, self.layout(worker.isa).value_arithmetic)
 
     def _queries(self, worker: Worker, first: Expr) -> _Queries:
         *starts, rows = np.cumsum([0, *self.state_rows(worker.isa)]).tolist()
@@ -168,7 +102,7 @@ class Attention:
         self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
     ) -> None:
         """Transpose and pack a panel of Q, and clear its sums."""
-        isa, product = worker.isa, Product(worker, self.arithmetic)
+        isa, product = worker.isa, product_in(worker, self.arithmetic)
         words, staged = self.layout(isa).used_key_words, worker.scratch["transposed"]
         with loop(self.key_size * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
             (staged + at).store(worker.splat(0.0))
@@ -178,13 +112,9 @@ class Attention:
                 value = (source + head * self.key_size + channel).scalar()
                 (staged + channel * isa.panel + query).store(value * self.scale)
         with loop(0, isa.panel, isa.lanes) as lane:
-            scale = product.pack_columns(
-                lambda row: (staged + row * isa.panel + lane).load(),
-                words,
-                queries.packed + lane,
-                isa.panel,
-            )
-            (queries.scale + lane).store(scale * LOG2_E)
+            packed = queries.packed + lane
+            product.pack_panel(lambda row: (staged + row * isa.panel + lane).load(), words, packed)
+            (queries.scale + lane).store((packed + words * isa.panel).load() * LOG2_E)
             (queries.maximum + lane).store(worker.splat(LOWEST))
             (queries.total + lane).store(worker.splat(0.0))
         with loop(0, self.value_size * isa.panel, isa.lanes) as at:
@@ -203,7 +133,7 @@ class Attention:
 
     def _score(self, worker: Worker, queries: _Queries, packed: Pointer, keys: Expr) -> list[Expr]:
         """Fill the "scores" scratch, and return each query's largest."""
-        isa, product = worker.isa, Product(worker, self.arithmetic)
+        isa, product = worker.isa, product_in(worker, self.arithmetic)
         layout = self.layout(isa)
         maxima = [Register(worker.splat(LOWEST)) for _ in range(isa.tile_vectors)]
         with loop(0, keys, isa.tile_rows) as first:
@@ -222,7 +152,7 @@ class Attention:
 
     def _weigh(self, worker: Worker, queries: _Queries, maxima: list[Expr], keys: Expr) -> Expr:
         """Turn the scores into packed weights, and return how many words they take."""
-        isa, product, scratch = worker.isa, Product(worker, self.arithmetic), worker.scratch
+        isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
         words = chunks(keys, product.per_word)
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
@@ -247,7 +177,7 @@ class Attention:
         return words
 
     def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, words: Expr) -> None:
-        isa, product, scratch = worker.isa, Product(worker, self.arithmetic), worker.scratch
+        isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         layout = self.layout(isa)
 
         def add(first: Expr, height: int) -> None:

@@ -34,8 +34,8 @@ from .launch import CACHE_LINE_WORDS, Launch
 
 # Slots whose keys and values stay in the first-level cache while a group's heads read them.
 BLOCK = 24
-# Enough threads to use up the memory's speed. It is fixed, so that no result depends on theirs.
-TASKS = 12
+# Work for this many threads. It is fixed, so that no result depends on their count.
+TASKS = 32
 SUMS_IN_REGISTERS = 8
 
 

@@ -12,11 +12,12 @@ from tvm import tirx
 
 from ..formats import Arithmetic
 from ..isa import InstructionSet
-from .builder import Expr, Pointer, Register, Worker, divide, let, loop, when
+from .builder import Expr, Pointer, Register, Worker, divide, index, let, loop, when
 from .formula import Formula
+from .int8_product import product_in
 from .launch import Launch
 from .layer import Layer
-from .product import Product, blocks_and_strips, even_block, row_stride, row_words
+from .product import Product, blocks_and_strips, even_block, packed_sizes, row_stride
 
 BLOCK_WORDS = 48 * 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192
@@ -34,7 +35,7 @@ class Gemm:
     ragged_out: bool
 
     def emit(self, worker: Worker) -> None:
-        n, product = worker.sizes, Product(worker, self.arithmetic)
+        n, product = worker.sizes, product_in(worker, self.arithmetic)
         pack_block = functools.partial(self._pack, worker, product)
         with blocks_and_strips(worker, n.batch * n.pixels, pack_block) as task:
             first, count, start, stop = task
@@ -51,31 +52,46 @@ class Gemm:
 
     def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:
         """Fill the "row" scratch with one output pixel's inputs, and return their squares."""
-        n, squares = worker.sizes, Register(worker.splat(0.0))
+        n, row = worker.sizes, worker.scratch["row"]
+        # Two sums take turns, so that neither waits for its last addition.
+        squares, resting = Register(worker.splat(0.0)), Register(worker.splat(0.0))
 
-        def copy(source: Expr, target: Pointer) -> None:
+        def copy(source: Expr, target: Pointer, count: Expr) -> None:
             evaluate = self.prologue.on_row(worker, batch, source)
-            with worker.columns(0, n.channels, self.ragged_in) as (channel, mask):
+            with worker.columns(0, count, self.ragged_in) as (channel, mask):
                 value = let(worker.keep(mask, evaluate(channel, mask)))
                 (target + channel).store(value)
-                squares.value = value * value + squares.value
+                added = let(value * value + squares.value)
+                squares.value = resting.value
+                resting.value = added
 
         if not self.windowed:
-            copy(pixel, worker.scratch["row"])
-            return squares.value
+            copy(pixel, row, n.channels)
+            return squares.value + resting.value
         out_y, out_x = divide(pixel, n.out_size_x)
+        top, left = let(out_y * n.stride_y - n.padding_y), let(out_x * n.stride_x - n.padding_x)
+        run = self._taps_at_once(worker, left)
         # Taps lie end to end: each one's last vector is overwritten by the next one's first.
-        with loop(n.window_y) as tap_y, loop(n.window_x) as tap_x:
-            y = let(out_y * n.stride_y + tap_y * n.dilation_y - n.padding_y)
-            x = let(out_x * n.stride_x + tap_x * n.dilation_x - n.padding_x)
-            target = (worker.scratch["row"] + (tap_y * n.window_x + tap_x) * n.channels).fixed()
+        with loop(n.window_y) as tap_y, loop(0, n.window_x, run) as tap_x:
+            y, x = let(top + tap_y * n.dilation_y), let(left + tap_x * n.dilation_x)
+            target = (row + (tap_y * n.window_x + tap_x) * n.channels).fixed()
             inside = let(tirx.all(y >= 0, y < n.in_size_y, x >= 0, x < n.in_size_x))
+            count = let(run * n.channels)
             with when(inside):
-                copy(y * n.in_size_x + x, target)
-            with when(tirx.Not(inside)), loop(0, n.channels, worker.isa.lanes) as channel:
+                copy(y * n.in_size_x + x, target, count)
+            with when(tirx.Not(inside)), loop(0, count, worker.isa.lanes) as channel:
                 (target + channel).store(worker.splat(0.0))
-        (worker.scratch["row"] + n.window_y * n.window_x * n.channels).store(worker.splat(0.0))
-        return squares.value
+        (row + n.window_y * n.window_x * n.channels).store(worker.splat(0.0))
+        return squares.value + resting.value
+
+    def _taps_at_once(self, worker: Worker, left: Expr) -> Expr:
+        """A line of the window is one copy where its pixels lie end to end, as a picture's do."""
+        if len(self.prologue.steps) > 1 or not self.prologue.streams:
+            return 1
+        n, source = worker.sizes, worker.tensors[self.prologue.streams[0]]
+        adjacent = tirx.all(source.row_stride == n.channels, n.dilation_x == 1)
+        whole = tirx.all(adjacent, left >= 0, left + n.window_x <= n.in_size_x)
+        return let(tirx.Select(whole, n.window_x, index(1)))
 
     def _multiply(
         self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
@@ -84,7 +100,7 @@ class Gemm:
         with loop(start, stop, width) as column, loop(self.parts) as part:
             panel = weights.row(divide(column, width)[0], part)
             out = (worker.scratch["sums"] + part * n.strip + (column - start)).fixed()
-            upcoming = panel + (n.words + 1) * width
+            upcoming = panel + n.panel_rows * width
             product.block(worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride)
 
     def _finish(
@@ -102,8 +118,8 @@ class Gemm:
 def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> Launch:
     """`block` is the most rows in a block, and `strip` each part's columns. 0 is the default."""
     values = layer.taps * layer.channels
-    words = row_words(isa, layer.arithmetic, values)
-    stride = row_stride(words)
+    packed = packed_sizes(isa, layer.arithmetic, values)
+    stride = packed["row_stride"]
     rows = layer.batch * layer.pixels
     block = even_block(isa, rows, block or min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK))
     strip = strip or STRIP // layer.parts
@@ -117,13 +133,7 @@ def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> L
         ragged_in=layer.channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
     )
-    sizes = layer.sizes | dict(
-        pixels=layer.pixels,
-        words=words,
-        row_stride=stride,
-        block=block,
-        strip=strip,
-        sums_stride=sums_stride,
-    )
+    sizes = layer.sizes | packed
+    sizes |= dict(pixels=layer.pixels, block=block, strip=strip, sums_stride=sums_stride)
     scratch = dict(row=values + isa.lanes, packed=block * stride, sums=block * sums_stride)
     return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)

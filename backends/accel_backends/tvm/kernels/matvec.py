@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from ..isa import InstructionSet
 from .builder import Expr, Pointer, Worker, divide, let, loop
 from .gemm import Gemm, gemm
+from .int8_product import product_in
 from .launch import CACHE_LINE_WORDS, Launch
 from .layer import Layer
-from .product import Product, blocks_and_strips
+from .product import blocks_and_strips
 
 WORDS_AHEAD = 256
 
@@ -22,7 +23,7 @@ class MatVec(Gemm):
     rows: int
 
     def emit(self, worker: Worker) -> None:
-        n, width, product = worker.sizes, worker.isa.panel, Product(worker, self.arithmetic)
+        n, width, product = worker.sizes, worker.isa.panel, product_in(worker, self.arithmetic)
         rows = [(worker.scratch["packed"] + i * n.row_stride).fixed() for i in range(self.rows)]
         sums = [(worker.scratch["sums"] + i * n.sums_stride).fixed() for i in range(self.rows)]
         pack_block = functools.partial(self._pack, worker, product)

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..formats import Arithmetic, ceil_div, round_up
+from ..formats import Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
 from .builder import Expr, Pointer, Worker, divide, least, let, loop, when
+from .int8_product import product_in
 from .launch import Launch
 from .layer import Layer
-from .product import Product, row_words
+from .product import row_words
 
 # Channels that are transposed together, so that they stay in the first-level cache.
 CHANNEL_BLOCK = 16
@@ -71,10 +72,9 @@ class PackWeights:
     def _pack(self, worker: Worker, source: Pointer, target: Pointer) -> None:
         words, width = worker.sizes.words, worker.isa.panel
         with loop(0, width, worker.isa.lanes) as lane:
-            scales = Product(worker, self.arithmetic).pack_columns(
-                lambda row: (source + row * width + lane).load(), words, target + lane, width
+            product_in(worker, self.arithmetic).pack_panel(
+                lambda row: (source + row * width + lane).load(), words, target + lane
             )
-            (target + words * width + lane).store(scales)
 
 
 def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launch:
@@ -97,5 +97,5 @@ def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launc
     if scheme:
         scratch |= dict(row=3 * tap_size, point=tap_size, filters=3 * SCHEMES[scheme].points)
     products = SCHEMES[scheme].points ** 2 if scheme else layer.parts
-    shape = panels, products, (words + 1) * isa.panel
+    shape = panels, products, panel_rows(layer.arithmetic, words) * isa.panel
     return Launch(PackWeights(layer.arithmetic, scheme), ("weights",), shape, sizes, scratch)

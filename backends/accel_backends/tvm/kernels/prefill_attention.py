@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ..isa import InstructionSet
-from .attention import Attention, Layout, attention_scratch
+from .attention import Attention, attention_scratch
 from .builder import Expr, Pointer, Register, Worker, chunks, divide, index, least, let, loop, when
 from .cache_append import CACHE, place_of
 from .launch import Launch
+from .pack_keys import Layout
 
 
 class _CacheLayout(Layout):

@@ -6,13 +6,23 @@ which lie along the vector lanes. `formats` describes both.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..formats import NORM, SQUARES_FLOOR, VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ..formats import (
+    NORM,
+    SQUARES_FLOOR,
+    VALUES_PER_WORD,
+    Arithmetic,
+    ceil_div,
+    panel_rows,
+    round_up,
+    scale_count,
+)
 from ..isa import InstructionSet
 from .builder import (
     Expr,
@@ -44,8 +54,15 @@ def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
 
 
 def row_stride(words: int) -> int:
-    """Room for a packed row and its scale. An odd count of cache lines avoids set conflicts."""
-    return (ceil_div(words + 1, CACHE_LINE_WORDS) | 1) * CACHE_LINE_WORDS
+    """Room for so many words. An odd count of cache lines avoids set conflicts."""
+    return (ceil_div(words, CACHE_LINE_WORDS) | 1) * CACHE_LINE_WORDS
+
+
+def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> dict[str, int]:
+    """The run-time sizes that a product of rows of so many values reads."""
+    words = row_words(isa, arithmetic, values)
+    stride = row_stride(words + scale_count(arithmetic, words))
+    return dict(words=words, row_stride=stride, panel_rows=panel_rows(arithmetic, words))
 
 
 def even_block(isa: InstructionSet, rows: int, limit: int) -> int:
@@ -86,15 +103,17 @@ class Product:
 
     @property
     def scaled(self) -> bool:
-        return self.arithmetic == "int16"
+        return self.arithmetic != "fp32"
 
     def word(self, values: Sequence[Expr]) -> Expr:
         """Join `per_word` vectors, already scaled, into one vector of words."""
         if not self.scaled:
             return values[0]
-        low, high = (as_int(value + ROUNDER) for value in values)
-        splat = self.worker.splat
-        return as_float((low & splat(0xFFFF, "int32")) | (high << splat(16, "int32")))
+        bits, splat = 32 // self.per_word, functools.partial(self.worker.splat, dtype="int32")
+        *lower, word = (as_int(value + ROUNDER) for value in values)
+        for rounded in reversed(lower):
+            word = (word << splat(bits)) | (rounded & splat(2**bits - 1))
+        return as_float(word)
 
     def pack_rows(
         self,
@@ -136,6 +155,11 @@ class Product:
             (panel + word * stride).store(self.word(values))
         return scale
 
+    def pack_panel(self, read: Callable[[Expr], Expr], words: Expr, panel: Pointer) -> None:
+        """Pack one vector of a panel of weights, scales and all."""
+        width = self.worker.isa.panel
+        (panel + words * width).store(self.pack_columns(read, words, panel, width))
+
     def tile(
         self,
         rows: Sequence[Pointer],
@@ -146,8 +170,8 @@ class Product:
     ) -> list[list[Expr]]:
         """Multiply a few rows by a panel in registers. The sums come back as unscaled floats."""
         isa = self.worker.isa
-        zero = self.worker.splat(0, "int32" if self.scaled else "float32")
-        sums = [[Register(zero) for _ in range(isa.tile_vectors)] for _ in rows]
+        first = self._first_sums(panel, words)
+        sums = [[Register(vector) for vector in first] for _ in rows]
         # If this is unrolled, LLVM interleaves the steps and spills the sums.
         with loop(words) as word:
             prefetch(word)
@@ -159,7 +183,7 @@ class Product:
                 left = let((row + word * word_stride).splat())
                 for total, vector in zip(totals, right, strict=True):
                     total.value = self._accumulate(total.value, left, vector)
-        return [[tirx.Cast(f"float32x{isa.lanes}", s.value) for s in totals] for totals in sums]
+        return [[self._as_float(total.value) for total in totals] for totals in sums]
 
     def store_tile(
         self,
@@ -195,7 +219,7 @@ class Product:
 
         def run(start: Expr, stop: Expr, height: int) -> None:
             with loop(start, stop, height) as row:
-                ahead = (upcoming + divide(row, isa.tile_rows)[0] * n.words * pace).fixed()
+                ahead = (upcoming + divide(row, isa.tile_rows)[0] * n.panel_rows * pace).fixed()
 
                 def prefetch(word: Expr) -> None:
                     (ahead + word * pace).prefetch()
@@ -209,11 +233,20 @@ class Product:
         run(0, whole * isa.tile_rows, isa.tile_rows)
         run(whole * isa.tile_rows, count, TAIL_ROWS)
 
+    def _first_sums(self, panel: Pointer, words: Expr) -> list[Expr]:
+        zero = self.worker.splat(0, "int32" if self.scaled else "float32")
+        return [zero] * self.worker.isa.tile_vectors
+
     def _accumulate(self, total: Expr, left: Expr, right: Expr) -> Expr:
-        isa = self.worker.isa
         if not self.scaled:
             return left * right + total
-        dtype, pairs = f"int32x{isa.lanes}", (as_int(left, 16), as_int(right, 16))
-        if isa.dot_accumulates:
-            return intrinsic(dtype, isa.dot, total, *pairs)
-        return total + intrinsic(dtype, isa.dot, *pairs)
+        return self._dot(self.worker.isa.dot, total, as_int(left, 16), as_int(right, 16))
+
+    def _dot(self, instruction: str, total: Expr, *operands: Expr) -> Expr:
+        dtype, name = str(total.ty.dtype), f"llvm.x86.{instruction}"
+        if self.worker.isa.dot_accumulates:
+            return intrinsic(dtype, name, total, *operands)
+        return total + intrinsic(dtype, name, *operands)
+
+    def _as_float(self, total: Expr) -> Expr:
+        return tirx.Cast(f"float32x{self.worker.isa.lanes}", total)

@@ -27,9 +27,10 @@ from .builder import (
     loop,
 )
 from .formula import Formula
+from .int8_product import product_in
 from .launch import Launch
 from .layer import Layer
-from .product import Product, blocks_and_strips, even_block, row_stride, row_words
+from .product import Product, blocks_and_strips, even_block, packed_sizes, row_stride
 
 # Neighbouring tiles overlap, so their transformed columns are kept in a ring.
 RING = 8
@@ -51,7 +52,7 @@ class Winograd:
     strip: int
 
     def emit(self, worker: Worker) -> None:
-        n, product, scheme = worker.sizes, Product(worker, self.arithmetic), SCHEMES[self.scheme]
+        n, product, scheme = worker.sizes, product_in(worker, self.arithmetic), SCHEMES[self.scheme]
 
         def locate(tile: Expr) -> tuple[Expr, Expr, Expr]:
             line, tile_x = divide(tile, n.tiles_x)
@@ -193,12 +194,12 @@ def winograd(
     """`block` is the most tiles in a block, or 0 for the default."""
     scheme = SCHEMES[scheme_name]
     tiles_y, tiles_x = (ceil_div(size, scheme.outputs) for size in layer.out_size)
-    words = row_words(isa, layer.arithmetic, layer.channels)
-    cached = 4 * scheme.points**2 * words * layer.columns <= CACHED_WEIGHT_BYTES
+    packed = packed_sizes(isa, layer.arithmetic, layer.channels)
+    cached = 4 * scheme.points**2 * packed["words"] * layer.columns <= CACHED_WEIGHT_BYTES
     block = block or (BLOCK if cached else LARGE_BLOCK)
     block = even_block(isa, layer.batch * tiles_y * tiles_x, block)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
-    point_stride = row_stride(block * row_stride(words))
+    point_stride = row_stride(block * packed["row_stride"])
     kernel = Winograd(
         scheme_name,
         layer.arithmetic,
@@ -208,15 +209,17 @@ def winograd(
         ragged_out=layer.columns % isa.lanes != 0,
         strip=strip,
     )
-    sizes = layer.sizes | dict(
-        tiles_y=tiles_y,
-        tiles_x=tiles_x,
-        words=words,
-        row_stride=row_stride(words),
-        point_stride=point_stride,
-        ring_stride=ring_stride,
-        block=block,
-        strip=strip,
+    sizes = (
+        layer.sizes
+        | packed
+        | dict(
+            tiles_y=tiles_y,
+            tiles_x=tiles_x,
+            point_stride=point_stride,
+            ring_stride=ring_stride,
+            block=block,
+            strip=strip,
+        )
     )
     scratch = dict(
         ring=RING * scheme.points * ring_stride,

@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from ...formats import VALUES_PER_WORD, round_up
+from ...formats import VALUES_PER_WORD, Arithmetic, round_up
 from ...ir import Node
 from ...isa import InstructionSet
 from ...kernels.attention import KEY_BLOCK, QUERY_BLOCK, Attention
@@ -26,6 +26,7 @@ from ..interface import Choice, Task, canonical
 MIB = 2**20
 # Larger tiles multiply less but enlarge the weights, so each has a limit on one layer's bytes.
 WEIGHT_LIMITS = {
+    "int8": {"f2": 128 * MIB},
     "int16": {"f4": 96 * MIB, "f2": 128 * MIB},
     "fp32": {"f4": 40 * MIB, "f2": 64 * MIB},
 }
@@ -33,12 +34,18 @@ WEIGHT_LIMITS = {
 MIN_WINOGRAD_CHANNELS = 16
 
 # Between two kernels, each of which has its own error. Eager bf16 is near 3e-3 from fp32.
-TOLERANCE = {"int16": 2e-3, "fp32": 2e-5}
+TOLERANCE = {"int8": 4e-2, "int16": 2e-3, "fp32": 2e-5}
 TOLERANCE_CHANNELS = 256
 BLOCKS = {"gemm": (12, 24, 48, 96, 192, 384), "winograd": (6, 12, 24, 48, 96, 192)}
 STRIPS = {"gemm": (16, 32, 64, 128, 256, 512), "winograd": (32, 64, 128)}
 KEY_BLOCKS, QUERY_BLOCKS = (24, 48, 96, 192, 384), (16, 32, 64, 128, 256)
 MAX_PARAMETER = 1024
+
+
+def fits(tile: str, arithmetic: Arithmetic, filters: int, upsampled: bool) -> bool:
+    """Whether so many 3x3 filters stay within the tile's limit once they are transformed."""
+    points = SCHEMES[tile + "up" * upsampled].points ** 2
+    return points * filters * 4 // VALUES_PER_WORD[arithmetic] <= WEIGHT_LIMITS[arithmetic][tile]
 
 
 def _has_multiples(choice: Choice, units: Mapping[str, int], others: set[str]) -> bool:
@@ -105,12 +112,10 @@ class LayerSite:
         layer = self.layer
         if (layer.window, layer.stride, layer.dilation) != ((3, 3), (1, 1), (1, 1)):
             return [None]
-        bytes_per_point = layer.channels * layer.columns * 4 // VALUES_PER_WORD[layer.arithmetic]
-        limits = {n + "up" * self.upsampled: v for n, v in WEIGHT_LIMITS[layer.arithmetic].items()}
         fitting: list[str | None] = [
-            name
-            for name, limit in limits.items()
-            if SCHEMES[name].points ** 2 * bytes_per_point <= limit
+            tile + "up" * self.upsampled
+            for tile in WEIGHT_LIMITS[layer.arithmetic]
+            if fits(tile, layer.arithmetic, layer.channels * layer.columns, self.upsampled)
         ]
         if self.upsampled:
             return fitting or ["f2up"]

@@ -1,0 +1,93 @@
+"""Packs attention's keys and values a block at a time: K by rows, and V by columns."""
+
+from dataclasses import dataclass
+
+from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ..isa import InstructionSet
+from .builder import Expr, Pointer, Register, Worker, divide, least, let, loop
+from .int8_product import product_in
+from .product import Product, row_words
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One packed block: K as [key][word, scale], then V as [word, scale][channel]."""
+
+    isa: InstructionSet
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+    key_block: int
+
+    @property
+    def value_arithmetic(self) -> Arithmetic:
+        """In 8 bits, the many faint weights of a long sequence would round to nothing."""
+        return "int16" if self.arithmetic == "int8" else self.arithmetic
+
+    @property
+    def key_words(self) -> int:
+        return row_words(self.isa, self.arithmetic, self.key_size)
+
+    @property
+    def key_stride(self) -> int:
+        return self.key_words + 1
+
+    @property
+    def used_key_words(self) -> int:
+        return ceil_div(self.key_size, VALUES_PER_WORD[self.arithmetic])
+
+    @property
+    def value_stride(self) -> int:
+        return round_up(self.value_size, self.isa.lanes)
+
+    @property
+    def values(self) -> int:
+        return self.key_block * self.key_stride
+
+    @property
+    def value_scales(self) -> int:
+        words = self.key_block // VALUES_PER_WORD[self.value_arithmetic]
+        return self.values + words * self.value_stride
+
+    @property
+    def size(self) -> int:
+        return self.value_scales + self.value_stride
+
+
+@dataclass(frozen=True)
+class PackKeys:
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+    key_block: int
+
+    def emit(self, worker: Worker) -> None:
+        n, lanes = worker.sizes, worker.isa.lanes
+        layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
+        keys, values = product_in(worker, self.arithmetic), Product(worker, layout.value_arithmetic)
+        with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
+            sequence, block = divide(task, n.blocks)
+            batch, head = divide(sequence, n.heads)
+            out, first = worker.tensors["out"].row(sequence, block), let(block * self.key_block)
+
+            def token(name: str, key: Expr, size: int) -> Pointer:
+                """The last key is repeated to fill its block. Its copies get no weight."""
+                return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
+
+            with loop(self.key_block) as key:
+                source, staged = token("k", key, self.key_size), worker.scratch["row"]
+                squares = Register(worker.splat(0.0))
+                with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
+                    value = let((source + at).load(mask))
+                    (staged + at).store(value)
+                    squares.value = value * value + squares.value
+                row = out + key * layout.key_stride
+                keys.pack_rows([staged], [squares.value], [row], layout.key_words)
+            with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
+                scales = values.pack_columns(
+                    lambda key: (token("v", key, self.value_size) + at).load(mask),
+                    self.key_block // values.per_word,
+                    out + layout.values + at,
+                    layout.value_stride,
+                )
+                (out + layout.value_scales + at).store(scales)
