@@ -79,6 +79,7 @@ def main(argv: list[str] | None = None) -> int:
             print(figure, file=sys.stderr)
             results.add(figure)
         print(f"Finished {job.label} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    results.save_chart()
     print(results.markdown())
     print(f"Saved in {plan.out}", file=sys.stderr)
     return int(results.has_failures)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from accel import machine
+from benchmarks import chart
 from benchmarks.figures import FAILURES, SAMPLE_TIME, TIME, Figure
 from benchmarks.plan import Plan
 
@@ -35,7 +36,7 @@ class Results:
     def markdown(self) -> str:
         plan, figures = self._plan, self._figures()
         heading = (
-            f"{'Toy models' if plan.tiny else 'SD 1.5'} at {plan.size[0]}x{plan.size[1]} on "
+            f"{self._subject} at {plan.size[0]}x{plan.size[1]} on "
             f"{self._processor}. accel's backend is {plan.backend}, and peers compute in "
             f"{'bf16' if machine.has_bf16() else 'fp32'}. A component's time is the best of at "
             f"least {plan.repeats} after its first call, and a picture is timed once. A language "
@@ -44,6 +45,19 @@ class Results:
         )
         titles = dict.fromkeys(figure.table for figure in figures)
         return "\n\n".join([heading, *(_table(title, figures) for title in titles)]) + "\n"
+
+    def save_chart(self) -> None:
+        if times := [figure for figure in self._measured if figure.table == TIME]:
+            width, height = self._plan.size
+            chart.save(
+                times,
+                f"{self._subject} at {width}x{height} on {self._processor}",
+                self._plan.out / "times.svg",
+            )
+
+    @property
+    def _subject(self) -> str:
+        return "Toy models" if self._plan.tiny else "SD 1.5"
 
     def _figures(self) -> list[Figure]:
         times = [figure for figure in self._measured if figure.table == TIME]

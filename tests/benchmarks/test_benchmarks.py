@@ -11,6 +11,7 @@ from PIL import Image
 
 import accel
 from accel.machine import has_bf16
+from benchmarks import cases
 from benchmarks.__main__ import main, parse
 from benchmarks.contenders.bf16 import BF16_LABEL
 
@@ -45,6 +46,34 @@ def test_contenders_are_compared_on_the_same_work(figures, folder):
         assert 0 < figures[ERROR, "openvino", workload] < 5e-2
     assert figures["Report of accel", "unet", "builds"] == 1
     assert "| over openvino |" in (folder / "out" / "results.md").read_text()
+
+
+def test_the_chart_names_each_contender(figures, folder):
+    chart = (folder / "out" / "times.svg").read_text()
+    assert all(f">{name}<" in chart for name in ("accel", "OpenVINO", "eager", "UNet step"))
+
+
+def test_the_sample_sets_accel_against_its_fastest_peer(figures):
+    case = str(*cases.draw(0, 1, tiny=True))
+    peers = ["eager", "openvino", *["eager-bf16"] * has_bf16()]
+    fastest = min(figures["Sample: time", case, name] for name in peers)
+    lead = fastest / figures["Sample: time", case, "accel"]
+    assert figures["Sample: time", case, "over the fastest peer"] == pytest.approx(lead)
+    errors = "Sample: error against eager fp32", case
+    assert 0 < figures[*errors, "accel"] < figures[*errors, BF16_LABEL]
+
+
+def test_a_sample_follows_its_seed_and_covers_every_model():
+    sample = cases.draw(1, 12)
+    assert sample == cases.draw(1, 12) != cases.draw(2, 12)
+    assert [case.model for case in sample] == 2 * list(cases.SIDES)
+    assert all(case.batch * case.width * case.height <= cases.MAX_PIXELS for case in sample)
+
+
+def test_threads_and_growth_are_measured(figures):
+    assert figures["Threads", "UNet step", "on 1"] > 0
+    small, large = (figures["Growth of a decode", size, "a TFLOP"] for size in ("32x32", "96x96"))
+    assert small > 0 < large
 
 
 def test_a_warm_store_builds_nothing_and_a_second_size_does(figures):
