@@ -50,7 +50,7 @@ def in_bf16(
     """
     # deepcopy takes these as already copied, and so makes no second set of fp32 weights.
     rounded = {id(weight): torch.nn.Parameter(weight.bfloat16()) for weight in module.parameters()}
-    forward = convert(channels_last(copy.deepcopy(module, rounded)))
+    forward = convert(channels_last(copy.deepcopy(module, rounded).bfloat16()))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast((args, kwargs), torch.bfloat16)
