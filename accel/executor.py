@@ -40,6 +40,13 @@ class Executor:
         return compiler
 
     def outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
+        try:
+            return self._outputs(job, rehearsing)
+        except UnsupportedError:  # The cause may be the size, as when an arena cannot be mapped.
+            room.require_to_fall_back(job)
+            raise
+
+    def _outputs(self, job: Job, rehearsing: bool) -> list[torch.Tensor]:
         expected = check.Expected(job)
         for precision in self._precisions:
             try:

@@ -41,6 +41,10 @@ def require_to_check(job: Job, executable: Executable) -> None:
     _require(job, max(reference, _working_bytes(job, executable) + _COMPARED_COPIES * results))
 
 
+def require_to_fall_back(job: Job) -> None:
+    _require(job, _eager_bytes(job))
+
+
 def _eager_bytes(job: Job) -> int:
     return int(job.capture.peak_bytes * _EAGER_MARGIN)
 

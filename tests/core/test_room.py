@@ -42,6 +42,17 @@ def test_what_only_eager_has_room_for_runs_eagerly(leave_free):
 
 
 @torch.no_grad()
+def test_a_call_with_no_build_does_not_fall_back_where_eager_has_no_room(leave_free):
+    model = accel.compile(models.Applying(lambda x: x.exp().view(torch.int32) + 1), "tvm")
+    x = torch.ones(100, 100)
+    with pytest.warns(FallbackWarning, match="cannot run the operator"):
+        model(x)
+    leave_free(x.nbytes)
+    with pytest.raises(accel.AccelError, match="Use a smaller size or batch"):
+        model(x)
+
+
+@torch.no_grad()
 def test_a_convolutions_scratch_counts(leave_free):
     x = torch.randn(1, 8, 64, 64)
     leave_free(3 * x.nbytes // 2)
