@@ -1,0 +1,36 @@
+"""Attention, over given keys or over a KV cache."""
+
+import math
+
+from ..ir import Node
+from .table import Call, Table
+
+TABLE = Table()
+
+
+@TABLE.converts("scaled_dot_product_attention")
+def _attention(call: Call) -> Node | None:
+    emit, (q, k, v) = call.emit, (call[name] for name in ("query", "key", "value"))
+    if call["dropout_p"] or len(q.shape) != 4 or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return None
+    mask = call["attn_mask"]
+    if call["is_causal"]:
+        size = q.shape[2], k.shape[2]
+        mask = emit.packed("causal_mask", [], {"shape": size}, size, "bool")
+    if mask is not None and mask.dtype == "bool":
+        mask = emit.packed("additive_mask", [mask], {}, mask.shape)
+    args = [emit.permute(tensor, [0, 2, 1, 3]) for tensor in (q, k, v)]
+    if mask is not None:
+        shape = (1,) * (4 - len(mask.shape)) + mask.shape
+        mask = emit.reshape(mask, shape)
+        args.append(emit("broadcast_to", mask, shape=[*shape[:3], k.shape[2]]))
+    scale = 1 / math.sqrt(q.shape[3]) if call["scale"] is None else call["scale"]
+    op = "nn.attention" if mask is None else "nn.attention_bias"
+    return emit.permute(emit(op, *args, scale=scale), [0, 2, 1, 3])
+
+
+@TABLE.converts("accel.attend")
+def _cached_attention(call: Call) -> Node:
+    tensors = [call[name] for name in "qkv"]
+    attrs = {name: call[name] for name in ("layer", "scale", "decoding")}
+    return call.emit.packed("attend", tensors, attrs, call.shape)
