@@ -175,3 +175,13 @@ def test_only_a_mask_that_can_never_hide_a_key_is_dropped(harness: Harness) -> N
     built = harness.check(module, torch.randn(1, 2, 300, 16), precision="auto")
     steps = (step for step in built.program.plan.steps if step.attrs.get("flops"))
     assert [step.attrs["arithmetic"] for step in steps] == ["int16", "fp32", "fp32"]
+
+
+def test_a_constant_mask_may_be_drawn_as_a_picture(harness: Harness) -> None:
+    def attend(x: torch.Tensor) -> list[torch.Tensor]:
+        band = functional.conv2d(torch.eye(16)[None, None], torch.ones(1, 1, 3, 3), padding=1)
+        blocks = functional.interpolate(torch.eye(8)[None, None], scale_factor=2)
+        masks = band > 0, blocks, functional.group_norm(blocks, 1)
+        return [functional.scaled_dot_product_attention(x, x, x, mask) for mask in masks]
+
+    harness.check(Lambda(attend), torch.randn(1, 2, 16, 8))

@@ -14,6 +14,9 @@ from ..layout import dense_strides, reshaped_strides
 from .job import Job
 from .patterns import with_rank
 
+# The kernels, and the library's versions of these, take only channels last.
+REORDERED = ("nn.conv2d", "nn.group_norm", "image.resize2d")
+
 
 def _inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
@@ -78,7 +81,7 @@ def _reshape_as_stored(emit: Emitter, node: Node, permuted: Node) -> Node | None
 
 def _rule(emit: Emitter, node: Node) -> Node | None:
     args = [emit[arg] for arg in node.args]
-    if node.op in ("nn.conv2d", "nn.group_norm", "image.resize2d"):
+    if node.op in REORDERED:
         return _channels_last(emit, node, args)
     if node.op == "permute_dims":
         return emit.permute(args[0], node.attrs["axes"])

@@ -8,6 +8,7 @@ import tvm
 from ..ir import Emitter, Function, Node, rewrite
 from ..runtime.library import OPERATORS
 from .job import Job
+from .nhwc import REORDERED
 
 _NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
 
@@ -17,8 +18,11 @@ def _masks_nothing(mask: Node) -> bool:
 
     @functools.cache
     def value(node: Node) -> torch.Tensor | None:
+        # Weights may change, and channels are not yet last, as the library needs them.
+        if node.op in ("weight", *REORDERED):
+            return None
         args = [value(arg) for arg in node.args]
-        if node.op == "weight" or any(arg is None for arg in args):
+        if any(arg is None for arg in args):
             return None
         return OPERATORS[node.op](*args, **node.attrs)
 
