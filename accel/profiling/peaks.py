@@ -16,6 +16,7 @@ from accel.profiling.marks import Marks
 from accel.profiling.recording import record
 from accel.profiling.rows import Row
 from accel.profiling.spans import is_pytorchs, tree
+from accel.protocol import Precision
 from accel.timing import timed
 
 _DTYPES = {
@@ -24,6 +25,8 @@ _DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
 }
+# What makes a backend use an arithmetic. A model at "int8" has 16-bit rows too.
+_PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "int8": "int8"}
 # Sizes grow only while a product is quick, since a processor may emulate a dtype.
 _SIDES = {"cpu": (96, 256, 768, 1536), "cuda": (1024, 4096)}
 _LONG_CALL_SECONDS, _SECONDS_A_SIZE = 0.004, 0.08
@@ -36,7 +39,7 @@ def measure(
     """Return FLOPs a second, for each arithmetic of the rows' that can be measured.
 
     Where a backend has kernels of its own, its product counts beside PyTorch's, which has none in
-    int16. So do those kernels' rows, since they state what they executed.
+    integers. So do those kernels' rows, since they state what they executed.
     """
     in_pytorch = functools.cache(functools.partial(_of_pytorch, device))
     peaks = {}
@@ -90,7 +93,7 @@ def _of_backend(choices: Choices, arithmetic: str, device: torch.device) -> floa
             layer,
             choices.backend_name,
             choices.target,
-            precision="fp32" if arithmetic == "fp32" else choices.precision,
+            precision=_PRECISIONS.get(arithmetic, "auto"),
             work_dir=choices.store.work_dir,
             strict=True,
         )(x)

@@ -126,6 +126,17 @@ def test_tvm_kernels_have_their_names_schedules_and_peak(tmp_path):
     assert event["args"]["module"] == "conv"
 
 
+@pytest.mark.skipif("tvm" not in AVAILABLE, reason="needs TVM")
+def test_each_arithmetic_of_an_int8_model_has_its_peak():
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 32)).eval()
+    accel.compile(model, "tvm", precision="int8", strict=True)
+    result = profile(model, {"input": torch.ones(40, 128)})
+    if accel.report(model)["model"].library_share:
+        pytest.skip("the kernel templates need AVX2")
+    shares = {row.arithmetic: result.share_of_peak(row) for row in result.rows if row.flops}
+    assert shares.keys() == {"int8", "int16"} and all(shares.values())
+
+
 def test_a_pipeline_with_a_thousand_steps_by_default_is_cut_short(monkeypatch):
     monkeypatch.setattr("accel.profiling._MOST_DEFAULT_STEPS", 2)
     result = accel.profile(models.ddpm(), runs=1)
