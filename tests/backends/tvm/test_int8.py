@@ -6,8 +6,8 @@ import re
 
 import pytest
 import torch
+from accel_backends.tvm.kernels import winograd_tiles
 from accel_backends.tvm.passes import mixed_precision
-from accel_backends.tvm.tuning.cpu import sites
 from torch import nn
 from torch.nn import functional
 
@@ -29,7 +29,7 @@ def any_width(request: pytest.FixtureRequest, harness: Harness) -> Harness:
 
 
 def test_layers(any_width: Harness, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setitem(sites.WEIGHT_LIMITS["int16"], "f4", 0)
+    monkeypatch.setitem(winograd_tiles.WEIGHT_LIMITS["int16"], "f4", 0)
     pick = random.Random(0).randint
     sizes = [(pick(1, 2), pick(6, 130), 8 * pick(16, 90) + pick(1, 7)) for _ in range(8)]
     sizes += [(1, 3, 577), (2, 45, 9, 11), (1, 131, 9, 11)]

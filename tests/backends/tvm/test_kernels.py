@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from accel_backends.tvm.tuning.cpu import sites
+from accel_backends.tvm.kernels import winograd_tiles
 from torch import nn
 from torch.nn import functional
 
@@ -80,7 +80,7 @@ def test_a_window_over_pixels_that_do_not_lie_end_to_end(harness: Harness) -> No
 def test_winograd(
     harness: Harness, precision: str, tile: str, upsampled: bool, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setitem(sites.WEIGHT_LIMITS, ARITHMETIC[precision], {tile: 2**30})
+    monkeypatch.setitem(winograd_tiles.WEIGHT_LIMITS, ARITHMETIC[precision], {tile: 2**30})
     pick = random.Random(2).randint
     sizes = [(pick(1, 3), 16 * pick(1, 4) + 3, pick(1, 30), pick(1, 30)) for _ in range(8)]
     sizes += [(1, 19, 1, 1), (1, 19, 3, 260)]

@@ -18,9 +18,9 @@ from tvm import tirx
 
 from ..formats import NORM, Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
+from .arithmetics import product_in
 from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop
 from .functions import LOG2_E, exp2
-from .int8_product import product_in
 from .launch import Launch
 from .pack_keys import Layout, PackKeys
 from .product import Product

@@ -12,12 +12,13 @@ from tvm import tirx
 
 from ..formats import Arithmetic
 from ..isa import InstructionSet
+from .arithmetics import product_in
+from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
 from .builder import Expr, Pointer, Register, Worker, divide, index, let, loop, when
 from .formula import Formula
-from .int8_product import product_in
 from .launch import Launch
 from .layer import Layer
-from .product import Product, blocks_and_strips, even_block, packed_sizes, row_stride
+from .product import Product
 
 BLOCK_WORDS = 48 * 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192

@@ -18,14 +18,12 @@ from ..formats import (
     GROUP_WORDS,
     ROW_BOUNDS,
     SQUARES_FLOOR,
-    Arithmetic,
     Bounds,
 )
 from .builder import (
     Expr,
     Pointer,
     Register,
-    Worker,
     across_lanes,
     as_float,
     as_int,
@@ -40,10 +38,6 @@ from .functions import ROUNDER
 from .product import Product
 
 _UNSIGNED = 128
-
-
-def product_in(worker: Worker, arithmetic: Arithmetic) -> Product:
-    return (Int8Product if arithmetic == "int8" else Product)(worker, arithmetic)
 
 
 @contextmanager

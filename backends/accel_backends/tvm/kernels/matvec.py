@@ -8,12 +8,12 @@ import functools
 from dataclasses import dataclass, replace
 
 from ..isa import InstructionSet
+from .arithmetics import product_in
+from .blocks import blocks_and_strips
 from .builder import Expr, Pointer, Worker, divide, let, loop
 from .gemm import Gemm, gemm
-from .int8_product import product_in
 from .launch import CACHE_LINE_WORDS, Launch
 from .layer import Layer
-from .product import blocks_and_strips
 
 WORDS_AHEAD = 256
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
 from ..isa import InstructionSet
+from .arithmetics import product_in
+from .blocks import row_words
 from .builder import Expr, Pointer, Register, Worker, divide, least, let, loop
-from .int8_product import product_in
-from .product import Product, row_words
+from .product import Product
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from tvm import tirx
 from ..formats import Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
+from .arithmetics import product_in
+from .blocks import row_words
 from .builder import Expr, Pointer, Worker, divide, least, let, loop, when
-from .int8_product import product_in
 from .launch import Launch
 from .layer import Layer
-from .product import row_words
 
 # Channels that are transposed together, so that they stay in the first-level cache.
 CHANNEL_BLOCK = 16

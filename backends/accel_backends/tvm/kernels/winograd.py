@@ -13,6 +13,8 @@ from tvm import tirx
 from ..formats import Arithmetic, ceil_div, round_up
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
+from .arithmetics import product_in
+from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
 from .builder import (
     Expr,
     Pointer,
@@ -27,10 +29,9 @@ from .builder import (
     loop,
 )
 from .formula import Formula
-from .int8_product import product_in
 from .launch import Launch
 from .layer import Layer
-from .product import Product, blocks_and_strips, even_block, packed_sizes, row_stride
+from .product import Product
 
 # Neighbouring tiles overlap, so their transformed columns are kept in a ring.
 RING = 8

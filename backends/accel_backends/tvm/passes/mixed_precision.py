@@ -6,7 +6,7 @@ import tvm
 
 from ..formats import GROUP_WORDS, VALUES_PER_WORD, Arithmetic
 from ..ir import Emitter, Function, Node, rewrite
-from ..tuning.cpu.sites import fits
+from ..kernels.winograd_tiles import fits
 from .job import Job
 
 # Text attends mostly to its first token, which leaves the other weights few of int16's steps.

@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from ...formats import VALUES_PER_WORD, Arithmetic, round_up
+from ...formats import round_up
 from ...ir import Node
 from ...isa import InstructionSet
 from ...kernels.attention import KEY_BLOCK, QUERY_BLOCK, Attention
@@ -20,18 +20,8 @@ from ...kernels.launch import Launch
 from ...kernels.layer import Layer
 from ...kernels.matvec import matvec, suits_matvec
 from ...kernels.winograd import winograd
-from ...schemes import SCHEMES
+from ...kernels.winograd_tiles import usable_schemes
 from ..interface import Choice, Task, canonical
-
-MIB = 2**20
-# Larger tiles multiply less but enlarge the weights, so each has a limit on one layer's bytes.
-WEIGHT_LIMITS = {
-    "int8": {"f2": 128 * MIB},
-    "int16": {"f4": 96 * MIB, "f2": 128 * MIB},
-    "fp32": {"f4": 40 * MIB, "f2": 64 * MIB},
-}
-# Below this the transforms cost more than they save.
-MIN_WINOGRAD_CHANNELS = 16
 
 # Between two kernels, each of which has its own error. Eager bf16 is near 3e-3 from fp32.
 TOLERANCE = {"int8": 4e-2, "int16": 2e-3, "fp32": 2e-5}
@@ -40,12 +30,6 @@ BLOCKS = {"gemm": (12, 24, 48, 96, 192, 384), "winograd": (6, 12, 24, 48, 96, 19
 STRIPS = {"gemm": (16, 32, 64, 128, 256, 512), "winograd": (32, 64, 128)}
 KEY_BLOCKS, QUERY_BLOCKS = (24, 48, 96, 192, 384), (16, 32, 64, 128, 256)
 MAX_PARAMETER = 1024
-
-
-def fits(tile: str, arithmetic: Arithmetic, filters: int, upsampled: bool) -> bool:
-    """Whether so many 3x3 filters stay within the tile's limit once they are transformed."""
-    points = SCHEMES[tile + "up" * upsampled].points ** 2
-    return points * filters * 4 // VALUES_PER_WORD[arithmetic] <= WEIGHT_LIMITS[arithmetic][tile]
 
 
 def _has_multiples(choice: Choice, units: Mapping[str, int], others: set[str]) -> bool:
@@ -105,21 +89,7 @@ class LayerSite:
 
     @property
     def schemes(self) -> list[str | None]:
-        """Those that can serve, the default first. None is the direct product.
-
-        The default ignores the picture's size, so that all sizes share the packed weights.
-        """
-        layer = self.layer
-        if (layer.window, layer.stride, layer.dilation) != ((3, 3), (1, 1), (1, 1)):
-            return [None]
-        fitting: list[str | None] = [
-            tile + "up" * self.upsampled
-            for tile in WEIGHT_LIMITS[layer.arithmetic]
-            if fits(tile, layer.arithmetic, layer.channels * layer.columns, self.upsampled)
-        ]
-        if self.upsampled:
-            return fitting or ["f2up"]
-        return [None, *fitting] if layer.channels < MIN_WINOGRAD_CHANNELS else [*fitting, None]
+        return usable_schemes(self.layer, self.upsampled)
 
     def template(self, choice: Choice | None) -> tuple[Launch, str | None]:
         """The launch, and the scheme that its weights are packed for."""
