@@ -19,6 +19,8 @@ from benchmarks.plan import Plan
 from benchmarks.workloads import noise
 
 Loaded = tuple[torch.nn.Module, dict[str, Any]]
+# accel gets these in bf16, to fit in memory. Peers read the same values as fp32 from a mapped file.
+IN_BF16 = ("sdxl",)
 
 
 def load(plan: Plan, case: Case) -> Loaded:
@@ -46,8 +48,8 @@ def _denoising(case: Case, text_size: int, tokens: int = 77) -> dict[str, Any]:
     )
 
 
-def _seeded(plan: Plan, case: Case, kind: Any, make: Callable[[], Any], **options: Any) -> Any:
-    return kind.from_pretrained(models.saved(plan, case.model, make), **options)
+def _seeded(plan: Plan, case: Case, kind: Any, make: Callable[[], Any]) -> Any:
+    return kind.from_pretrained(models.saved(plan, case.model, make))
 
 
 def _resnet(plan: Plan, case: Case) -> Loaded:
@@ -97,10 +99,8 @@ def _sd21(plan: Plan, case: Case) -> Loaded:
 
 
 def _sdxl(plan: Plan, case: Case) -> Loaded:
-    """Its weights are bf16, to fit in memory."""
-
     def make() -> UNet2DConditionModel:
-        return UNet2DConditionModel(
+        model = UNet2DConditionModel(
             down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
             up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
             block_out_channels=(320, 640, 1280),
@@ -111,17 +111,16 @@ def _sdxl(plan: Plan, case: Case) -> Loaded:
             addition_embed_type="text_time",
             addition_time_embed_dim=256,
             projection_class_embeddings_input_dim=2816,
-        ).bfloat16()
+        )
+        return model.bfloat16().float()
 
     call = _denoising(case, 2048)
-    for name in ("sample", "encoder_hidden_states"):
-        call[name] = call[name].bfloat16()
     sizes = [case.height, case.width, 0, 0, case.height, case.width]
     call["added_cond_kwargs"] = dict(
-        text_embeds=noise(case.batch, 1280).bfloat16(),
-        time_ids=torch.tensor([sizes] * case.batch, dtype=torch.bfloat16),
+        text_embeds=noise(case.batch, 1280),
+        time_ids=torch.tensor([sizes] * case.batch, dtype=torch.float32),
     )
-    return _seeded(plan, case, UNet2DConditionModel, make, torch_dtype=torch.bfloat16), call
+    return _seeded(plan, case, UNet2DConditionModel, make), call
 
 
 _LOADERS = {

@@ -38,10 +38,10 @@ def measure(plan: Plan, case: Case, contender: str) -> Iterator[Figure]:
         return tree_leaves(model(**call))
 
     if contender == "accel":
+        if case.model in other_models.IN_BF16:
+            model, call = model.bfloat16(), cast(call, torch.bfloat16)
         ours.compile_model(model, plan)
     else:
-        # Peers are given fp32, and choose their own precision.
-        model, call = model.float(), cast(call, torch.float32)
         reference = run() if contender == "eager-bf16" else None
         if contender in PEERS:
             swap(model, PEERS[contender])
