@@ -121,6 +121,13 @@ def test_attention_with_a_sink_and_a_faint_tail(harness: Harness, precision: str
     harness.check(Lambda(functional.scaled_dot_product_attention), q, k, v + 1, precision=precision)
 
 
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+def test_keys_that_share_a_large_offset(harness: Harness, precision: str) -> None:
+    q, k, v = torch.randn(3, 1, 2, 400, 42)
+    k = k + 100 * torch.randn(2, 1, 42)
+    harness.check(Lambda(functional.scaled_dot_product_attention), q, k, v, precision=precision)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 21, 200), (2, 1, 1, 200), (1, 3, 1, 200), (21, 200)])
 def test_attention_masks(harness: Harness, shape: tuple[int, ...]) -> None:
     def attend(q, k, v, keep, bias):
@@ -193,7 +200,7 @@ def test_pointwise_broadcasts(harness: Harness) -> None:
     assert "Pointwise" in harness.check(module, *map(torch.randn, shapes)).steps
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 3, 32])
 def test_results_do_not_depend_on_the_thread_count(harness: Harness, threads: int) -> None:
     module = nn.Sequential(nn.Conv2d(19, 70, 3, padding=1), nn.GroupNorm(7, 70), nn.Linear(31, 9))
     x = torch.randn(1, 19, 33, 31)

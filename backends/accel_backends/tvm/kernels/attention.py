@@ -240,7 +240,7 @@ def attention(
         ("k", "v"),
         (batch * heads, blocks, layout.size),
         sizes,
-        dict(row=padded),
+        dict(row=padded, centre=padded),
     )
     mask_heads, mask_queries = mask_rows
     attend = Launch(

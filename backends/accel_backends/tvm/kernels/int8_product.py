@@ -52,7 +52,8 @@ def _scale(halves: Sequence[Expr], largest: Expr, bounds: Bounds) -> Expr:
     """From the sum of squares in each half of the words, and the largest square."""
     needed = tirx.max(tirx.max(*halves) * bounds.norm**-2, largest * bounds.largest**-2)
     # `max` may drop a NaN, so a trace of the sum carries it.
-    return let(tirx.sqrt(needed + (halves[0] + halves[1]) * 1e-12 + SQUARES_FLOOR))
+    trace = (halves[0] + halves[1]) * 1e-12
+    return let(tirx.sqrt(needed + trace + SQUARES_FLOOR * bounds.norm**-2))
 
 
 class Int8Product(Product):

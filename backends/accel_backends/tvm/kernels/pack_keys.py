@@ -1,4 +1,8 @@
-"""Packs attention's keys and values a block at a time: K by rows, and V by columns."""
+"""Packs attention's keys and values a block at a time: K by rows, and V by columns.
+
+Keys often share a large offset, which would take up the integers' range. Softmax ignores what all
+keys have in common, so the mean of a sample of them is taken away first.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +12,8 @@ from .arithmetics import product_in
 from .blocks import row_words
 from .builder import Expr, Pointer, Register, Worker, divide, least, let, loop
 from .product import Product
+
+SAMPLED_KEYS = 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class PackKeys:
     key_block: int
 
     def emit(self, worker: Worker) -> None:
-        n, lanes = worker.sizes, worker.isa.lanes
+        n, lanes, centre = worker.sizes, worker.isa.lanes, worker.scratch["centre"]
         layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
         keys, values = product_in(worker, self.arithmetic), Product(worker, layout.value_arithmetic)
         with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
@@ -75,11 +81,14 @@ class PackKeys:
                 """The last key is repeated to fill its block. Its copies get no weight."""
                 return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
 
+            if keys.scaled:
+                self._find_centre(worker, batch, head)
             with loop(self.key_block) as key:
                 source, staged = token("k", key, self.key_size), worker.scratch["row"]
                 squares = Register(worker.splat(0.0))
                 with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
-                    value = let((source + at).load(mask))
+                    value = (source + at).load(mask)
+                    value = let(value - (centre + at).load() if keys.scaled else value)
                     (staged + at).store(value)
                     squares.value = value * value + squares.value
                 row = out + key * layout.key_stride
@@ -92,3 +101,12 @@ class PackKeys:
                     layout.value_stride,
                 )
                 (out + layout.value_scales + at).store(scales)
+
+    def _find_centre(self, worker: Worker, batch: Expr, head: Expr) -> None:
+        with worker.columns(0, self.key_size, self.key_size % worker.isa.lanes != 0) as (at, mask):
+            total = Register(worker.splat(0.0))
+            with loop(SAMPLED_KEYS) as sample:
+                key, _ = divide((2 * sample + 1) * worker.sizes.keys, 2 * SAMPLED_KEYS)
+                source = worker.tensors["k"].row(batch, key) + head * self.key_size
+                total.value += (source + at).load(mask)
+            (worker.scratch["centre"] + at).store(total.value * (1 / SAMPLED_KEYS))
