@@ -46,7 +46,7 @@ def parse(argv: list[str] | None) -> Plan:
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
     add("--backend", default="tvm", help="accel's backend (default: tvm)")
-    add("--target", help="accel's target (default: this processor)")
+    add("--target", help="accel's, for SD and the sample; ONEDNN_MAX_CPU_ISA holds the peers")
     add("--seed", type=int, default=0, help="of the sample (default: 0)")
     add("--cases", type=positive_int, help="in the sample (default: 12, or 1 with --tiny)")
     add("--language-backends", nargs="+", metavar="NAME", help="default: all that are installed")

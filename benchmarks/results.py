@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from accel import machine
@@ -37,7 +38,8 @@ class Results:
         plan, figures = self._plan, self._figures()
         heading = (
             f"{self._subject} at {plan.size[0]}x{plan.size[1]} on "
-            f"{self._processor}. accel's backend is {plan.backend}, and peers compute in "
+            f"{self._processor}. accel's backend is {plan.backend}, its target is "
+            f"{plan.target or 'this processor'}, and peers compute in "
             f"{'bf16' if machine.has_bf16() else 'fp32'}. A component's time is the best of at "
             f"least {plan.repeats} after its first call, and a picture is timed once. A language "
             f"model's times are medians of {plan.repeats} turns.\n\n"
@@ -70,18 +72,18 @@ class Results:
             if f.row != "accel" and f.column in ours
         ]
         others = [figure for figure in self._measured if figure.table != TIME]
-        return times + ratios + others + self._leads_in_the_sample()
+        return [*times, *ratios, *others, *self._leads_in_the_sample()]
 
-    def _leads_in_the_sample(self) -> list[Figure]:
+    def _leads_in_the_sample(self) -> Iterator[Figure]:
         cases: dict[str, dict[str, float]] = defaultdict(dict)
         for figure in self._measured:
             if figure.table == SAMPLE_TIME:
                 cases[figure.row][figure.column] = float(figure.value)
-        return [
-            Figure(SAMPLE_TIME, case, "over the fastest peer", min(times.values()) / ours, "x")
-            for case, times in cases.items()
-            if (ours := times.pop("accel", None)) and times
-        ]
+        for case, times in cases.items():
+            if (ours := times.pop("accel", None)) and times:
+                peer = min(times, key=times.__getitem__)
+                yield Figure(SAMPLE_TIME, case, "fastest peer", peer, "text")
+                yield Figure(SAMPLE_TIME, case, "over the fastest peer", times[peer] / ours, "x")
 
     def _save(self) -> None:
         document = {

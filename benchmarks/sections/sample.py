@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import accel
-from accel.check import relative_error
 from accel.machine import has_bf16
-from accel.timing import timed
 from benchmarks import other_models
 from benchmarks.cases import Case
 from benchmarks.contenders import ours
@@ -18,42 +18,44 @@ from benchmarks.contenders.bf16 import BF16_LABEL, cast
 from benchmarks.contenders.peers import PEERS
 from benchmarks.contenders.swap import swap
 from benchmarks.figures import SAMPLE_TIME, Figure
-from benchmarks.measure import best_seconds, peak_gib
+from benchmarks.measure import best_seconds, peak_gib, relative_error, remembered
 from benchmarks.plan import Plan
 
 _ERROR = "Sample: error against eager fp32"
 
 
 def prepare(plan: Plan, case: Case) -> Iterator[Figure]:
-    """Save the seeded weights, outside any contender's memory."""
-    other_models.load(plan, case)
+    """Save the seeded weights and eager's result, outside any contender's memory."""
+    remembered(plan, str(case), partial(_result, *other_models.load(plan, case)))
     yield from ()
 
 
 def measure(plan: Plan, case: Case, contender: str) -> Iterator[Figure]:
     model, call = other_models.load(plan, case)
-    row = str(case)
-
-    def run() -> list[torch.Tensor]:
-        return tree_leaves(model(**call))
-
+    row, reference = str(case), remembered(plan, str(case), partial(_result, model, call))
     if contender == "accel":
         if case.model in other_models.IN_BF16:
             model, call = model.bfloat16(), cast(call, torch.bfloat16)
         ours.compile_model(model, plan)
-    else:
-        reference = run() if contender == "eager-bf16" else None
-        if contender in PEERS:
-            swap(model, PEERS[contender])
-        if reference:
-            yield Figure(_ERROR, row, BF16_LABEL, relative_error(run(), reference), "relative L2")
-            if not has_bf16():
-                return
-    yield Figure("Sample: first call", row, contender, timed(run)[1], "s")
-    yield Figure(SAMPLE_TIME, row, contender, best_seconds(run, plan.repeats), "s")
-    yield Figure("Sample: peak memory", row, contender, peak_gib(), "GiB")
+    elif contender in PEERS:
+        swap(model, PEERS[contender])
+    if contender != "eager":
+        error = relative_error(_result(model, call), reference)
+        yield Figure(
+            _ERROR,
+            row,
+            BF16_LABEL if contender == "eager-bf16" else contender,
+            error,
+            "relative L2",
+        )
     if contender == "accel":
-        record = accel.report(model)["model"]
-        if record.error is not None:
-            yield Figure(_ERROR, row, contender, record.error, "relative L2")
-        yield Figure(_ERROR, row, "accel's precision", str(record.precision), "text")
+        precision = accel.report(model)["model"].precision
+        yield Figure(_ERROR, row, "accel's precision", str(precision), "text")
+    if contender != "eager-bf16" or has_bf16():
+        seconds = best_seconds(partial(model, **call), plan.repeats)
+        yield Figure(SAMPLE_TIME, row, contender, seconds, "s")
+        yield Figure("Sample: peak memory", row, contender, peak_gib(), "GiB")
+
+
+def _result(model: torch.nn.Module, call: dict[str, Any]) -> torch.Tensor:
+    return torch.cat([tensor.float().flatten() for tensor in tree_leaves(model(**call))])

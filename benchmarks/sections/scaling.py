@@ -69,4 +69,4 @@ def _refusal(vae: torch.nn.Module, latents: torch.Tensor) -> str:
         vae.decode(latents)  # type: ignore[operator]
     except accel.AccelError as error:
         return str(error)
-    return "It was not refused."
+    raise RuntimeError("a decode that cannot fit was not refused")
