@@ -39,15 +39,10 @@ def measure(plan: Plan, case: Case, contender: str) -> Iterator[Figure]:
         ours.compile_model(model, plan)
     elif contender in PEERS:
         swap(model, PEERS[contender])
+    first = _result(model, call)  # Eager needs warming up too, to page in its weights.
     if contender != "eager":
-        error = relative_error(_result(model, call), reference)
-        yield Figure(
-            _ERROR,
-            row,
-            BF16_LABEL if contender == "eager-bf16" else contender,
-            error,
-            "relative L2",
-        )
+        label = BF16_LABEL if contender == "eager-bf16" else contender
+        yield Figure(_ERROR, row, label, relative_error(first, reference), "relative L2")
     if contender == "accel":
         precision = accel.report(model)["model"].precision
         yield Figure(_ERROR, row, "accel's precision", str(precision), "text")
