@@ -37,8 +37,7 @@ class Results:
     def markdown(self) -> str:
         plan, figures = self._plan, self._figures()
         heading = (
-            f"{self._subject} at {plan.size[0]}x{plan.size[1]} on "
-            f"{self._processor}. accel's backend is {plan.backend}, its target is "
+            f"{self._title}. accel's backend is {plan.backend}, its target is "
             f"{plan.target or 'this processor'}, and peers compute in "
             f"{'bf16' if machine.has_bf16() else 'fp32'}. A component's time is the best of at "
             f"least {plan.repeats} after its first call, and a picture is timed once. A language "
@@ -50,16 +49,12 @@ class Results:
 
     def save_chart(self) -> None:
         if times := [figure for figure in self._measured if figure.table == TIME]:
-            width, height = self._plan.size
-            chart.save(
-                times,
-                f"{self._subject} at {width}x{height} on {self._processor}",
-                self._plan.out / "times.svg",
-            )
+            chart.save(times, self._title, self._plan.out / "times.svg")
 
     @property
-    def _subject(self) -> str:
-        return "Toy models" if self._plan.tiny else "SD 1.5"
+    def _title(self) -> str:
+        subject, (width, height) = "Toy models" if self._plan.tiny else "SD 1.5", self._plan.size
+        return f"{subject} at {width}x{height} on {self._processor}"
 
     def _figures(self) -> list[Figure]:
         times = [figure for figure in self._measured if figure.table == TIME]

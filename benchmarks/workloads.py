@@ -28,6 +28,10 @@ class Workload:
     components: tuple[str, ...]
     run: Callable[[], torch.Tensor]
 
+    @property
+    def is_picture(self) -> bool:
+        return self.components == PICTURE_PARTS
+
 
 def workloads(pipe: Any, size: tuple[int, int], steps: int) -> dict[str, Workload]:
     width, height = (side // pipe.vae_scale_factor for side in size)

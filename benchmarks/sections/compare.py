@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
-from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
@@ -32,11 +31,13 @@ def measure(plan: Plan, contender: str) -> Iterator[Figure]:
     _, set_up = timed(lambda: _prepare(pipe, plan, contender, chosen))
 
     if contender == "accel-fp32" or (contender == "eager-bf16" and not has_bf16()):
-        for workload in filterfalse(_is_picture, chosen):
+        for workload in (each for each in chosen if not each.is_picture):
             label = f"{contender}, {workload.title}"
             yield from or_failure(label, _error_only(plan, contender, workload))
     else:
-        yield from _timings(plan, contender, chosen, set_up)
+        figures = _timings(plan, contender, chosen, set_up)
+        # int8 starts from the store that accel has left, so its first calls are not cold.
+        yield from (each for each in figures if (contender, each.table) != ("accel-int8", _FIRST))
     if contender in ours.PRECISIONS:
         yield from ours.report_figures(pipe, f"Report of {contender}")
 
@@ -56,8 +57,7 @@ def _timings(plan: Plan, contender: str, chosen: list[Workload], set_up: float) 
         for workload in chosen:
             figures = _time_and_error(plan, contender, workload, added)
             yield from or_failure(f"{contender}, {workload.title}", figures)
-    # int8 starts from the store that accel has left.
-    if set(PICTURE_PARTS) <= set(added) and contender != "accel-int8":
+    if set(PICTURE_PARTS) <= set(added):
         total = set_up + sum(added[name] for name in PICTURE_PARTS)
         yield Figure(_FIRST, contender, "added to a first picture", total, "s")
     yield Figure("Memory, with the fp32 pipeline loaded", contender, "peak", peak_gib(), "GiB")
@@ -67,9 +67,8 @@ def _time_and_error(
     plan: Plan, contender: str, workload: Workload, added: dict[str, float]
 ) -> Iterator[Figure]:
     result, seconds = timed(workload.run)
-    if not _is_picture(workload):
-        if contender != "accel-int8":
-            yield Figure(_FIRST, contender, workload.title, seconds, "s")
+    if not workload.is_picture:
+        yield Figure(_FIRST, contender, workload.title, seconds, "s")
         first, seconds = seconds, min(seconds, best_seconds(workload.run, plan.repeats))
         added[workload.components[0]] = first - seconds
     yield Figure(TIME, contender, workload.title, seconds, "s")
@@ -93,7 +92,3 @@ def _error(plan: Plan, row: str, workload: Workload, result: Any) -> Figure:
 
     error = relative_error(result, remembered(plan, workload.title, missing))
     return Figure(_ERROR, row, workload.title, error, "relative L2")
-
-
-def _is_picture(workload: Workload) -> bool:
-    return workload.components == PICTURE_PARTS

@@ -25,7 +25,7 @@ def threads(plan: Plan) -> Iterator[Figure]:
     pipe, most = models.stable_diffusion(plan), torch.get_num_threads()
     ours.compile_model(pipe, plan)
     for workload in workloads.selected(pipe, plan):
-        if workload.components == workloads.PICTURE_PARTS:
+        if workload.is_picture:
             continue
         workload.run()
         times: dict[int, list[float]] = {1: [], most: []}
