@@ -1,7 +1,7 @@
-"""Finds a call's build: in memory, else in the store, else by tracing and compiling.
+"""Finds a call's build: in memory, else in the store, else by compiling.
 
-A call's key selects a capture, and the capture's graph selects a build. So calls that differ in
-their Python state but trace to the same graph share one build.
+The graph of the call's capture selects the build. So calls that differ in their Python state but
+trace to the same graph share one.
 """
 
 from __future__ import annotations
@@ -13,23 +13,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
-from accel.capture.captures import Capture
 from accel.capture.trace import ChangedMeanwhileError
-from accel.errors import AccelError, SideEffectError, UnsupportedError, summarise
+from accel.errors import AccelError, UnsupportedError, summarise
 from accel.jobs import Job, StaleCaptureError, StoreContext
+from accel.lookup import Captures
 from accel.protocol import Compiler, Executable, Item
 from accel.recent import Recent
 from accel.records import Record
 
 # A tiled VAE goes round nine shapes.
 LOADED_BUILDS = 12
-LOADED_CAPTURES = 128
-# More than this would be loaded and dropped again at every step.
-MOST_VARIANTS = LOADED_BUILDS
 # A fault such as a full disk may pass.
 _RETRY_SECONDS = 300
 
@@ -38,7 +34,6 @@ _RETRY_SECONDS = 300
 class _Refusal:
     reason: str
     until: float
-    kind: type[UnsupportedError] = UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -53,33 +48,14 @@ class Builds:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._captures: Recent[Capture | _Refusal] = Recent(LOADED_CAPTURES)
+        self.captures = Captures()
         self._builds: Recent[Build | _Refusal] = Recent(LOADED_BUILDS)
-        self._variants: WeakKeyDictionary[Capture, set[Any]] = WeakKeyDictionary()
-
-    def find_capture(self, job: Job) -> None:
-        """Set `job.capture`, following a chain of them until one's conditions hold."""
-        while True:
-            job.capture = _unless_refused(self._captures, job.key, job, _stored_capture)
-            outcomes = job.capture.outcomes_for(job.call.leaves)
-            if outcomes == job.capture.outcomes:
-                return
-            job.key = (job.key, *outcomes)
-            variants = self._variants.setdefault(job.capture, set())
-            if job.key not in variants and len(variants) >= MOST_VARIANTS:
-                raise UnsupportedError(
-                    "each value of a Python number that it is given needs its own graph, and "
-                    f"there are over {MOST_VARIANTS}; pass the number as a tensor"
-                )
-            variants.add(job.key)
 
     def find_build(self, job: Job, compiler: Compiler) -> Executable:
         try:
             return self._build(job, compiler)
         except StaleCaptureError:
-            job.store.discard("captures", job.stored_key)
-            del self._captures[job.key]
-            self.find_capture(job)
+            self.captures.find(job, anew=True)
             return self._build(job, compiler)
 
     def build_ahead(self, job: Job, compiler: Compiler) -> None:
@@ -129,14 +105,6 @@ def stored_build(
         return use(folder)
 
 
-def _stored_capture(job: Job) -> Capture:
-    def make(folder: Path) -> None:
-        job.trace()[0].save(folder)
-
-    with job.store.open("captures", job.stored_key, make, job.description) as folder:
-        return Capture.load(folder)
-
-
 def _unless_refused(
     cache: Recent[Any], key: Any, job: Job, make: Callable[..., Item], *arguments: Any
 ) -> Item:
@@ -146,7 +114,7 @@ def _unless_refused(
         del cache[key]
         found = cache.fetch(key, _attempt, make, job, *arguments)
     if isinstance(found, _Refusal):
-        raise found.kind(found.reason)
+        raise UnsupportedError(found.reason)
     return found
 
 
@@ -155,8 +123,6 @@ def _attempt(make: Callable[..., Item], job: Job, *arguments: Any) -> Item | _Re
         return make(job, *arguments)
     except (StaleCaptureError, ChangedMeanwhileError):
         raise
-    except SideEffectError as error:
-        return _Refusal(str(error), math.inf, SideEffectError)
     except AccelError as error:
         return _Refusal(str(error), math.inf)
     except OSError as error:

@@ -12,7 +12,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from accel.capture.replay import flatten_result
 from accel.jobs import HALVES, Job, without_autocast_or_gradients
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
@@ -42,7 +41,7 @@ def in_fp32(device: torch.device, widen: bool = True) -> Iterator[None]:
 
 def reference(job: Job) -> list[torch.Tensor]:
     with in_fp32(job.device, widen=bool(job.halves)):
-        return flatten_result(job.run_eagerly())[1]
+        return job.run_eagerly()
 
 
 class Expected:
@@ -178,7 +177,7 @@ class Verdicts:
         self._verdicts: Recent[Verdict] = Recent(64)
 
     def of(self, job: Job, compiler: Compiler) -> Verdict:
-        subject = (job.state.key, job.state.checkpoint, job.call.form)
+        subject = job.subject
         return self._verdicts.fetch((subject, compiler), self._new, job, compiler, subject)
 
     def _new(self, job: Job, compiler: Compiler, subject: object) -> Verdict:

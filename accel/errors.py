@@ -9,10 +9,6 @@ class UnsupportedError(AccelError):
     """A call cannot be compiled. Unless `strict` is set, it runs eagerly instead."""
 
 
-class SideEffectError(UnsupportedError):
-    """A call changes Python state, which a graph would fail to do."""
-
-
 class FallbackWarning(UserWarning):
     """A component ran eagerly. It is issued once for each component and reason."""
 

@@ -16,13 +16,15 @@ from tqdm.auto import tqdm
 from accel import swap
 from accel.capture.call import DEVICE_TYPES, Call, Entry, forward, is_leaf, require_unobserved
 from accel.capture.captures import Capture
-from accel.capture.structure import flatten, unflatten
-from accel.capture.trace import trace
+from accel.capture.placement import Owner, corrections, in_order, placed
+from accel.capture.replay import flatten_result, with_changes
+from accel.capture.structure import Flattener, unflatten
+from accel.capture.trace import Refusal, Traced, trace
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.current import Guard, State
+from accel.guard.footprint import Footprint
 from accel.guard.snapshot import Snapshot
-from accel.machine import source_digest
 from accel.protocol import Executable, Graph, Item, Weight
 from accel.store import Store
 
@@ -69,9 +71,10 @@ class Job(StoreContext):
         if len(devices) != 1:
             raise UnsupportedError("its weights are not on one device")
         self.device: torch.device = next(iter(devices))
-        self.key: Any = (state.key, call.form, call.shapes)
+        self.key: Any = (state.key, call.form, call.shapes, call.strides)
         self.capture: Capture
-        self._traced: tuple[Capture, Graph] | None = None
+        self.footprint: Footprint
+        self._traced: Traced | Refusal | None = None
 
     @property
     def description(self) -> str:
@@ -83,18 +86,21 @@ class Job(StoreContext):
         return self.capture.fingerprint
 
     @property
-    def stored_key(self) -> object:
-        return [source_digest(), repr(self.key)]
+    def subject(self) -> object:
+        """The code, state and weights' values that compute this call, apart from its sizes."""
+        weights = self.weights()
+        held = [weights[name].version for name in self.capture.held] if self.capture.held else ()
+        return self.state.key, self.footprint.digest, self.state.checkpoint, *held, self.call.form
 
-    def trace(self) -> tuple[Capture, Graph]:
+    def trace(self) -> Traced | Refusal:
         self._traced = self._traced or trace(self.state.snapshot, self.call)
         return self._traced
 
     def graph(self) -> Graph:
-        capture, graph = self.trace()
-        if capture.fingerprint != self.fingerprint:
+        traced = self.trace()
+        if isinstance(traced, Refusal) or traced[0].fingerprint != self.fingerprint:
             raise StaleCaptureError
-        return graph
+        return traced[1]
 
     @property
     def halves(self) -> set[torch.dtype]:
@@ -103,21 +109,63 @@ class Job(StoreContext):
         return {*self.state.dtypes, *inputs, *self.call.autocast.values()}.intersection(HALVES)
 
     def weights(self) -> Mapping[str, Weight]:
-        return self.state.weights_with(self.capture.constants)
+        capture = self.capture
+        return self.state.weights_with(self.footprint.weights(capture.held, capture.constants))
 
     def run(self, executable: Executable) -> list[torch.Tensor]:
-        inputs = self.capture.gather_inputs(self.call.leaves)
+        inputs, count = self.capture.gather_inputs(self.call.leaves), len(self.capture.outputs)
         if not (self.call.autocast or torch.is_grad_enabled()):
-            return executable(self.weights(), inputs)
-        with without_autocast_or_gradients():
-            return executable(self.weights(), inputs)
+            results = executable(self.weights(), inputs)
+        else:
+            with without_autocast_or_gradients():
+                results = executable(self.weights(), inputs)
+        if not all(results[count:]):
+            raise UnsupportedError("one of its assertions fails")
+        return results[:count]
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Any:
+        """Make the call's changes to its arguments, and return its result."""
+        tensors = placed(outputs, self.capture.placements, self._owner)
+        containers = self.call.containers
+        result, *contents = unflatten(self.capture.structure, iter(tensors), [*containers])
+        for number, new in zip(self.capture.changed, contents, strict=True):
+            containers[number].clear()
+            (containers[number].update if type(new) is dict else containers[number].extend)(new)
+        return result
 
     def run_eagerly(self) -> Any:
-        """On the side of the real call. Lists are copied, since the module may use them up."""
-        leaves: list[Any] = []
-        structure = flatten((self.call.args, self.call.kwargs), leaves, is_leaf)
-        args, kwargs = unflatten(structure, iter(leaves))
-        return self.call.entry(self.state.snapshot.root.module, *args, **kwargs)
+        """On the side of the real call, with copies of its lists. Returns what `outputs` are of."""
+        flattener, containers = Flattener(is_leaf), []  # type: ignore[var-annotated]
+        structure = flattener.flatten((self.call.args, self.call.kwargs))
+        args, kwargs = unflatten(structure, iter(flattener.leaves), containers)
+        with torch.set_grad_enabled(self.call.records_gradients):
+            result = self.call.entry(self.state.snapshot.root.module, *args, **kwargs)
+        _, real = flatten_result(with_changes(result, containers, self.capture.changed), containers)
+        if orders := corrections(real, self.capture.placements):
+            with contextlib.suppress(OSError):
+                self.store.remember("checks", self._layouts_key, lambda: orders, self.description)
+            self._correct(orders)
+        return real
+
+    def recall_layouts(self) -> None:
+        """Apply to a new capture what a check has seen of the results' strides, at any size."""
+        self._correct(self.store.recall("checks", self._layouts_key) or [])
+
+    @property
+    def _layouts_key(self) -> object:
+        return ["layouts", self.state.key, self.footprint.digest, repr(self.call.form)]
+
+    def _correct(self, orders: Sequence[tuple[int, list[int]]]) -> None:
+        for number, axes in orders:
+            shapes = [shape for shape, _ in self.capture.outputs[number:][:1]]
+            if shapes and len(shapes[0]) == len(axes):
+                self.capture.placements[number] = in_order(shapes[0], axes)
+
+    def _owner(self, owner: Owner) -> torch.Tensor:
+        if isinstance(owner, int):
+            return self.call.leaves[owner]
+        source = self.state.snapshot.sources.get(owner)
+        return source.tensor if source else self.footprint.tensors[owner]
 
 
 @contextlib.contextmanager

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,9 +15,11 @@ from accel import rehearsal, swap
 from accel.builds import Builds
 from accel.capture.call import Entry, forward
 from accel.choices import Choices
-from accel.errors import AccelError, FallbackWarning, SideEffectError, UnsupportedError
+from accel.errors import AccelError, FallbackWarning, UnsupportedError
 from accel.executor import Executor
+from accel.forking import CallLock
 from accel.guard.current import Guard
+from accel.guard.side_effects import SideEffects
 from accel.guard.snapshot import Snapshot
 from accel.jobs import open_job, require_capturable, within_job
 from accel.records import Record
@@ -33,9 +33,9 @@ class Runner:
         self._guard = Guard(module)
         self._builds = Builds(self.record)
         self._executor = Executor(choices, self._builds, self.record)
-        self._lock = threading.RLock()
+        self._side_effects = SideEffects(self._guard)
+        self._lock = CallLock()
         self._warned: set[str] = set()
-        self._left_by_call: Snapshot | None = None
 
     def for_copy(self, module: nn.Module) -> Runner:
         return type(self)(module, self.choices)
@@ -68,14 +68,15 @@ class Runner:
             with self._lock:
                 require_capturable(self._module, original)
                 snapshot = self._guard.snapshot()
-                if snapshot is self._left_by_call:  # A new state each call, to be traced in vain.
-                    raise SideEffectError(self.record.reason)
+                self._side_effects.require_ended(snapshot)
                 self.record.guard_seconds += time.perf_counter() - start
                 result = self._answer(snapshot, args, kwargs, rehearsing is not None)
                 self.record.compiled_calls += not rehearsing
                 return result
         except UnsupportedError as error:
-            reason, has_side_effects = str(error).rstrip("."), isinstance(error, SideEffectError)
+            reason = str(error).rstrip(".")
+            with self._lock:
+                after_eager_call = self._side_effects.before_eager_call(error, snapshot)
             if not rehearsing:
                 self._require_hardware()
             if self.choices.strict:
@@ -87,10 +88,7 @@ class Runner:
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         result = None if rehearsing and rehearsing.bare else original(*args, **kwargs)
         with self._lock:
-            self._left_by_call = None
-            if has_side_effects and snapshot and snapshot.watch.changed():
-                with contextlib.suppress(UnsupportedError):
-                    self._left_by_call = self._guard.snapshot()
+            after_eager_call()
             self.record.eager_calls += not rehearsing
             self._warn_once(reason)
         return result
@@ -112,9 +110,9 @@ class Runner:
         name, store, start = self.choices.name, self.choices.store, time.perf_counter()
         with open_job(name, store, self._guard, snapshot, args, kwargs, entry) as job:
             self.record.guard_seconds += time.perf_counter() - start
-            self._builds.find_capture(job)
+            self.record.guard_seconds += self._builds.captures.find(job)
             outputs = self._executor.outputs(job, rehearsing)
-        return job.capture.result(outputs)
+        return job.finish(outputs)
 
     def _require_hardware(self) -> None:
         """Running eagerly would hide that the builds are for another machine."""

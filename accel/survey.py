@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from accel import swap
-from accel.builds import Builds
 from accel.components import find_components, is_language_model, select_components
 from accel.errors import AccelError, UnsupportedError
 from accel.guard.current import Guard
 from accel.jobs import Job, open_job, require_capturable
-from accel.records import Record
+from accel.lookup import Captures
 from accel.rehearsal import rehearse, required_examples
 from accel.store import Store
 
@@ -59,7 +58,7 @@ class _Surveyor:
 
     def __init__(self, name: str, module: nn.Module, store: Store, wanted: bool) -> None:
         self._name, self._module, self._store, self._wanted = name, module, store, wanted
-        self._guard, self._builds = Guard(module), Builds(Record("", ""))
+        self._guard, self._captures = Guard(module), Captures()
         self._jobs: dict[str, Job] = {}
         self._counts: Counter[str] = Counter()
         self.last_result: Any = None
@@ -75,9 +74,9 @@ class _Surveyor:
             require_capturable(self._module, original)
             snapshot = self._guard.snapshot()
             with open_job(self._name, self._store, self._guard, snapshot, args, kwargs) as job:
-                self._builds.find_capture(job)
+                self._captures.find(job)
                 if job.fingerprint not in self._jobs and self._wanted:
-                    job.capture = job.trace()[0]  # Now, while the model is as this call finds it.
+                    self._captures.find(job, anew=True)  # While the model is as this call finds it.
                     self._jobs.setdefault(job.fingerprint, job)
         except UnsupportedError as error:
             if not self._wanted:
@@ -87,7 +86,7 @@ class _Surveyor:
                 "`components`."
             ) from error
         self._counts[job.fingerprint] += 1
-        self.last_result = job.capture.result(job.capture.blank_outputs(job.device))
+        self.last_result = job.finish(job.capture.blank_outputs(job.device))
         return self.last_result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import pkgutil
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,6 @@ import torch
 from accel.benchmarking.cases import Case
 from accel.components import find_components
 from accel.errors import AccelError, summarise
-from accel.guard import origins
 from accel.store import Store
 
 # PyTorch has an older and a newer name for TF32, and refuses to read one that is out of date.
@@ -46,12 +47,20 @@ class _Pickler(cloudpickle.Pickler):
             return getitem, ([original], 0)  # Or the baseline would not be eager.
         if isinstance(value, types.FunctionType):
             home, namespace = value.__globals__.get("__name__", ""), value.__globals__
-            if "<locals>" in value.__qualname__ and origins.is_library(home):
+            if "<locals>" in value.__qualname__ and _is_installed(home):
                 used = namespace.keys() & value.__code__.co_names
                 self._names |= {id(namespace[name]): f"{home}:{name}" for name in used}
         elif id(value) in self._names and not isinstance(value, type):
             return pkgutil.resolve_name, (self._names[id(value)],)
         return super().reducer_override(value)
+
+
+def _is_installed(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    return package in sys.stdlib_module_names or package in _installed_packages()
+
+
+_installed_packages = functools.cache(metadata.packages_distributions)
 
 
 def _under_torch_compile(value: Any) -> Any:

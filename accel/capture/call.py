@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,17 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from accel.capture.structure import flatten
+from accel.capture.numbers import kind_of
+from accel.capture.structure import Flattener
 from accel.capture.timesteps import with_float_timestep
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.snapshot import Snapshot
-from accel.guard.versions import require_plain
+from accel.guard.versions import require_plain, unusual_strides
 
 Entry = Callable[..., Any]
 DEVICE_TYPES = ("cpu", "cuda")
-_LEAVES = (torch.Tensor, int, float, np.integer, np.floating)
+_LEAVES = (torch.Tensor, float, np.floating, np.signedinteger, np.uint8)
 
 
 def require_unobserved() -> None:
@@ -41,7 +42,7 @@ def require_unobserved() -> None:
 
 
 def is_leaf(value: object) -> bool:
-    return isinstance(value, _LEAVES) and not isinstance(value, bool)
+    return isinstance(value, _LEAVES) or (type(value) is int and kind_of(value) is not None)
 
 
 def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,32 +63,44 @@ class Call:
         if snapshot.folds_adapters and lora.has_unapplied_scale((*args, *kwargs.values())):
             raise UnsupportedError("it is given a LoRA scale in a way that accel cannot follow")
         self.args, self.kwargs, self.entry = args, kwargs, entry
-        leaves: list[Any] = []
+        flattener = Flattener(is_leaf)
         arguments = with_float_timestep(snapshot.root.module, args, kwargs)
-        self.structure = flatten((*arguments, snapshot.scales()), leaves, is_leaf)
-        self.leaves = leaves
+        self.structure = flattener.flatten((*arguments, snapshot.scales()))
+        self.leaves, self.containers = flattener.leaves, flattener.containers
         self.tensors: list[torch.Tensor] = []
+        self.firsts: dict[int, int] = {}  # Where each tensor first stands, by its `id`.
         kinds: list[object] = []
-        shapes = []
-        for position, leaf in enumerate(leaves):
+        strides = []
+        for position, leaf in enumerate(self.leaves):
             if isinstance(leaf, torch.Tensor):
                 require_plain(leaf, "an input")
+                if vars(leaf) and id(leaf) not in snapshot.names:
+                    raise UnsupportedError(f"an input has the attribute {min(vars(leaf))}")
                 self.tensors.append(leaf)
-                kinds.append(leaf.dtype)
-                shapes.append(leaf.shape)
+                strides.append(unusual_strides(leaf))
+                first = self.firsts.setdefault(id(leaf), position)
+                kinds.append((type(leaf).__name__, leaf.dtype, first, _order(strides[-1])))
             else:
-                leaves[position] = leaf.item() if isinstance(leaf, np.generic) else leaf
-                kinds.append("float" if isinstance(leaves[position], float) else "int")
-        if torch.is_grad_enabled() and (
-            any(tensor.requires_grad for tensor in self.tensors) or snapshot.requires_grad()
-        ):
-            raise UnsupportedError(
-                "gradients are being recorded; if you need none, call it under `torch.no_grad()`"
-            )
+                kinds.append(type(leaf).__name__)
+        self.records_gradients = torch.is_grad_enabled()
+        if self.records_gradients:
+            require_no_gradients((*self.tensors, *snapshot.weights))
         self.autocast: dict[str, torch.dtype] = {}
         if torch._C._is_any_autocast_enabled():
             enabled = filter(torch.is_autocast_enabled, DEVICE_TYPES)
             self.autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
         ambient = (*self.autocast.items(), torch.get_default_dtype())
         self.form = (entry.__name__, self.structure, tuple(kinds), ambient)
-        self.shapes = tuple(shapes)
+        self.shapes = tuple([tensor.shape for tensor in self.tensors])
+        self.strides = tuple(strides)
+
+
+def require_no_gradients(tensors: Iterable[torch.Tensor]) -> None:
+    if any(tensor.requires_grad for tensor in tensors):
+        raise UnsupportedError(
+            "gradients are being recorded; if you need none, call it under `torch.no_grad()`"
+        )
+
+
+def _order(strides: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    return strides and tuple(sorted(range(len(strides)), key=strides.__getitem__))

@@ -11,43 +11,60 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from accel.capture.numbers import Condition, as_tensor
-from accel.capture.structure import unflatten
+from accel.capture.call import Call
+from accel.capture.numbers import Expression, as_tensor, outcome
+from accel.capture.placement import Placement
+from accel.guard.footprint import Footprint
+from accel.guard.reads import Reads
+from accel.guard.snapshot import Snapshot
+from accel.guard.versions import Tracked
 
 _FACTS, _CONSTANTS = "capture.json", "constants.safetensors"
 
 
-@dataclass(frozen=True)
-class Constant:
-    """A tensor that the traced code made or closed over. Its name is a hash of its values."""
+@dataclass(frozen=True, eq=False)
+class Premises:
+    """What a trace took for granted: the code and state that it read, and the numbers' outcomes."""
 
-    version: str
-    tensor: torch.Tensor
+    reads: Reads
+    digest: str  # Of their footprint.
+    conditions: list[Expression]
+    outcomes: list[str | None]
 
-    def read(self) -> torch.Tensor:
-        return self.tensor
+    def footprint(self, snapshot: Snapshot) -> Footprint | None:
+        """None if the code or the state is no longer the same."""
+        footprint = snapshot.footprints.get(self)
+        if footprint is None or footprint.watch.changed():
+            footprint = snapshot.footprints[self] = Footprint(snapshot.describer, self.reads)
+        return footprint if footprint.digest == self.digest else None
+
+
+def outcomes_of(
+    conditions: Sequence[Expression], call: Call, snapshot: Snapshot, footprint: Footprint
+) -> list[str | None]:
+    """Code can also ask with `is` whether an input is one of the tensors that it holds."""
+    owned = [footprint.names.get(each) or snapshot.names.get(each) for each in call.firsts]
+    return [outcome(condition, call.leaves) for condition in conditions] + owned
 
 
 @dataclass(frozen=True, eq=False)
 class Capture:
+    """The graph's results are the `outputs`, and then one boolean for each of its assertions."""
+
+    premises: Premises
     fingerprint: str
     peak_bytes: int  # About what eager needs besides the weights and the inputs.
     inputs: list[int]  # Positions among the call's leaves.
-    conditions: list[Condition]
-    outcomes: list[str]
-    structure: Any
+    structure: Any  # As `Replay` has these two.
+    changed: list[int]
     outputs: list[tuple[list[int], str]]  # Shapes and dtypes.
-    constants: dict[str, Constant]
-
-    def outcomes_for(self, leaves: Sequence[Any]) -> list[str]:
-        return [condition.outcome(leaves) for condition in self.conditions]
+    placements: list[Placement]
+    held: list[str]  # The footprint's tensors that the graph takes.
+    constants: dict[str, Tracked]  # Those that the code makes, each named by a hash of its values.
 
     def gather_inputs(self, leaves: Sequence[Any]) -> list[torch.Tensor]:
         chosen = map(leaves.__getitem__, self.inputs)
         return [leaf if isinstance(leaf, torch.Tensor) else as_tensor(leaf) for leaf in chosen]
-
-    def result(self, outputs: Sequence[torch.Tensor]) -> Any:
-        return unflatten(self.structure, iter(outputs))
 
     def blank_outputs(self, device: torch.device) -> list[torch.Tensor]:
         return [
@@ -56,7 +73,8 @@ class Capture:
         ]
 
     def save(self, folder: Path) -> None:
-        facts = {name: value for name, value in vars(self).items() if name != "constants"}
+        premises = vars(self.premises) | {"reads": self.premises.reads.as_json()}
+        facts = vars(self) | {"premises": premises, "constants": None}
         (folder / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
         tensors = {name: constant.tensor for name, constant in self.constants.items()}
         (folder / _CONSTANTS).write_bytes(safetensors.torch.save(tensors))
@@ -65,6 +83,8 @@ class Capture:
     def load(cls, folder: Path) -> Capture:
         facts = json.loads((folder / _FACTS).read_bytes())
         tensors = safetensors.torch.load((folder / _CONSTANTS).read_bytes())
-        constants = {name: Constant(name, tensor) for name, tensor in tensors.items()}
-        conditions = [Condition(*condition) for condition in facts["conditions"]]
-        return cls(**facts | {"constants": constants, "conditions": conditions})
+        reads = Reads.from_json(facts["premises"]["reads"])
+        facts["premises"] = Premises(**facts["premises"] | {"reads": reads})
+        facts["placements"] = [Placement(*each) for each in facts["placements"]]
+        facts["constants"] = {name: Tracked(name, tensor) for name, tensor in tensors.items()}
+        return cls(**facts)

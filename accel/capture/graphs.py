@@ -20,24 +20,39 @@ from accel.protocol import Graph
 
 aten = torch.ops.aten
 _CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.conv_", "aten.convolution")
+CHANGES_A_TENSOR = "a call changes an input, a weight or a buffer in place"
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
 def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
     """Remove in-place operators and subgraphs, and spell out what autocast does."""
     for node in program.graph.find_nodes(op="call_function", target=aten.detach_.default):
         node.target = aten.detach.default
+    if any(map(_updates_statistics, program.graph.nodes)):
+        raise UnsupportedError(CHANGES_A_TENSOR)
     if autocast or any(map(_is_impure, program.graph.nodes)):  # This pass is as slow as exporting.
         program.graph_module.recompile()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = program.run_decompositions({})
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-        raise UnsupportedError("a call changes an input, a weight or a buffer in place")
+        raise UnsupportedError(CHANGES_A_TENSOR)
     for node in program.graph.nodes:
         if _is_impure(node):
             raise UnsupportedError(f"it uses {node.target}, which has a subgraph or side effects")
         if _is_random(node):
             raise UnsupportedError(f"it draws random numbers, in {node.target}")
     return program
+
+
+def for_any_strides(graph: fx.Graph) -> None:
+    """A build lays tensors out as it likes, so nothing may rely on the strides that were traced."""
+    for node in graph.nodes:
+        if node.target in _VIEWS:
+            node.target = aten.reshape.default
+        elif node.target is aten.view_as.default:
+            node.target = aten.reshape_as.default
+        elif str(node.target).startswith("aten.as_strided"):
+            raise UnsupportedError("it uses as_strided, and a tensor is not contiguous")
 
 
 def live_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -95,8 +110,15 @@ def _may_alias(node: fx.Node) -> bool:
 
 
 def fingerprint(graph: Graph) -> str:
-    """Equal for graphs that compute the same, on whichever device they were traced."""
-    numbers = {node: number for number, node in enumerate(graph.module.graph.nodes)}
+    """Equal for graphs that compute the same, on whichever device and strides they were traced."""
+    numbers: dict[fx.Node, int] = {}
+    nodes = []
+    for node in graph.module.graph.nodes:
+        if node.target is aten.contiguous.default:
+            numbers[node] = numbers[node.all_input_nodes[0]]
+        else:
+            numbers[node] = len(nodes)
+            nodes.append(node)
 
     def name(argument: Any) -> Any:
         if isinstance(argument, fx.Node):
@@ -104,12 +126,13 @@ def fingerprint(graph: Graph) -> str:
         return "device" if isinstance(argument, torch.device) else argument
 
     hashed = hashlib.sha256(repr(graph.weights).encode())
-    for node in numbers:
+    for node in nodes:
         arguments = fx.node.map_aggregate((node.args, node.kwargs), name)
         value = node.meta.get("val")
-        result = (value.shape, value.stride(), value.dtype) if torch.is_tensor(value) else None
-        target = node.op if node.op == "placeholder" else str(node.target)
-        hashed.update(repr((target, arguments, result)).encode())
+        result = (value.shape, value.dtype) if torch.is_tensor(value) else None
+        target = aten.reshape.default if node.target in _VIEWS else node.target
+        operation = node.op if node.op == "placeholder" else str(target)
+        hashed.update(repr((operation, arguments, result)).encode())
     return hashed.hexdigest()
 
 
@@ -119,12 +142,27 @@ def _is_impure(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def _updates_statistics(node: fx.Node) -> bool:
+    """The norms' schemas do not say that they write to their running statistics."""
+    if "_norm" not in str(node.target) or not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    given = _arguments(node)
+    updates = given.get(
+        "training", given.get("use_input_stats", "update_stats" in str(node.target))
+    )
+    return bool(updates) and given.get("running_mean") is not None
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {argument.name: argument.default_value for argument in schema}
+    return given | dict(zip(given, node.args, strict=False)) | node.kwargs
+
+
 def _is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    given = {argument.name: argument.default_value for argument in schema}
-    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    given = _arguments(node)
     chance = given.get("p") if "dropout" in str(node.target) else None
     switches = [chance, *map(given.get, ("train", "training", "dropout", "dropout_p"))]
     return not any(switch is not None and not switch for switch in switches)

@@ -3,74 +3,112 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from accel.capture.call import Call, is_leaf
-from accel.capture.numbers import Condition, Symbol, SymbolsInOperators, fixed
-from accel.capture.structure import flatten, unflatten
+from accel.capture.call import Call
+from accel.capture.numbers import Expression, Symbol, fixed
+from accel.capture.observer import Observer
+from accel.capture.operators import Operators
+from accel.capture.structure import Flattener, class_names, items_of, unflatten
 from accel.capture.twin import Twin
 from accel.errors import UnsupportedError
-from accel.guard import origins
+from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
 
 
 class Replay:
-    """Calling it fills in `conditions` and the result's `structure`."""
+    """Calling it fills in the attributes.
+
+    `structure` is that of the result, and then of the new contents of each list or dict among the
+    arguments that the call has `changed`.
+    """
 
     def __init__(self, snapshot: Snapshot, call: Call, symbolic: bool) -> None:
         self._snapshot, self._call, self._symbolic = snapshot, call, symbolic
-        self.conditions: set[Condition] = set()
+        self.conditions: set[Expression] = set()
         self.structure: Any = None
+        self.changed: list[int] = []
+        self.operators = Operators({}, None)
 
     def __call__(
-        self, weights: Mapping[str, torch.Tensor], tensors: Sequence[torch.Tensor | None]
-    ) -> tuple[torch.Tensor, ...]:
+        self,
+        weights: Mapping[str, Tensor],
+        tensors: Sequence[Tensor | None],
+        observer: Observer | None = None,
+        stand_ins: Mapping[int, Tensor] | None = None,
+    ) -> tuple[Tensor, ...]:
         """`tensors` has one item for each of the call's leaves. None keeps the leaf as it is."""
         leaves = [self._stand_in(position, tensor) for position, tensor in enumerate(tensors)]
-        args, kwargs, scales = unflatten(self._call.structure, iter(leaves))
+        containers: list[Any] = []
+        args, kwargs, scales = unflatten(self._call.structure, iter(leaves), containers)
+        before = list(map(_contents, containers))
         twin = Twin(self._snapshot, weights, scales)
-        has_symbols = any(type(leaf) is Symbol for leaf in leaves)
-        with (
-            SymbolsInOperators() if has_symbols else contextlib.nullcontext(),
-            _unchanged_arguments(twin.root, (args, kwargs)),
-        ):
+        self.operators = Operators(stand_ins or {}, observer)
+        observing: Any = contextlib.nullcontext()
+        if observer:
+            observer.has_symbols = any(type(leaf) is Symbol for leaf in leaves)
+            observing = observer.observing(_classes_of(self._call.structure))
+        with observing, self.operators:
             result = self._call.entry(twin.root, *args, **kwargs)
         twin.require_unchanged()
-        self.structure, outputs = flatten_result(result)
+
+        self.changed = [n for n, each in enumerate(containers) if _differs(each, before[n])]
+        if any(type(containers[number]) not in (list, dict) for number in self.changed):
+            raise UnsupportedError("a call changes an object that it is given")
+        outcome = with_changes(result, containers, self.changed)
+        self.structure, outputs = flatten_result(outcome, containers)
         if not outputs:
             raise UnsupportedError("it returns no tensors")
+        if observer:
+            _require_made_by_call(outcome, containers, observer)
+            return tuple(map(self.operators.stand_in, outputs))
         return tuple(outputs)
 
-    def _stand_in(self, position: int, tensor: torch.Tensor | None) -> Any:
+    def _stand_in(self, position: int, tensor: Tensor | None) -> Any:
         leaf = self._call.leaves[position]
         if tensor is None or torch.is_tensor(leaf):
             return leaf if tensor is None else tensor
-        symbol = Symbol(leaf, tensor, {position}, self.conditions)
+        symbol = Symbol(leaf, tensor, ("leaf", position), self.conditions)
         return symbol if self._symbolic else fixed(symbol)
 
 
-def flatten_result(result: Any) -> tuple[Any, list[torch.Tensor]]:
-    leaves: list[Any] = []
-    structure = flatten(result, leaves, lambda x: type(x) is Symbol or torch.is_tensor(x))
+def with_changes(result: Any, containers: Sequence[Any], changed: Sequence[int]) -> tuple[Any, ...]:
+    return result, *(containers[number].copy() for number in changed)
+
+
+def flatten_result(result: Any, containers: Sequence[Any] = ()) -> tuple[Any, list[Tensor]]:
+    """`containers` are the arguments' own, which a result may hold."""
+    flattener = Flattener(lambda x: type(x) is Symbol or torch.is_tensor(x), list(containers))
+    structure, leaves = flattener.flatten(result), flattener.leaves
     if any(type(leaf) is Symbol for leaf in leaves):
-        return flatten_result(unflatten(structure, map(fixed, leaves)))
+        return flatten_result(unflatten(structure, map(fixed, leaves), [*containers]), containers)
     return structure, leaves
 
 
-@contextlib.contextmanager
-def _unchanged_arguments(module: nn.Module, arguments: Any) -> Iterator[None]:
-    before: list[Any] = []
-    after: list[Any] = []
-    structure = flatten(arguments, before, is_leaf)
-    yield
-    same_structure = flatten(arguments, after, is_leaf) == structure
-    if same_structure and list(map(id, after)) == list(map(id, before)):
-        return
-    # diffusers' models use up lists of residuals, which its pipelines make anew for each step.
-    only_lost = len(after) < len(before) and set(map(id, after)) <= set(map(id, before))
-    if not (only_lost and origins.package_of(type(module)) == "diffusers"):
-        raise UnsupportedError("a call changes a list or dict that it is given")
+def _require_made_by_call(outcome: Any, containers: Sequence[Any], observer: Observer) -> None:
+    flattener = Flattener(lambda x: type(x) is Symbol or torch.is_tensor(x), list(containers))
+    flattener.flatten(outcome)
+    if any(map(observer.follower.describer.has_seen, flattener.containers)):
+        raise UnsupportedError("it returns a list or dict that it keeps")
+
+
+def _classes_of(structure: Any) -> Reads:
+    """The arguments' classes may have methods and settings too."""
+    names = [name.partition(":") for name in set(class_names(structure))]
+    paths = {part for *_, path in names for part in path.split(".")}
+    return Reads(imports={module for module, *_ in names}, attributes=paths)
+
+
+def _contents(container: Any) -> list[Any]:
+    items = items_of(container)
+    return list(container) if items is None else [*items, *items.values()]
+
+
+def _differs(container: Any, before: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) != len(before) or any(map(operator.is_not, now, before))

@@ -17,48 +17,92 @@ _TORCH_CONSTANTS = (torch.dtype, torch.memory_format)
 _BUILTINS = {cls: f"builtins:{cls.__name__}" for cls in (tuple, list, dict)}
 
 
-def flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Structure:
-    """Append the leaves to `leaves`, and return the structure."""
-    cls = type(value)
-    name = _BUILTINS.get(cls)
-    if name is None and is_leaf(value):
-        leaves.append(value)
-        return ("leaf",)
-    if value is None or cls in (bool, int, float, str):
-        return (cls.__name__, value)
-    if isinstance(value, (list, tuple)):
-        return ("sequence", name or _name(cls), *[flatten(item, leaves, is_leaf) for item in value])
-    if isinstance(value, dict) or (dataclasses.is_dataclass(cls) and hasattr(value, "__dict__")):
-        items = value if isinstance(value, dict) else vars(value)
-        pairs = [(flatten(k, [], _never), flatten(v, leaves, is_leaf)) for k, v in items.items()]
-        return ("mapping", name or _name(cls), *pairs)
-    if isinstance(value, _TORCH_CONSTANTS):
-        return ("torch", str(value).removeprefix("torch."))
-    if cls is torch.device:
-        return ("device", str(value))
-    raise UnsupportedError(f"it takes or returns a {cls.__qualname__}, which no graph can hold")
+class Flattener:
+    """Collects `leaves`, and the mutable `containers`. One met again becomes a reference."""
+
+    def __init__(self, is_leaf: Callable[[Any], bool], containers: list[Any] | None = None) -> None:
+        self._is_leaf = is_leaf
+        self.leaves: list[Any] = []
+        self.containers = containers or []
+        self._numbers = {id(each): number for number, each in enumerate(self.containers)}
+
+    def flatten(self, value: Any) -> Structure:
+        cls = type(value)
+        name = _BUILTINS.get(cls)
+        if name is None and self._is_leaf(value):
+            self.leaves.append(value)
+            return ("leaf",)
+        if value is None or cls in (bool, int, float, str):
+            return (cls.__name__, value)
+        if isinstance(value, tuple):
+            return ("sequence", name or _name(cls), *map(self.flatten, value))
+        if id(value) in self._numbers:
+            return ("again", self._numbers[id(value)])
+        if isinstance(value, list):
+            structure = ("sequence", name or _name(cls), *map(self.flatten, value))
+        elif (items := items_of(value)) is not None:
+            pairs = [(_constant(key), self.flatten(item)) for key, item in items.items()]
+            structure = ("mapping", name or _name(cls), *pairs)
+        elif isinstance(value, _TORCH_CONSTANTS):
+            return ("torch", str(value).removeprefix("torch."))
+        elif cls is torch.device:
+            return ("device", str(value))
+        else:
+            raise UnsupportedError(
+                f"it takes or returns a {cls.__qualname__}, which no graph can hold"
+            )
+        self._numbers[id(value)] = len(self.containers)
+        self.containers.append(value)
+        return structure
 
 
-def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+def items_of(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, dict):
+        return value
+    is_record = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return vars(value) if is_record else None
+
+
+def unflatten(structure: Any, leaves: Iterator[Any], containers: list[Any] | None = None) -> Any:
+    """`containers` starts as the flattener's did, and gains those that are made."""
+    containers = [] if containers is None else containers
     match structure:
         case ("leaf",):
             return next(leaves)
+        case ("again", number):
+            return containers[number]
         case ("torch", name):
             return getattr(torch, name)
         case ("device", name):
             return torch.device(name)
         case ("sequence", name, *items):
-            cls, values = _class(name), [unflatten(item, leaves) for item in items]
-            return cls(*values) if hasattr(cls, "_fields") else cls(values)
+            cls, values = _class(name), [unflatten(item, leaves, containers) for item in items]
+            made = cls(*values) if hasattr(cls, "_fields") else cls(values)
         case ("mapping", name, *pairs):
-            return _mapping(
-                _class(name), {unflatten(k, leaves): unflatten(v, leaves) for k, v in pairs}
-            )
-    return structure[1]
+            items = {unflatten(k, leaves): unflatten(v, leaves, containers) for k, v in pairs}
+            made = _mapping(_class(name), items)
+        case _:
+            return structure[1]
+    if not isinstance(made, tuple):
+        containers.append(made)
+    return made
 
 
-def _never(value: object) -> bool:
-    return False
+def class_names(structure: Any) -> Iterator[str]:
+    """Each as "module:name"."""
+    match structure:
+        case ("sequence", name, *items):
+            yield name
+            for item in items:
+                yield from class_names(item)
+        case ("mapping", name, *pairs):
+            yield name
+            for _, item in pairs:
+                yield from class_names(item)
+
+
+def _constant(key: Any) -> Structure:
+    return ("str", key) if type(key) is str else Flattener(lambda value: False).flatten(key)
 
 
 def _mapping(cls: Any, items: dict[Any, Any]) -> Any:

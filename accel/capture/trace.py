@@ -1,143 +1,144 @@
-"""Tracing one call with `torch.export`, leaving no mark on the user's objects."""
+"""Tracing one call, leaving no mark on the user's objects."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import importlib
+from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
-from torch._subclasses import FakeTensorMode
-from torch.export import ExportedProgram
-from torch.fx import config as fx_config
 
-from accel.capture import graphs
+from accel.capture.attempt import Attempt, Lessons
 from accel.capture.call import Call
-from accel.capture.captures import Capture, Constant
-from accel.capture.numbers import as_tensor
-from accel.capture.replay import Replay
-from accel.errors import SideEffectError, UnsupportedError, summarise
+from accel.capture.captures import Capture, Premises
+from accel.capture.observer import NeedsImportError
+from accel.capture.operators import READS_VALUES
+from accel.errors import UnsupportedError, summarise
+from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Snapshot
-from accel.guard.versions import version
+from accel.guard.watch import Change
 from accel.protocol import Graph, tracing
-from accel.store import digest
+
+Traced = tuple[Capture, Graph]
+_MEANWHILE = "it was changed while it was being traced"
+_DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent")
 
 
 class ChangedMeanwhileError(UnsupportedError):
     """Another thread changed the model during a trace, so the next call may do better."""
 
 
-def trace(snapshot: Snapshot, call: Call) -> tuple[Capture, Graph]:
-    with tracing, torch.inference_mode(False), torch.no_grad():
-        traced, changes = _trace_and_undo(snapshot, call)
-        if changes:
-            # What changes again is the call's own doing. The rest is another thread's, and stays.
-            own = _trace_and_undo(snapshot, call)[1]
-            for place in changes.keys() - own.keys():
-                changes[place]()
-            if own:
-                raise SideEffectError("a call changes Python state, such as a list or a counter")
+@dataclass(frozen=True)
+class Refusal:
+    """Why a call cannot be captured, for as long as the premises hold."""
+
+    premises: Premises
+    reason: str
+    changes_state: bool
+
+
+def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
+    with tracing:
+        tracer = _Tracer(snapshot, call)
+        outcome = tracer.outcome()
     if snapshot.watch.changed() and Snapshot(snapshot.root.module).key != snapshot.key:
-        raise ChangedMeanwhileError("it was changed while it was being traced")
-    if isinstance(traced, UnsupportedError):
-        raise traced
-    if isinstance(traced, Exception):
-        raise UnsupportedError(f"torch.export cannot trace it ({summarise(traced)})") from traced
-    return traced
+        raise ChangedMeanwhileError(_MEANWHILE)
+    return outcome
 
 
-def _trace_and_undo(
-    snapshot: Snapshot, call: Call
-) -> tuple[tuple[Capture, Graph] | Exception, dict[int, Callable[[], None]]]:
-    """A trace's side effects would leave fake tensors in the user's lists."""
-    outcome: tuple[Capture, Graph] | Exception
-    changes: dict[int, Callable[[], None]] = {}
-    has_numbers = len(call.leaves) > len(call.tensors)
-    for symbolic in (True, False) if has_numbers else (False,):  # Some code needs real numbers.
-        try:
-            outcome = _Tracing(snapshot, call, symbolic).run()
-            break
-        except Exception as error:
-            outcome = error
-        finally:
-            changes |= snapshot.watch.roll_back()
-    return outcome, changes
-
-
-class _Function(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self._function = function
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        return self._function(*tensors)
-
-
-class _Tracing:
-    """The exported function takes the weights, and then a tensor for each of the call's leaves."""
-
-    def __init__(self, snapshot: Snapshot, call: Call, symbolic: bool) -> None:
+class _Tracer:
+    def __init__(self, snapshot: Snapshot, call: Call) -> None:
         self._snapshot, self._call = snapshot, call
-        self._replay = Replay(snapshot, call, symbolic)
+        self._lessons = Lessons(symbolic=len(call.leaves) > len(call.tensors))
+        self._undone: dict[object, Change] = {}
+        self._symbolic: Attempt | None = None  # The attempt with symbols, if that has failed.
 
-    def run(self) -> tuple[Capture, Graph]:
-        real = [source.tensor for source in self._snapshot.sources.values()]
-        real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in self._call.leaves]
-        kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in real]
-        with FakeTensorMode():
-            fakes = tuple(torch.empty(s, dtype=dtype, device=device) for s, dtype, device in kinds)
-        with _without_stack_traces():
-            program = torch.export.export(_Function(self._forward), fakes, strict=False)
-        return self._capture(graphs.functional(program, bool(self._call.autocast)))
+    def outcome(self) -> Traced | Refusal:
+        attempt = self._last_attempt()
+        outcome = self._result(attempt)
+        if attempt.changes and not self._has_filled_caches(attempt, outcome):
+            self._undo(attempt)
+        elif attempt.changes:
+            return outcome
+        if not self._undone:
+            return outcome
+        # What changes again is the call's own doing. The rest is another thread's, and stays.
+        undone, again = self._undone.copy(), self._last_attempt()
+        self._undo(again)
+        for key in undone.keys() - again.changes.keys():
+            undone[key].redo()
+        if not again.changes:
+            raise ChangedMeanwhileError(_MEANWHILE)
+        reason = "a call changes Python state, such as a list or a counter"
+        return self._refusal(again, SideEffectError(reason))
 
-    def _forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        names = self._snapshot.sources
-        return self._replay(dict(zip(names, tensors, strict=False)), tensors[len(names) :])
+    def _last_attempt(self) -> Attempt:
+        while True:
+            attempt = Attempt(self._snapshot, self._call, self._lessons)
+            if not isinstance(attempt.error, Exception | None):  # Such as Ctrl-C.
+                self._undo(attempt)
+                raise attempt.error
+            if not self._has_taught(attempt):
+                return attempt
 
-    def _capture(self, program: ExportedProgram) -> tuple[Capture, Graph]:
-        placeholders = program.graph.find_nodes(op="placeholder")
-        lifted = len(placeholders) - len(self._snapshot.sources) - len(self._call.leaves)
-        constants = [
-            _constant(program.constants[spec.target or ""])
-            for spec in program.graph_signature.input_specs[:lifted]
-        ]
-        names = [*(constant.version for constant in constants), *self._snapshot.sources]
-        named = dict(zip(placeholders, names, strict=False))
-        positions = {node: i for i, node in enumerate(placeholders[len(names) :])}
-
-        nodes = graphs.live_nodes(program.graph)
-        graph = graphs.assemble(nodes, {node: named[node] for node in nodes if node in named})
-        values = [node.meta["val"] for node in nodes[-1].args[0]]  # type: ignore[union-attr]
-        if not all(type(size) is int for value in values for size in value.shape):
-            raise UnsupportedError("the size of a result depends on a tensor's values")
-        conditions = sorted(self._replay.conditions, key=repr)
-        capture = Capture(
-            fingerprint=graphs.fingerprint(graph),
-            peak_bytes=graphs.peak_bytes(graph),
-            inputs=[positions[node] for node in nodes if node in positions],
-            conditions=conditions,
-            outcomes=[condition.outcome(self._call.leaves) for condition in conditions],
-            structure=self._replay.structure,
-            outputs=[
-                (list(value.shape), str(value.dtype).removeprefix("torch.")) for value in values
-            ],
-            constants={c.version: c for c in constants if c.version in graph.weights},
+    def _has_taught(self, attempt: Attempt) -> bool:
+        """Whether another attempt would be a better one. If so, this one is undone."""
+        error, lessons = attempt.error, self._lessons
+        asks_for_gradients = "is_grad_enabled" in attempt.reads.attributes
+        lessons = replace(
+            lessons,
+            held=lessons.held | attempt.reached(),
+            records_gradients=lessons.records_gradients
+            or (asks_for_gradients and self._call.records_gradients),
         )
-        return capture, graph
+        is_ours = isinstance(error, UnsupportedError | NeedsImportError)
+        if lessons.symbolic and error and not is_ours:  # Some code needs real numbers.
+            lessons.symbolic, self._symbolic = False, attempt
+        if lessons.summary == self._lessons.summary and not isinstance(error, NeedsImportError):
+            return False
+        self._lessons = lessons
+        self._undo(attempt)
+        if isinstance(error, NeedsImportError):
+            try:
+                importlib.import_module(str(error))
+            except ImportError:  # The code may be ready for that.
+                lessons.failed_imports.add(str(error))
+        return True
+
+    def _result(self, attempt: Attempt) -> Traced | Refusal:
+        try:
+            if attempt.error:
+                raise attempt.error
+            asks = "is_inference_mode_enabled" in attempt.reads.attributes
+            if asks and torch.is_inference_mode_enabled():
+                raise UnsupportedError("it asks whether inference mode is on, which no trace has")
+            return attempt.capture()
+        except UnsupportedError as error:
+            return self._refusal(attempt, error)
+        except Exception as error:
+            cause = f"torch.export cannot trace it ({summarise(error)})"
+            is_of_values = type(error).__name__.startswith(_DATA_DEPENDENT)
+            return self._refusal(attempt, UnsupportedError(READS_VALUES if is_of_values else cause))
+
+    def _refusal(self, attempt: Attempt, error: UnsupportedError) -> Refusal:
+        if self._symbolic:  # Or each value of a number would be traced in vain.
+            attempt.replay.conditions = self._symbolic.replay.conditions
+        return Refusal(attempt.premises()[0], str(error), isinstance(error, SideEffectError))
+
+    def _has_filled_caches(self, attempt: Attempt, outcome: Traced | Refusal) -> bool:
+        """Whether it has only done what eager's first call does, and no later call does again."""
+        if isinstance(outcome, Refusal) or not all(x.fills_cache for x in attempt.changes.values()):
+            return False
+        second = Attempt(self._snapshot, self._call, self._lessons)
+        for change in second.changes.values():
+            change.undo()
+        again = None if second.changes else self._result(second)
+        return isinstance(again, tuple) and _computation(again[0]) == _computation(outcome[0])
+
+    def _undo(self, attempt: Attempt) -> None:
+        for change in attempt.changes.values():
+            change.undo()
+        self._undone |= attempt.changes
 
 
-def _constant(value: Any) -> Constant:
-    tensor = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return Constant(f"constant {digest(repr(version(tensor)))}", tensor)
-
-
-@contextlib.contextmanager
-def _without_stack_traces() -> Iterator[None]:
-    """Nothing reads them, and they take a fifth of the time. torch 2.8 ignores the switch."""
-    before = getattr(fx_config, "do_not_emit_stack_traces", False)
-    fx_config.do_not_emit_stack_traces = True
-    try:
-        yield
-    finally:
-        fx_config.do_not_emit_stack_traces = before
+def _computation(capture: Capture) -> object:
+    return capture.fingerprint, capture.structure, capture.placements, capture.premises.outcomes

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.errors import SideEffectError
 from accel.guard import modules
+from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Layer, Snapshot
 
 
@@ -61,4 +61,6 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 
 
 def _state(module: nn.Module) -> dict[str, Any]:
-    return modules.attributes(module) | module._parameters | module._buffers | module._modules
+    hooks = {f"hook {n}": hook for n, hook in modules.hooks(module).items()}
+    tables = module._parameters | module._buffers | module._modules
+    return modules.attributes(module) | tables | hooks

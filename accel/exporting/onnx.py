@@ -17,7 +17,7 @@ from torch import nn
 from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_flatten_with_path
 
-from accel.capture.numbers import as_tensor
+from accel.capture.numbers import as_tensor, branched_on
 from accel.capture.replay import Replay
 from accel.capture.structure import unflatten
 from accel.errors import AccelError, summarise
@@ -50,7 +50,7 @@ class _Flat(nn.Module):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        conditional = {condition.leaf for condition in job.capture.conditions}
+        conditional = branched_on(job.capture.premises.conditions)
         # A file has no second graph to turn to, so a number that the code branches on is fixed.
         self.positions = sorted(set(job.capture.inputs) - conditional)
         self._count = len(job.call.leaves)
@@ -146,7 +146,8 @@ def _input_names(job: Job) -> dict[int, str]:
 
 
 def _output_names(job: Job, taken: set[str]) -> list[str]:
-    result = unflatten(job.capture.structure, map(_Slot, range(len(job.capture.outputs))))
+    slots = map(_Slot, range(len(job.capture.outputs)))
+    result = unflatten(job.capture.structure, slots, [*job.call.containers])[0]
     paths = _paths(dict(result) if isinstance(result, dict) else {"output": result})
     names = [paths.get(i, f"output.{i}") for i in range(len(job.capture.outputs))]
     if names == ["output.0"]:

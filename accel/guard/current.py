@@ -12,7 +12,7 @@ from torch import nn
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.snapshot import Snapshot, Source
-from accel.guard.versions import Reading, Version
+from accel.guard.versions import Reading, Version, unusual_strides
 from accel.protocol import Weight
 from accel.store import digest
 
@@ -41,13 +41,15 @@ class State:
         self._bases: list[Version] = [base for base, *_ in versions]
         self.devices = {base.device for base in self._bases}
         self.dtypes = frozenset(base.dtype for base in self._bases)
-        self.key = digest([snapshot.key, repr([(base.shape, base.dtype) for base in self._bases])])
+        tensors = [source.tensor for source in snapshot.sources.values()]
+        kinds = [(tensor.shape, tensor.dtype, unusual_strides(tensor)) for tensor in tensors]
+        self.key = digest([snapshot.key, repr(kinds)])
         self._merged: tuple[object, Mapping[str, Weight]] = (None, {})
 
-    def weights_with(self, constants: Mapping[str, Weight]) -> Mapping[str, Weight]:
+    def weights_with(self, others: Mapping[str, Weight]) -> Mapping[str, Weight]:
         """The same object while nothing changes, which spares a backend comparing versions."""
-        if self._merged[0] is not constants:
-            self._merged = constants, {**self.weights, **constants}
+        if self._merged[0] is not others:
+            self._merged = others, {**self.weights, **others}
         return self._merged[1]
 
     @functools.cached_property

@@ -46,6 +46,8 @@ def foldable_adapters(layer: Any) -> list[Adapter] | None:
     """The adapters that a PEFT layer applies, or None unless they are all plain LoRAs."""
     if type(layer).__module__ != "peft.tuners.lora.layer":
         return None
+    if getattr(type(layer).forward, "__globals__", {}).get("__name__") != type(layer).__module__:
+        return None  # It has been patched.
     base = layer.base_layer
     if type(base) not in _FOLDABLE or getattr(base, "groups", 1) != 1:
         return None

@@ -30,7 +30,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 def watch_module(watch: Watch, module: nn.Module) -> None:
     watch.type_of(module)
     for table in (vars(module), *(vars(module)[name] for name in TABLES)):
-        watch.namespace(table)
+        watch.container(table)
 
 
 def require_unhooked(module: nn.Module, name: str) -> None:
@@ -38,8 +38,13 @@ def require_unhooked(module: nn.Module, name: str) -> None:
     if not swap.is_unpatched(module, vars(module).get("forward")):
         cause = "offloaded" if "_hf_hook" in vars(module) else "given another `forward`"
         raise UnsupportedError(f"{name} has been {cause}")
-    if module._forward_pre_hooks or not all(map(_gathers_outputs, module._forward_hooks.values())):
+    if hooks(module):
         raise UnsupportedError(f"{name} has a forward hook")
+
+
+def hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    after = {n: hook for n, hook in module._forward_hooks.items() if not _gathers_outputs(hook)}
+    return module._forward_pre_hooks | after
 
 
 def _gathers_outputs(hook: Callable[..., Any]) -> bool:

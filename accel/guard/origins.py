@@ -1,16 +1,15 @@
-"""Tells installed libraries' code, which a version names, from the user's, which may change."""
+"""Tells the platform's code, which the guard trusts, from a model's, which it follows."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
 import sys
+import sysconfig
 from pathlib import Path
 
 # Their code is left out of keys, so that a work folder serves under other versions of them.
-_PLATFORM = frozenset({"torch", *sys.stdlib_module_names})
-# Libraries even when they are installed from a checkout.
-_MODEL_LIBRARIES = frozenset({"accel", "diffusers", "peft", "transformers"})
+_PLATFORM = frozenset({"accel", "numpy", "sympy", "torch", "typing_extensions"})
+_MODEL_LIBRARIES = frozenset({"diffusers", "peft", "transformers"})
 
 
 def package_of(value: object) -> str:
@@ -18,28 +17,23 @@ def package_of(value: object) -> str:
     return str(getattr(value, "__module__", None) or "").partition(".")[0]
 
 
+@functools.cache
 def is_standard(module_name: str) -> bool:
-    return module_name.partition(".")[0] in sys.stdlib_module_names
+    """A user's own `sched.py` hides the standard library's, so the name alone does not tell."""
+    package = module_name.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return False
+    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+    folder = file.parents[1] if file.name == "__init__.py" else file.parent
+    return file.suffix != ".py" or folder.resolve() == Path(sysconfig.get_path("stdlib")).resolve()
 
 
+@functools.cache
 def is_platform(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _PLATFORM
+    is_generated = module_name.startswith("namedtuple_")
+    return module_name.partition(".")[0] in _PLATFORM or is_generated or is_standard(module_name)
 
 
-@functools.cache
 def is_library(module_name: str) -> bool:
-    if is_platform(module_name) or module_name.partition(".")[0] in _MODEL_LIBRARIES:
-        return True
-    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-
-
-@functools.cache
-def release(module_name: str) -> str:
-    """Name the code of a library's module, the same under every version of Python."""
-    if is_platform(module_name):
-        return ""
-    package = sys.modules.get(module_name.partition(".")[0])
-    file = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
-    source = hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
-    return f"{getattr(package, '__version__', '')} {source}"
+    """The platform, or one of the libraries of models that accel is written for."""
+    return is_platform(module_name) or module_name.partition(".")[0] in _MODEL_LIBRARIES

@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
+from accel.errors import UnsupportedError
 from accel.guard import lora, modules
+from accel.guard.footprint import Footprint
 from accel.guard.state import Describer
 from accel.guard.versions import require_plain
-from accel.guard.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -34,29 +36,29 @@ class Layer:
 
 
 class Snapshot:
-    """`key` is equal for components that compute the same function of their weights."""
+    """`key` is equal for components whose layers and attributes are. Code is a `Footprint`'s."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.watch = Watch()
+        self.describer = Describer()
+        self.watch = self.describer.watch
         self.sources: dict[str, Source] = {}
         self.scaled_layers: list[Layer] = []
         self.folds_adapters = False
-        self._describer = Describer(self.watch)
+        # By what each belongs to. Kept here, they go with the layers that they refer to.
+        self.footprints: WeakKeyDictionary[Any, Footprint] = WeakKeyDictionary()
         self._layers: dict[int, tuple[str, Layer]] = {}
-        self._names: dict[int, str] = {}
+        self.names: dict[int, str] = {}  # Of the weights, by `id`.
         self._hash = hashlib.sha256()
         self._may_fold = lora.may_fold_within(module)
 
         self.root = self._visit(module, "")
-        self._note(self._describer.remainder())
+        if self.describer.problem:
+            raise UnsupportedError(self.describer.problem)
         self.key = self._hash.hexdigest()
         self.adapters = [each for source in self.sources.values() for each in source.adapters]
         self.weights = [source.tensor for source in self.sources.values()]
         self.weights += [part for each in self.adapters for part in (each.down, each.up)]
         self.watch.start()
-
-    def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in (*self.weights, *self._describer.constants))
 
     def scales(self) -> list[Any]:
         """The current strengths of the adapters that are not folded."""
@@ -78,7 +80,7 @@ class Snapshot:
         modules.watch_module(self.watch, module)
         if path:  # The component's own hooks run around us.
             modules.require_unhooked(module, f"the layer {path.rstrip('.')}")
-        self._note(path, self._describer.describe(type(module)))
+        self._note(path, self.describer.describe(type(module)))
 
         for name, value in (
             modules.attributes(module) | module._parameters | module._buffers
@@ -86,11 +88,11 @@ class Snapshot:
             if isinstance(value, torch.Tensor):
                 folded = adapters if name == "weight" else ()
                 layer.weights[name] = self._weight(path + name, value, folded)
-                self._note(name, "is", layer.weights[name])
+                self._note(name, "is", layer.weights[name], self.describer.attributes(value))
             elif name == layer.scale_attribute:
                 self.scaled_layers.append(layer)
             else:
-                self._note(name, self._describer.describe(value))
+                self._note(name, self.describer.describe(value))
         for name, child in module._modules.items():
             if child is not None:
                 layer.children[name] = self._visit_child(module, child, f"{path}{name}.")
@@ -98,6 +100,8 @@ class Snapshot:
 
     def _visit_child(self, parent: nn.Module, child: Any, path: str) -> Layer:
         may_fold = self._may_fold and lora.may_fold_within(parent)
+        if may_fold and lora.is_tuner(child):
+            self.watch.members(type(child))
         adapters = lora.foldable_adapters(child) if may_fold else None
         if adapters is None:
             return self._visit(child, path)
@@ -112,7 +116,7 @@ class Snapshot:
     def _weight(self, name: str, tensor: torch.Tensor, adapters: tuple[lora.Adapter, ...]) -> str:
         require_plain(tensor, f"the weight {name}")
         if not adapters:
-            name = self._names.setdefault(id(tensor), name)  # Tied weights share a name.
+            name = self.names.setdefault(id(tensor), name)  # Tied weights share a name.
         self.sources[name] = Source(tensor, adapters)
         return name
 

@@ -1,19 +1,28 @@
 """Describes the Python values that a component's result depends on, and watches them.
 
-A description is the same in every process, so it can be part of a key.
+A description is the same in every process, so it can be part of a key. Classes, Python modules and
+functions are only named and listed: `footprint.py` looks into those that a call really uses.
 """
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import decimal
 import enum
 import functools
+import gc
 import hashlib
 import logging
+import operator
+import os
 import pathlib
-import random
 import re
+import sys
+import threading
 import types
-from collections import deque
+import weakref
+from collections import deque, namedtuple
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,156 +32,224 @@ from torch import nn
 
 from accel.errors import UnsupportedError
 from accel.guard import modules, origins
-from accel.guard.library_code import LibraryCode
-from accel.guard.user_code import UserCode
-from accel.guard.versions import require_plain, version
-from accel.guard.watch import Watch
+from accel.guard.versions import require_plain
+from accel.guard.watch import UNSET, Watch
 
 _ATOMS = (
-    *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, slice, range),
-    *(enum.Enum, pathlib.PurePath, re.Pattern, np.generic, np.dtype),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, types.GenericAlias),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, float, complex),
+    *(str, bytes, slice, range, enum.Enum, pathlib.PurePath, re.Pattern, decimal.Decimal),
+    *(np.generic, np.dtype, types.GenericAlias, types.UnionType, operator.attrgetter),
+    *(operator.itemgetter, torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(torch.finfo, torch.iinfo, torch._ops.OpOverload, torch._ops.OpOverloadPacket),
 )
-_NATIVE_CALLABLES = (
+_MOST_COMMON = frozenset({types.NoneType, bool, int, float, str})
+# Nothing in these changes what a call computes.
+_INERT = (
+    *(logging.Logger, type(threading.Lock()), type(threading.RLock())),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, type(torch.ops)),
+    type(namedtuple("Sample", "field").field),
+)
+_INERT_MODULES = ("typing", "torch._library")
+NATIVE_CALLABLES = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    np.ufunc,
+    *(types.MethodWrapperType, types.ClassMethodDescriptorType, np.ufunc, type(np.sum)),
 )
-_ROUTINES = (types.FunctionType, types.MethodType, functools.partial, *_NATIVE_CALLABLES)
-_DESCRIPTORS = (staticmethod, classmethod, property, functools.cached_property)
+# The attributes that hold all there is to each of these.
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+    # As decorators, these two also keep what they need to undo themselves.
+    contextlib._GeneratorContextManager: ("func", "args", "kwds"),
+    torch.autocast: ("device", "fast_dtype", "_enabled"),
+}
+Memoised = type(functools.cache(len))
 # Where a checkpoint came from does not change what it computes.
 _PROVENANCE = frozenset(
     {"_name_or_path", "_use_default_values", "_diffusers_version", "_commit_hash"}
-    | {"_class_name", "transformers_version", "architectures"}
+    | {"_class_name", "transformers_version", "architectures", "_is_hf_initialized"}
+    | {"_original_object_hash"}
 )
-_UNREPEATABLE = ("random", "numpy.random", "secrets", "time", "datetime")
-_STATEFUL = (dict, list, set, deque, torch.Tensor, np.ndarray, random.Random, np.random.RandomState)
 
 
 class Describer:
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
-        self._seen: dict[int, tuple[int, object]] = {}
-        self._library, self._user = (
-            LibraryCode(watch, self.describe),
-            UserCode(watch, self.describe),
-        )
-        self.constants: list[torch.Tensor] = []
+    """It goes on after a value that it cannot follow, and keeps the first such `problem`."""
 
-    def remainder(self) -> object:
-        """Describe the code that the values described so far can reach. Call it last."""
-        return self._user.remainder(), self._library.remainder(), self._user.remainder()
+    def __init__(self, earlier: Describer | None = None) -> None:
+        """What `earlier` has described is neither described nor watched again."""
+        self.watch = Watch()
+        self.problem: str | None = None
+        self.has_arrays: bool = bool(earlier and earlier.has_arrays)
+        self.tensors: list[torch.Tensor] = list(earlier.tensors) if earlier else []
+        self.code: list[Any] = list(earlier.code) if earlier else []
+        self._seen: dict[int, tuple[object, object]] = dict(earlier._seen) if earlier else {}
+        self._count: int = earlier._count if earlier else 0
+
+    def has_seen(self, value: object) -> bool:
+        return id(value) in self._seen
 
     def describe(self, value: Any) -> object:
-        if isinstance(value, _ATOMS):
+        cls = type(value)
+        if cls in _MOST_COMMON:
             return repr(value)
-        if isinstance(value, tuple):
-            return (getattr(value, "_fields", "tuple"), *map(self.describe, value))
-        if isinstance(value, logging.Logger):
-            return None
         if id(value) in self._seen:
             return self._seen[id(value)][0]
-        self._seen[id(value)] = len(self._seen), value
-        return self._describe_new(value)
+        if issubclass(cls, _ATOMS):
+            return repr(value), self.describe(cls)
+        if issubclass(cls, tuple):
+            return self.describe(cls), *map(self.describe, tuple.__iter__(value))
+        if issubclass(cls, _INERT) or value is os.environ or value is sys.modules:
+            return None  # A call's observer notes each variable and module that it looks up.
+        if issubclass(cls, (type, types.ModuleType, types.FunctionType, Memoised)):
+            return self._name(value)
+        if issubclass(cls, NATIVE_CALLABLES):
+            return self._native(value)
+        self._number(value)
+        try:
+            return self._contents(value, cls)
+        except UnsupportedError as error:
+            self.problem = self.problem or str(error)
+            return None
 
-    def _describe_new(self, value: Any) -> object:
-        match value:
-            case torch.Tensor():
-                # Only a module's own tensors are run-time weights. Others become constants.
-                require_plain(value, "a tensor that it uses")
-                self.constants.append(value)
-                self._watch.probe(lambda: version(value))
-                return repr(version(value))
-            case np.ndarray() if not value.dtype.hasobject:
-                self._watch.probe(value.tobytes)
-                return value.shape, repr(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
-            case nn.Module():
-                return self._module(value)
-            case dict():
-                self._watch.container(value)
-                extra = self._instance(value) if hasattr(value, "__dict__") else None
-                return extra, self._items(value)
-            case list() | deque():
-                self._watch.container(value)
-                return list(map(self.describe, value))
-            case set() | frozenset():
-                self._watch.container(value)
-                return sorted(repr(self.describe(item)) for item in value)
-            case type():
-                return self._class(value)
-            case types.ModuleType():
-                return self._python_module(value)
-        if isinstance(value, _ROUTINES + _DESCRIPTORS):
-            return self._callable(value)
-        if _is_plain_object(value):
-            return self._instance(value)
-        raise UnsupportedError(
-            f"it uses a {type(value).__module__}.{type(value).__qualname__}, whose changes accel "
-            "cannot see"
-        )
-
-    def _items(self, mapping: Mapping[Any, Any]) -> object:
-        items = mapping.items()
+    def items(self, mapping: Mapping[Any, Any]) -> object:
+        items = list(mapping.items())
         return [(self.describe(k), self.describe(v)) for k, v in items if k not in _PROVENANCE]
 
-    def _instance(self, value: object) -> object:
-        self._watch.type_of(value)
-        self._watch.container(vars(value))
-        return self.describe(type(value)), self._items(dict(sorted(vars(value).items())))
+    def attributes(self, value: object) -> object:
+        self.watch.container(vars(value))
+        return self.items(dict(sorted(vars(value).items())))
+
+    def _number(self, value: object) -> int:
+        """Tells one object that is met twice from two equal ones."""
+        self._count += 1
+        self._seen[id(value)] = self._count, value
+        return self._count
+
+    def _name(self, value: Any) -> object:
+        home, name = name_of(value)
+        self.code.append(value)
+        if not origins.is_platform(home) or "<locals>" in name:
+            return home, name, self._number(value)
+        # Which of these a process meets depends on what it has imported.
+        self._seen[id(value)] = (home, name), value
+        return home, name
+
+    def _native(self, function: Any) -> object:
+        owner = getattr(function, "__self__", None)
+        is_bound = not isinstance(owner, types.ModuleType) and type(owner).__name__ != "PyCapsule"
+        if origins.package_of(function) == "torch":
+            is_bound = isinstance(owner, torch.Tensor | torch.Generator)
+        return function.__name__, self.describe(owner) if is_bound else None
+
+    def _contents(self, value: Any, cls: type) -> object:
+        if parts := next((_PARTS[base] for base in cls.__mro__ if base in _PARTS), None):
+            return self.describe(tuple(getattr(value, part, None) for part in parts))
+        if issubclass(cls, torch.Tensor):
+            return self._tensor(value)
+        if issubclass(cls, np.ndarray) and not value.dtype.hasobject:
+            self.has_arrays = True
+            self.watch.array(value)
+            return value.shape, repr(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
+        if issubclass(cls, nn.Module):
+            return self._module(value)
+        if issubclass(cls, (dict, list, deque, bytearray, set, frozenset)):
+            return self._container(value)
+        if cls is types.MappingProxyType:
+            return self.describe(gc.get_referents(value)[0])
+        if issubclass(cls, weakref.ref):
+            return self.describe(value())
+        if cls is contextvars.ContextVar:
+            self.watch.variable(id(value), functools.partial(_current, value), value.set)
+            return value.name, self.describe(_current(value))
+        if issubclass(cls, threading.local):  # Each thread has a dict of its own.
+            own = vars(value)
+            self.watch.probe(lambda: vars(value) is own or bool(own or vars(value)))
+            return self.describe(cls), self.attributes(value)
+        if cls.__module__.startswith(_INERT_MODULES):
+            return cls.__name__, getattr(value, "_name", None)
+        if (slots := _slots(cls)) is not None:
+            return self._instance(value, slots)
+        if str(getattr(value, "__module__", "")).startswith("numpy.random"):
+            raise UnsupportedError("it draws random numbers")
+        raise UnsupportedError(
+            f"it uses a {cls.__module__}.{cls.__qualname__}, whose changes accel cannot see"
+        )
+
+    def _tensor(self, tensor: torch.Tensor) -> object:
+        """Its values are left out. Like a weight's, they arrive with each call."""
+        require_plain(tensor, "a tensor that it uses")
+        self.tensors.append(tensor)
+        self.watch.probe(lambda: (tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
+        return tensor.shape, tensor.stride(), str(tensor.dtype), self.attributes(tensor)
+
+    def _container(self, value: Any) -> object:
+        self.watch.container(value)
+        extra = self.attributes(value) if hasattr(value, "__dict__") else None
+        if isinstance(value, dict):
+            contents = self.items(value), self.describe(getattr(value, "default_factory", None))
+            return self.describe(type(value)), extra, contents
+        items = list(map(self.describe, list(value)))
+        is_set = isinstance(value, set | frozenset)
+        return self.describe(type(value)), extra, sorted(map(repr, items)) if is_set else items
+
+    def _instance(self, value: object, slots: list[Any]) -> object:
+        self.watch.type_of(value)
+        held = []
+        for slot in slots:
+            read = functools.partial(_in_slot, slot, value)
+            self.watch.variable((id(value), slot), read, functools.partial(_set_slot, slot, value))
+            held.append(self.describe(read()))
+        attributes = self.attributes(value) if type(value).__dictoffset__ else None
+        return self.describe(type(value)), attributes, held
 
     def _module(self, module: nn.Module) -> object:
         """A module that is reached some other way than as a registered child."""
-        modules.watch_module(self._watch, module)
+        modules.watch_module(self.watch, module)
         modules.require_unhooked(module, f"a {type(module).__name__} that it uses")
         parts = modules.attributes(module), module._parameters, module._buffers, module._modules
-        return self.describe(type(module)), *map(self._items, parts)
+        return self.describe(type(module)), *map(self.items, parts)
 
-    def _class(self, cls: type) -> object:
-        code = self._library if origins.is_library(cls.__module__) else self._user
-        bases = list(map(self.describe, cls.__bases__))
-        return cls.__module__, cls.__qualname__, bases, code.of_class(cls)
 
-    def _python_module(self, module: types.ModuleType) -> object:
-        if module.__name__ in _UNREPEATABLE:
-            raise UnsupportedError(f"it uses {module.__name__}, whose results differ on each call")
-        return (self._library if origins.is_library(module.__name__) else self._user).of_module(
-            module
-        )
+def name_of(value: Any) -> tuple[str, str]:
+    """The module and qualified name of a class, function or module, whatever `wraps` says."""
+    if isinstance(value, types.FunctionType):
+        return str(value.__globals__.get("__name__")), value.__code__.co_qualname
+    if isinstance(value, types.ModuleType):
+        return str(vars(value).get("__name__")), ""
+    return str(value.__module__), getattr(value, "__qualname__", "")
 
-    def _callable(self, value: Any) -> object:
-        match value:
-            case types.FunctionType():
-                return self._function(value)
-            case types.MethodType():
-                return self.describe((value.__func__, value.__self__))
-            case functools.partial():
-                return self.describe((value.func, value.args, value.keywords))
-            case staticmethod() | classmethod():
-                return self.describe(value.__func__)
-            case property():
-                return self.describe(value.fget)
-            case functools.cached_property():
-                return self.describe(value.func)
-        owner = getattr(value, "__self__", None)
-        bound = isinstance(owner, _STATEFUL) or origins.package_of(value) in _UNREPEATABLE
-        return origins.package_of(value), value.__name__, self.describe(owner) if bound else None
 
-    def _function(self, function: types.FunctionType) -> object:
-        home = function.__globals__.get("__name__", "")
-        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-        for cell in cells:
-            self._watch.cell(cell)
-        closure = self.describe(tuple(cell.cell_contents for cell in cells))
-        if origins.is_library(home):
-            return home, function.__qualname__, origins.release(home), closure
-        return self._user.of_function(function), closure
+def _current(variable: contextvars.ContextVar) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return UNSET
+
+
+def _in_slot(slot: Any, value: object) -> object:
+    try:
+        return slot.__get__(value)
+    except AttributeError:
+        return UNSET
+
+
+def _set_slot(slot: Any, value: object, held: object) -> None:
+    slot.__delete__(value) if held is UNSET else slot.__set__(value, held)
 
 
 class _Plain:
     """As large as an object with no slots and no native state."""
 
 
-def _is_plain_object(value: object) -> bool:
-    """Whether all of its state is in its `__dict__`."""
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[Any] | None:
+    """None unless its slots and its `__dict__` hold all of an instance's state."""
+    declaring = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    members = (member for base in declaring for member in vars(base).values())
+    slots = [member for member in members if isinstance(member, types.MemberDescriptorType)]
     largest = max(_Plain.__basicsize__, types.SimpleNamespace.__basicsize__)
-    return hasattr(value, "__dict__") and type(value).__basicsize__ <= largest
+    is_python = cls is object or declaring or cls.__dictoffset__
+    return slots if is_python and cls.__basicsize__ - 8 * len(slots) <= largest else None

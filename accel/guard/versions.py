@@ -14,7 +14,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,16 @@ class Version(NamedTuple):
     device: torch.device
 
 
+class Tracked(NamedTuple):
+    """A tensor as the protocol's `Weight`."""
+
+    version: Hashable
+    tensor: torch.Tensor
+
+    def read(self) -> torch.Tensor:
+        return self.tensor.detach()
+
+
 # One table for all components: two that share a tensor also share its mark.
 _hashes: dict[int, int | None] = {}  # By `_storage_of`.
 _marking = threading.Lock()
@@ -52,6 +62,10 @@ def require_plain(tensor: torch.Tensor, what: str) -> None:
         raise UnsupportedError(f"{what} is offloaded or not loaded (it is on the meta device)")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(f"{what} is a sparse, quantised or nested tensor")
+
+
+def unusual_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    return None if tensor.is_contiguous() else tensor.stride()
 
 
 def file_mappings() -> list[range]:

@@ -12,107 +12,221 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from itertools import chain, compress
-from types import CellType, MappingProxyType
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch._C._dynamo.guards import dict_version
 
-_UNSET = object()
+UNSET: Any = object()
+# Python adds these to a class when it is first copied or inspected.
+_CLASS_CACHES = ("__slotnames__", "__annotations__")
+
+
+class Change(NamedTuple):
+    undo: Callable[[], object]
+    redo: Callable[[], object]
+    fills_cache: bool  # Whether it only added to a dict or a set, or set what was None.
+
+
+class _Place:
+    """Holds one object, and remembers which it held when it was first seen."""
+
+    stamped: dict[Any, Any] | None = None  # A dict that any change to the place writes to.
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self.read, self.write, self.before = read, write, read()
+
+    def differs(self) -> bool:
+        return self.read() is not self.before
+
+    def changes(self) -> dict[object, Change]:
+        return {None: _change(self.write, self.before, self.read())}
+
+
+class _Array(_Place):
+    def __init__(self, array: np.ndarray) -> None:
+        def write(data: bytes) -> None:
+            array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+
+        super().__init__(array.tobytes, write)
+
+    def differs(self) -> bool:
+        return self.read() != self.before
+
+
+class _Container(_Place):
+    def __init__(self, container: Any) -> None:
+        super().__init__(lambda: list(chain(*_views(container))), self._refill)
+        self.container = container
+        if type(container) is dict:  # Reordering an OrderedDict leaves no stamp.
+            self.stamped = container
+
+    def differs(self) -> bool:
+        now = self.read()
+        return len(now) != len(self.before) or not _same(now, self.before)
+
+    def changes(self) -> dict[object, Change]:
+        now = self.container
+        if isinstance(now, Mapping):
+            pairs = _pairs(self.before)
+            grew = all(key in now and (old is None or now[key] is old) for key, old in pairs)
+        else:
+            grew = isinstance(now, set) and now.issuperset(self.before)
+        return {None: _change(self.write, self.before, self.read())._replace(fills_cache=grew)}
+
+    def _refill(self, contents: list[Any]) -> None:
+        container = self.container
+        if not isinstance(container, MutableMapping):
+            container.clear()
+            (container.update if isinstance(container, set) else container.extend)(contents)
+            return
+        # Other threads may be reading it, so it is emptied only to restore its order.
+        wanted = dict(_pairs(contents))
+        for key in container.keys() - wanted.keys():
+            del container[key]
+        if list(container) != list(wanted)[: len(container)]:
+            container.clear()
+        for key, value in wanted.items():
+            container[key] = value
+
+
+class _Namespace(_Place):
+    """Some of the names in a dict, or with None all of them. A class's is written through it."""
+
+    def __init__(
+        self, table: dict[str, Any], names: set[str] | None, cls: type | None, undoable: bool
+    ) -> None:
+        self.stamped, self._names, self._table, self._cls = table, names, table, cls
+        self.before, self._undoable = self._entries(), undoable
+
+    def add(self, names: set[str]) -> None:
+        assert self._names is not None
+        new = self._table.keys() & names - self._names
+        self.before |= {name: self._table[name] for name in new}
+        self._names |= names
+
+    def differs(self) -> bool:
+        now, before = self._entries(), self.before
+        return now.keys() != before.keys() or not _same(map(before.get, now), now.values())
+
+    def changes(self) -> dict[object, Change]:
+        now, changes = self._entries(), {}
+        for name in now.keys() | self.before.keys() if self._undoable else ():
+            old, new = self.before.get(name, UNSET), now.get(name, UNSET)
+            if old is not new and not (old is UNSET and isinstance(new, ModuleType)):  # An import.
+                changes[name] = _change(functools.partial(self._set, name), old, new)
+        return changes
+
+    def _entries(self) -> dict[str, Any]:
+        keys = self._table.keys()
+        names = keys - _CLASS_CACHES if self._names is None else keys & self._names
+        return {name: self._table[name] for name in names}
+
+    def _set(self, name: str, value: object) -> None:
+        if value is UNSET:
+            delattr(self._cls, name) if self._cls else self._table.pop(name)
+        else:
+            setattr(self._cls, name, value) if self._cls else self._table.update({name: value})
 
 
 class Watch:
-    """Add what to watch, then `start`. Contents are compared by identity, never with `==`."""
+    """Each place is compared with how it was when it was added. Call `start` before `changed`."""
 
     def __init__(self) -> None:
-        self._containers: dict[int, Any] = {}
-        self._restorable: set[int] = set()
+        self._places: dict[object, _Place] = {}
         self._objects: list[object] = []
-        self._reads: list[Callable[[], object]] = []
-        self._writes: list[Callable[[Any], None]] = []
+        self._types: list[type] = []
         self._probes: list[Callable[[], object]] = []
-
-    def namespace(self, names: Mapping[str, Any]) -> None:
-        """Watch a mapping that `roll_back` leaves alone."""
-        if isinstance(names, MappingProxyType):  # A class's. The dict behind it has the stamp.
-            (names,) = gc.get_referents(names)
-        self._containers[id(names)] = names
+        self._probed: list[object] = []
 
     def container(self, container: Any) -> None:
         """Watch a dict, list, set or deque."""
-        self._containers[id(container)] = container
-        self._restorable.add(id(container))
+        if id(container) not in self._places:
+            self._places[id(container)] = _Container(container)
+
+    def names(self, table: dict[str, Any], names: set[str], undoable: bool = True) -> None:
+        """Watch these names of a module, also those that it does not have yet."""
+        key = id(table), undoable
+        if isinstance(place := self._places.get(key), _Namespace):
+            place.add(names)
+        else:
+            self._places[key] = _Namespace(table, set(names), None, undoable)
+
+    def members(self, owner: type | ModuleType, undoable: bool = True) -> None:
+        if id(owner) not in self._places:
+            cls = owner if isinstance(owner, type) else None
+            # A class's `vars` is a proxy. The dict behind it has the stamp.
+            table = gc.get_referents(vars(owner))[0] if cls else vars(owner)
+            self._places[id(owner)] = _Namespace(table, None, cls, undoable)
+
+    def has_container(self, container: object) -> bool:
+        return id(container) in self._places
 
     def type_of(self, value: object) -> None:
         self._objects.append(value)
+        self._types.append(type(value))
 
-    def variable(self, names: MutableMapping[str, Any], name: str) -> None:
-        self._reads.append(functools.partial(names.get, name, _UNSET))
-        self._writes.append(functools.partial(operator.setitem, names, name))
+    def variable(self, key: object, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        """Watch which object a function returns. `key` names the variable in any watch."""
+        if key not in self._places:
+            self._places[key] = _Place(read, write)
 
-    def cell(self, cell: CellType) -> None:
-        self._reads.append(functools.partial(getattr, cell, "cell_contents"))
-        self._writes.append(functools.partial(setattr, cell, "cell_contents"))
+    def array(self, array: np.ndarray) -> None:
+        self._places[id(array)] = _Array(array)
 
     def probe(self, read: Callable[[], object]) -> None:
-        """Watch a function's result, which is compared with `==`."""
+        """Watch a function's result, which is compared with `==` and is not among the `changes`."""
         self._probes.append(read)
+        self._probed.append(read())
 
     def start(self) -> None:
         self._empty: list[Collection[Any]] = []
-        self._stamped: list[dict[Any, Any]] = []
         self._views: list[Collection[Any]] = []
-        for each in self._containers.values():
-            if type(each) in (dict, OrderedDict, list, set) and not each:
-                self._empty.append(each)
-            elif type(each) is dict and _stamps_work():  # Reordering an OrderedDict leaves none.
-                self._stamped.append(each)
+        self._stamped: list[_Place] = []
+        self._tests: list[Callable[[], bool]] = []
+        variables = []
+        for place in self._places.values():
+            if isinstance(place, _Container) and _must_stay_empty(place):
+                self._empty.append(place.container)
+            elif place.stamped is not None and _stamps_work():
+                self._stamped.append(place)
+            elif isinstance(place, _Container) and not place.differs():
+                self._views += _views(place.container)
+            elif type(place) is _Place:
+                variables.append(place)
             else:
-                self._views += _views(each)
-        self._stamps = list(map(dict_version, self._stamped))
-        self._before = {key: _contents(each) for key, each in self._containers.items()}
-        self._types = list(map(type, self._objects))
-        self._values = list(map(operator.call, self._reads))
-        self._items, self._summary = list(self._all_items()), self._summarise()
+                self._tests.append(place.differs)
+        self._reads, self._values = [x.read for x in variables], [x.before for x in variables]
+        self._dicts: list[Any] = [place.stamped for place in self._stamped]
+        self._stamps: list[int | None] = [None] * len(self._dicts)
+        self._items, self._lengths = list(chain(*self._views)), list(map(len, self._views))
 
     def changed(self) -> bool:
         return (
             any(self._empty)
             or list(map(type, self._objects)) != self._types
-            or self._summarise() != self._summary
-            or not _same(self._all_items(), self._items)
+            or list(map(len, self._views)) != self._lengths
+            or not _same(chain.from_iterable(self._views), self._items)
+            or any(map(operator.call, self._tests))
+            or not _same(map(operator.call, self._reads), self._values)
+            or list(map(operator.call, self._probes)) != self._probed
             or self._a_dict_changed()
         )
 
-    def roll_back(self) -> dict[int, Callable[[], None]]:
-        """Undo all changes to containers, variables and cells, and return how to redo each."""
-        redo: dict[int, Callable[[], None]] = {}
-        for container in filter(self._differs, map(self._containers.get, self._restorable)):
-            redo[id(container)] = functools.partial(_refill, container, _contents(container))
-            _refill(container, self._before[id(container)])
-        for read, write, value in zip(self._reads, self._writes, self._values, strict=True):
-            if read() is not value:
-                redo[id(write)] = functools.partial(write, read())
-                write(value)
-        return redo
+    def changes(self) -> dict[object, Change]:
+        """Those that can be undone, by keys that are equal for the same place in any watch."""
+        changed = [(key, place) for key, place in self._places.items() if place.differs()]
+        return {(key, name): x for key, place in changed for name, x in place.changes().items()}
 
     def _a_dict_changed(self) -> bool:
-        stamps = list(map(dict_version, self._stamped))
+        stamps: list[int | None] = list(map(dict_version, self._dicts))
         if stamps != self._stamps:
             written = compress(self._stamped, map(operator.ne, stamps, self._stamps))
-            if any(map(self._differs, written)):
+            if any(place.differs() for place in written):
                 return True
-            self._stamps = stamps  # What was written has been put back.
+            self._stamps = stamps  # What was written has been put back, or does not matter.
         return False
-
-    def _differs(self, container: Any) -> bool:
-        now, before = _contents(container), self._before[id(container)]
-        return len(now) != len(before) or not _same(now, before)
-
-    def _all_items(self) -> chain[Any]:
-        return chain(chain.from_iterable(self._views), map(operator.call, self._reads))
-
-    def _summarise(self) -> list[object]:
-        return [*map(len, self._views), *map(operator.call, self._probes)]
 
 
 @functools.cache
@@ -129,25 +243,23 @@ def _stamps_work() -> bool:
     return dict_version(vars(sample)) != stamp
 
 
+def _must_stay_empty(place: _Container) -> bool:
+    return type(place.container) in (dict, OrderedDict, list, set) and not place.before
+
+
 def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
     return all(map(operator.is_, these, those))
+
+
+def _change(write: Callable[[Any], object], old: object, new: object) -> Change:
+    undo, redo = functools.partial(write, old), functools.partial(write, new)
+    return Change(undo, redo, fills_cache=old is None or old is UNSET)
 
 
 def _views(container: Any) -> list[Collection[Any]]:
     return [container, container.values()] if isinstance(container, Mapping) else [container]
 
 
-def _contents(container: Any) -> list[Any]:
-    return list(chain.from_iterable(_views(container)))
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, MutableMapping):
-        half = len(contents) // 2
-        for key, value in zip(contents[:half], contents[half:], strict=True):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)
+def _pairs(contents: list[Any]) -> Iterable[tuple[Any, Any]]:
+    half = len(contents) // 2
+    return zip(contents[:half], contents[half:], strict=True)

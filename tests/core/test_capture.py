@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import accel
-from accel.builds import MOST_VARIANTS
+from accel.lookup import MOST_VARIANTS
+from tests.core.programs import outcome, same_as_eager
 from tests.models import Applying
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -84,7 +85,7 @@ def test_a_python_int_that_changes(function):
 
 
 @pytest.mark.parametrize("backend", ["eager", "tvm"])
-def test_results_keep_their_types_and_never_alias(backend):
+def test_results_keep_their_types(backend):
     def function(given, flag=None):
         x = given["x"][0]
         doubled = x * 2
@@ -94,8 +95,7 @@ def test_results_keep_their_types_and_never_alias(backend):
     result = accel.compile(Applying(function), backend, strict=True)({"x": [x]}, flag="on")
     assert type(result) is Result and type(result.notes[1]) is Pair
     assert repr(result) == repr(function({"x": [x]}, "on"))
-    result.value.zero_()
-    assert x.all()
+    assert result.value is x and result.notes[1].first is result.notes[1].second[0]
 
 
 def count(x):
@@ -112,7 +112,7 @@ def count(x):
         (lambda x: x + random.random(), "random numbers"),
         (lambda x: x + DRAW() * 0, "random.Random"),
         (lambda x: x + np.random.rand(), "random numbers"),
-        (lambda x: x if x.sum() > 0 else -x, "cannot trace"),
+        (lambda x: x if x.sum() > 0 else -x, "depends on a tensor's values"),
         (lambda x: x[x > 0], "depends on a tensor's values"),
         (lambda x: (x, x.numpy().sum()), "cannot trace|no graph can hold"),
     ],
@@ -128,13 +128,6 @@ def test_what_no_graph_can_hold_runs_eagerly(function, reason):
         result = program(model)
     torch.testing.assert_close(result, program(function))
     assert [type(warning.message) for warning in caught].count(accel.FallbackWarning) == 1
-
-
-def test_a_list_that_the_call_fills_is_filled():
-    model, kept = accel.compile(Applying(lambda x, to: to.append(x + 1) or x * 2), "eager"), []
-    with pytest.warns(accel.FallbackWarning, match="changes a list"):
-        model(torch.ones(1), kept)
-    assert kept == [2]
 
 
 def test_a_module_that_fills_a_cache_once_is_compiled_afterwards():
@@ -185,3 +178,34 @@ def test_what_another_thread_changes_during_a_trace_is_kept(monkeypatch, tmp_pat
     settings["gain"] = 1.0
     assert model(torch.zeros(1)) == 1
     assert accel.report(model)["model"].compiled_calls == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "numbers"),
+    [
+        (lambda x, n: x.short() / n, (32767, 32768, 2**40)),
+        (lambda x, n: x.to(torch.int8) * n, (2, 127, 300, -129)),
+        (lambda x, n: x.byte() - n, (1, -1, 256)),
+        (lambda x, n: x * float(n**20 / n**19), (2, 1000)),
+        (lambda x, n: x / (n * n * n), (2, 2**30)),
+        (lambda x, n: x * 2**n, (3, 0, -2, 62, 63, 70)),
+        (lambda x, n: x * n**-1, (2, 4, 0)),
+        (lambda x, n: x.long() ** n, (2, 0, -1)),
+        (lambda x, n: x / n, (2, 2**63, 2**70)),
+        (lambda x, n: x + torch.tensor(n, dtype=torch.int8), (1, 300)),
+        (lambda x, n: x * (n * 2 > 5) + (-n), (1, 3, -(2**63))),
+        (lambda x, s: x * (1 / s), (2.0, 0.0, 4.0)),
+        (lambda x, s: x * s**0.5, (4.0, -4.0)),
+        (lambda x, s: x * 10.0**s, (2.0, 400.0)),
+        (lambda x, s: x.sum().half() * s, (1.0, 1e-9, 1.0004)),
+        (lambda x, s: x * (2 if type(s) is float else 3), (1.0, 1, 2.0)),
+        (lambda x, s: x * (s * s), (np.int8(3), np.float32(1e30), np.int32(2**20), 2.0)),
+    ],
+)
+@pytest.mark.parametrize("backend", ["eager", "tvm"])
+def test_numbers_keep_pythons_range_and_errors(function, numbers, backend):
+    def program(prepare):
+        model = prepare(Applying(function))
+        return [outcome(model, torch.tensor([1.0, 20, 100]), each) for each in numbers]
+
+    assert same_as_eager(program, backend).compiled_calls > 0

@@ -1,0 +1,213 @@
+"""One run of `torch.export` over a call, under an observer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx import config as fx_config
+
+from accel.capture import graphs
+from accel.capture.call import Call
+from accel.capture.captures import Capture, Premises, outcomes_of
+from accel.capture.numbers import as_tensor
+from accel.capture.observer import Observer
+from accel.capture.placement import Owner, Placement, placements
+from accel.capture.replay import Replay
+from accel.errors import UnsupportedError
+from accel.guard.footprint import Footprint
+from accel.guard.reads import Reads
+from accel.guard.snapshot import Snapshot
+from accel.guard.versions import Tracked, version
+from accel.guard.watch import Change
+from accel.protocol import Graph
+from accel.store import digest
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts have found out about a call."""
+
+    symbolic: bool
+    records_gradients: bool = False
+    held: dict[int, Tensor] = field(default_factory=dict)  # Real tensors that it reaches, by `id`.
+    failed_imports: set[str] = field(default_factory=set)
+
+    @property
+    def summary(self) -> object:
+        return self.symbolic, self.records_gradients, len(self.held)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self._function(*tensors)
+
+
+class Attempt:
+    """The exported function takes the weights, the held tensors, and one for each leaf."""
+
+    def __init__(self, snapshot: Snapshot, call: Call, lessons: Lessons) -> None:
+        self._snapshot, self._call = snapshot, call
+        self._held = list(lessons.held.values())
+        self.observer = Observer(snapshot.describer, lessons.failed_imports)
+        self.replay = Replay(snapshot, call, lessons.symbolic)
+        self.error: BaseException | None = None
+        self._placements: list[Placement] = []
+        self._real = [source.tensor for source in snapshot.sources.values()] + self._held
+        self._real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in call.leaves]
+        try:
+            with _plain_modes(lessons.records_gradients), _without_stack_traces():
+                fakes = _fakes(self._real)
+                self._program = torch.export.export(_Function(self._forward), fakes, strict=False)
+        except BaseException as error:
+            self.error = error
+
+    @functools.cached_property
+    def changes(self) -> dict[object, Change]:
+        """What has happened to the state that it reached, up to when this is first read."""
+        # A stored capture's key holds the layers' state from before the call, so that must stay.
+        of_layers = self._snapshot.watch.changes().items()
+        kept = {key: change._replace(fills_cache=False) for key, change in of_layers}
+        return self.observer.follower.describer.watch.changes() | kept
+
+    @property
+    def reads(self) -> Reads:
+        return self.observer.follower.reads
+
+    def reached(self) -> dict[int, Tensor]:
+        """The real tensors that it has used, or that an input may have been compared with."""
+        found = {id(tensor): tensor for tensor in self.observer.follower.describer.tensors}
+        wanted = (*self.replay.operators.unexpected, *self._call.firsts)
+        return {number: found[number] for number in wanted if number in found}
+
+    def premises(self) -> tuple[Premises, Footprint]:
+        reads, conditions = self.reads, sorted(self.replay.conditions, key=repr)
+        footprint = Footprint(self._snapshot.describer, reads)
+        outcomes = outcomes_of(conditions, self._call, self._snapshot, footprint)
+        premises = Premises(reads, footprint.digest, conditions, outcomes)
+        self._snapshot.footprints[premises] = footprint
+        return premises, footprint
+
+    def _forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        for tensor, real in zip(tensors, self._real, strict=True):
+            vars(tensor).update(vars(real), _is_param=isinstance(real, nn.Parameter))
+        marks = _marks(tensors)
+        weights = dict(zip(self._snapshot.sources, tensors, strict=False))
+        held = dict(zip(map(id, self._held), tensors[len(weights) :], strict=False))
+        inputs = tensors[len(weights) + len(held) :]
+
+        def stand_in(leaf: Any, own: Tensor) -> Tensor | None:
+            if not torch.is_tensor(leaf):
+                return own
+            if id(leaf) in held:
+                return None
+            name = self._snapshot.names.get(id(leaf))
+            return weights[name] if name else inputs[self._call.firsts[id(leaf)]]
+
+        stand_ins = list(map(stand_in, self._call.leaves, inputs))
+        results = self.replay(weights, stand_ins, self.observer, held)
+        if _marks(tensors) != marks:
+            raise UnsupportedError(graphs.CHANGES_A_TENSOR)
+        if not all(type(size) is int for result in results for size in result.shape):
+            raise UnsupportedError("the size of a result depends on a tensor's values")
+        owners: dict[Owner, Tensor] = dict(enumerate(tensors))
+        self._placements = placements(results, owners)
+        return *results, *self.replay.operators.assertions
+
+    def capture(self) -> tuple[Capture, Graph]:
+        premises, footprint = self.premises()
+        lost = self.replay.operators.unexpected or set(map(id, self._held)) - footprint.names.keys()
+        if footprint.problem or lost:
+            raise UnsupportedError(footprint.problem or "it uses a tensor that accel cannot find")
+        with _plain_modes(False):
+            program = graphs.functional(self._program, bool(self._call.autocast))
+        if not all(tensor.is_contiguous() for tensor in self._real):
+            graphs.for_any_strides(program.graph)
+        placeholders = program.graph.find_nodes(op="placeholder")
+        constants = _constants(program, len(placeholders) - len(self._real))
+        held = [footprint.names[id(tensor)] for tensor in self._held]
+        owners: list[Owner] = [*self._snapshot.sources, *held, *range(len(self._call.leaves))]
+        named = dict(zip(placeholders, [*(x.version for x in constants), *owners], strict=True))
+        nodes = graphs.live_nodes(program.graph)
+        used = {node: named[node] for node in nodes if node in named}
+        graph = graphs.assemble(nodes, {n: name for n, name in used.items() if type(name) is str})
+        values = [node.meta["val"] for node in nodes[-1].args[0]]  # type: ignore[union-attr]
+        capture = Capture(
+            premises=premises,
+            fingerprint=graphs.fingerprint(graph),
+            peak_bytes=graphs.peak_bytes(graph),
+            inputs=[position for position in used.values() if type(position) is int],
+            structure=self.replay.structure,
+            changed=self.replay.changed,
+            outputs=[
+                (list(value.shape), str(value.dtype).removeprefix("torch."))
+                for value in values[: len(self._placements)]
+            ],
+            placements=[
+                each._replace(owner=None if each.owner is None else owners[int(each.owner)])
+                for each in self._placements
+            ],
+            held=[name for name in held if name in graph.weights],
+            constants={str(x.version): x for x in constants if x.version in graph.weights},
+        )
+        return capture, graph
+
+
+def _fakes(real: list[Tensor]) -> tuple[Tensor, ...]:
+    kinds = [(x.shape, None if x.is_contiguous() else x.stride(), x.dtype, x.device) for x in real]
+    with FakeTensorMode():
+        return tuple(
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            if strides
+            else torch.empty(shape, dtype=dtype, device=device)
+            for shape, strides, dtype, device in kinds
+        )
+
+
+def _marks(tensors: tuple[Tensor, ...]) -> list[object]:
+    """These change with a write, a new attribute, or a switch that is left on."""
+    return [
+        (x._version, x.requires_grad, torch.is_grad_enabled(), list(map(id, _own(x).values())))
+        for x in tensors
+    ]
+
+
+def _own(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+
+
+def _constants(program: ExportedProgram, count: int) -> list[Tracked]:
+    constants = []
+    for spec in program.graph_signature.input_specs[:count]:
+        value: Any = program.constants[spec.target or ""]
+        tensor = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        constants.append(Tracked(f"constant {digest(repr(version(tensor)))}", tensor))
+    return constants
+
+
+@contextlib.contextmanager
+def _plain_modes(records_gradients: bool) -> Iterator[None]:
+    with torch.inference_mode(False), torch.set_grad_enabled(records_gradients):
+        yield
+
+
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Nothing reads them, and they take a fifth of the time. torch 2.8 ignores the switch."""
+    before = getattr(fx_config, "do_not_emit_stack_traces", False)
+    fx_config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = before

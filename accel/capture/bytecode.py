@@ -1,0 +1,79 @@
+"""What each line of a function looks up by name."""
+
+from __future__ import annotations
+
+import dis
+import importlib.util
+import itertools
+import types
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from accel.guard import origins
+from accel.guard.reads import ANY, Reads
+
+_GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")
+_BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
+_WHOLE_NAMESPACE = frozenset({"vars", "dir", "__dict__", "attrgetter", "getmembers"})
+_IMPORTERS = frozenset({"modules", "import_module", "__import__"})
+
+
+@dataclass
+class Line:
+    reads: Reads = field(default_factory=Reads)
+    variables: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    names_modules: bool = False  # As `sys.modules[name]` does.
+    asks_type: bool = False
+
+
+def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None, Line]:
+    home = str(scope.get("__name__"))
+    lines: dict[int | None, Line] = defaultdict(Line)
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    for at, instruction in enumerate(instructions):
+        line = lines[instruction.positions.lineno if instruction.positions else None]
+        operation, name = instruction.opname, instruction.argval
+        if operation in _GLOBALS:
+            line.reads.globals.add((home, name))
+        elif operation == "IMPORT_NAME":
+            level, members = (each.argval for each in instructions[at - 2 : at])
+            line.reads.imports |= _imported("." * level + name, scope)
+            line.reads.attributes.update(members or ())
+        elif instruction.opcode in dis.hasname:
+            line.reads.attributes.add(name)
+        elif operation.startswith(_LOCALS):
+            line.variables.update([name] if isinstance(name, str) else name)
+        elif isinstance(name, str) and operation == "LOAD_CONST":
+            line.texts.add(name)
+            line.reads.attributes.update(filter(str.isidentifier, [name]))
+        if name in ("globals", "eval") and operation in _GLOBALS:
+            line.reads.globals.add((home, ANY))
+        if operation != "LOAD_CONST" and isinstance(name, str):
+            line.names_modules |= name in _IMPORTERS
+            line.asks_type |= name == "type" and operation in _GLOBALS
+            if _computes_names(name, instructions, at) and not origins.is_library(home):
+                line.reads.attributes.add(ANY)
+    return dict(lines)
+
+
+def with_parents(module_name: str) -> set[str]:
+    return set(itertools.accumulate(module_name.split("."), "{}.{}".format))
+
+
+def _imported(name: str, scope: dict[str, object]) -> set[str]:
+    try:
+        return with_parents(importlib.util.resolve_name(name, str(scope.get("__package__") or "")))
+    except ImportError:  # The line itself raises the same, if it runs.
+        return set()
+
+
+def _computes_names(name: str, instructions: list[dis.Instruction], at: int) -> bool:
+    """`getattr(owner, "gain")` does not, where the owner is a variable or its attribute."""
+    if name not in _BY_NAME:
+        return name in _WHOLE_NAMESPACE
+    rest = itertools.dropwhile(lambda each: each.opname == "LOAD_ATTR", instructions[at + 2 :])
+    constant, after = itertools.islice(itertools.chain(rest, instructions[:2]), 2)
+    is_whole = after.opname.startswith(("LOAD_CONST", "LOAD_SMALL_INT", "PRECALL", "CALL"))
+    return not (constant.opname == "LOAD_CONST" and is_whole)

@@ -1,0 +1,254 @@
+"""Watches the Python that runs during a trace, through the hooks that debuggers use.
+
+Before each line runs, all that it can reach is described and watched. So the observer knows what
+the call depends on, can undo what it changes, and stops it before it does what cannot be undone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from accel.capture import effects
+from accel.capture.bytecode import Line, lines_of, with_parents
+from accel.capture.numbers import Symbol
+from accel.errors import UnsupportedError
+from accel.guard import ambient, origins
+from accel.guard.follow import Follower
+from accel.guard.reads import Reads
+from accel.guard.state import Describer
+
+# These report on the installation or write to a log. Nothing that they call is observed.
+_UNOBSERVED = (
+    *("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib", "packaging"),
+    *("diffusers.utils.deprecation_utils", "diffusers.utils.import_utils"),
+    *("diffusers.utils.logging", "peft.import_utils", "accelerate.utils.imports"),
+    *("transformers.utils.import_utils", "transformers.utils.logging"),
+)
+
+
+class Stop(BaseException):
+    """Ends a trace. The traced code's `except Exception` does not catch it."""
+
+
+class NeedsImportError(Exception):
+    """A module that was imported during a trace would be left with fake tensors."""
+
+
+class NeedsValuesError(Exception):
+    """The code tells a `Symbol` from the number that it stands for."""
+
+
+class Observer:
+    def __init__(self, state: Describer, failed_imports: set[str]) -> None:
+        self.follower, self._failed_imports = Follower(state), failed_imports
+        self.failure: Exception | None = None
+        self.has_symbols = False
+        self._lines: dict[int, dict[int | None, Line]] = {}  # Those yet to run, by code.
+        self._codes: list[types.CodeType] = []  # Kept, so that no `id` is used again.
+        self._misses: dict[int, int] = {}
+        self._aside: types.FrameType | None = None  # The unobserved call under way.
+        self._modes: contextlib.ExitStack | None = None  # Those that it runs under.
+        self._is_on = self._in_operator = False
+
+    @contextlib.contextmanager
+    def observing(self, first: Reads) -> Iterator[None]:
+        """Raises the first failure, even if the traced code has swallowed it."""
+        hooks, collects = (sys.gettrace(), sys.getprofile()), gc.isenabled()
+        gc.disable()  # Unrelated objects' finalisers would seem to be part of the call.
+        try:
+            with contextlib.suppress(Stop):
+                self.note(first)
+                self._is_on = True
+                self._hook(self._on_call, self._on_builtin)
+                yield
+        except Exception as error:
+            self.failure = self.failure or error
+        finally:
+            self._hook(*hooks)
+            self._is_on = False
+            if self._modes:
+                self._modes.close()
+            if collects:
+                gc.enable()
+        if self.failure:
+            raise self.failure
+
+    def stop(self, failure: Exception) -> NoReturn:
+        self.failure = self.failure or failure
+        raise Stop
+
+    def note(self, reads: Reads) -> None:
+        with torch._C.DisableTorchFunction():  # Reading a tensor's shape is no part of the call.
+            self.follower.follow(reads)
+        for code, memo in self.follower.memos.items():
+            self._misses.setdefault(code, memo.cache_info().misses)
+        if problem := self.follower.describer.problem:
+            self.stop(UnsupportedError(problem))
+
+    def operate(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one of PyTorch's functions, which is several times as fast without the hooks."""
+        if not self._is_on:
+            return operator(*args, **kwargs)
+        if self.failure:
+            raise Stop
+        self._hook(None, None)
+        name = getattr(operator, "__name__", "")
+        if name not in self.follower.reads.attributes:
+            self.note(Reads(attributes={name}))
+        is_python = isinstance(operator, types.FunctionType)
+        if is_python and (self.follower.has_patched_operators or _is_foreign(operator)):
+            self._hook(self._on_call, self._on_builtin)
+        self._in_operator = True
+        try:
+            return operator(*args, **kwargs)
+        except Exception as error:  # With real tensors it might not have been raised.
+            self.stop(error)
+        finally:
+            self._in_operator = False
+            self._hook(self._on_call, self._on_builtin)
+
+    @staticmethod
+    def _hook(trace: Any, profile: Any) -> None:
+        sys.setprofile(profile)
+        sys.settrace(trace)
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        code, home = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code.co_name == "_find_and_load":
+            self._before_import(frame.f_locals["name"])
+        if self._aside:
+            return None
+        if home.startswith(_UNOBSERVED) and _is_within(home, _UNOBSERVED):
+            if code.co_name == "import_module":
+                self.note(Reads(imports=with_parents(frame.f_locals["name"].lstrip("."))))
+            return self._set_aside(frame)
+        if origins.is_platform(home):
+            if self._in_operator:
+                return None
+            if code.co_name == "__torch_dispatch__":  # Straight from C, as by `torch.from_numpy`.
+                return self._set_aside(frame, torch._C.DisableTorchFunction())
+            return self._before_platform(frame, home)
+        if id(code) not in self._lines:
+            self._before_first_run(frame, home)
+        if id(code) in self._misses and self._is_miss(code):
+            return self._compute_for_real(frame)
+        frame.f_trace_lines = bool(self._lines[id(code)])
+        return self._on_step
+
+    def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if event == "line" and frame.f_lineno in (lines := self._lines[id(frame.f_code)]):
+            self._before_line(frame, lines)
+        elif event == "exception":
+            kind, error, _ = argument
+            if self.has_symbols and issubclass(kind, TypeError):
+                self.failure = self.failure or NeedsValuesError()
+            elif origins.package_of(kind) == "torch":  # Such as a branch on a fake value.
+                self.failure = self.failure or error
+        return self._on_step
+
+    def _set_aside(self, frame: types.FrameType, *modes: Any) -> Any:
+        """Observe nothing until this frame returns."""
+        self._aside, frame.f_trace_lines = frame, False
+        if modes:
+            self._modes = contextlib.ExitStack()
+            list(map(self._modes.enter_context, modes))
+        return self._on_aside
+
+    def _on_aside(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if event == "return":
+            modes, self._aside, self._modes = self._modes, None, None
+            with modes or contextlib.nullcontext():
+                if id(frame.f_code) in self._misses:  # The result is state from now on.
+                    self.follower.describer.describe(argument)
+                    self.note(Reads())
+        return self._on_aside
+
+    def _on_builtin(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if event != "c_call" or self._aside:
+            return
+        is_platform = origins.is_platform(str(frame.f_globals.get("__name__")))
+        if not (is_platform and self._in_operator):
+            self._stopping(effects.require_pure_builtin, function)
+
+    def _before_import(self, name: str) -> None:
+        is_known = name in sys.modules or name in self._failed_imports or origins.is_platform(name)
+        if not (is_known or self._in_operator or self._modes):
+            self.stop(NeedsImportError(name))
+
+    def _before_platform(self, frame: types.FrameType, home: str) -> None:
+        name = frame.f_code.co_qualname
+        if name == "_Environ.__getitem__":
+            self.note(Reads(environment={frame.f_locals["key"]}))
+        elif name == "_Environ.__iter__":
+            self.stop(UnsupportedError("it reads all environment variables"))
+        elif home.startswith("torch."):
+            self._stopping(effects.require_pure_function, frame, home)
+
+    def _before_first_run(self, frame: types.FrameType, home: str) -> None:
+        code = frame.f_code
+        self.note(Reads(functions={(home, code.co_qualname)}))
+        if id(code) not in self.follower.opened:  # The platform has found it, or an argument has.
+            self.note(Reads(imports={home}, attributes=set(code.co_qualname.split("."))))
+        if id(code) not in self.follower.opened:
+            self.stop(
+                UnsupportedError(f"it runs {home}.{code.co_qualname}, which accel cannot find")
+            )
+        self._codes.append(code)
+        self._lines[id(code)] = lines_of(code, frame.f_globals)
+
+    def _before_line(self, frame: types.FrameType, lines: dict[int | None, Line]) -> None:
+        line = lines[frame.f_lineno]
+        if setters := line.reads.attributes & ambient.SETTERS:
+            self.stop(UnsupportedError(f"it calls torch.{min(setters)}"))
+        self.note(line.reads)
+        if not (line.names_modules or (line.asks_type and self.has_symbols)):
+            del lines[frame.f_lineno]
+            return
+        values = list(map(frame.f_locals.get, line.variables))
+        if line.asks_type and any(type(value) is Symbol for value in values):
+            self.stop(NeedsValuesError())
+        if line.names_modules:
+            texts = line.texts.union(value for value in values if type(value) is str)
+            self.note(Reads(imports=texts & sys.modules.keys()))
+
+    def _is_miss(self, code: types.CodeType) -> bool:
+        """Libraries call the function under an `lru_cache` directly while they are traced."""
+        before = self._misses[id(code)]
+        self._misses[id(code)] = self.follower.memos[id(code)].cache_info().misses
+        return self._misses[id(code)] != before
+
+    def _compute_for_real(self, frame: types.FrameType) -> Any:
+        """Its result is cached, so it must be the one that eager's first call would have left."""
+        arguments = tree_leaves(list(frame.f_locals.values()))
+        if any(type(each) is Symbol for each in arguments):
+            self.stop(NeedsValuesError())
+        is_seen = self.follower.describer.has_seen
+        if any(isinstance(x, torch.Tensor | nn.Module) and not is_seen(x) for x in arguments):
+            name = frame.f_code.co_qualname
+            self.stop(UnsupportedError(f"{name} caches its results by a tensor or a layer"))
+        return self._set_aside(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
+
+    def _stopping(self, require: Callable[..., None], *arguments: Any) -> None:
+        try:
+            with torch._C.DisableTorchFunction():
+                require(*arguments)
+        except UnsupportedError as error:
+            self.stop(error)
+
+
+def _is_foreign(function: types.FunctionType) -> bool:
+    return not origins.is_platform(str(function.__globals__.get("__name__")))
+
+
+def _is_within(module_name: str, packages: tuple[str, ...]) -> bool:
+    return not with_parents(module_name).isdisjoint(packages)

@@ -1,0 +1,103 @@
+"""Stands between traced code and PyTorch's operators, for what a trace would lose or get wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from accel.capture.graphs import CHANGES_A_TENSOR
+from accel.capture.numbers import call_with_symbols
+from accel.capture.observer import Observer
+from accel.errors import UnsupportedError
+
+_READ_DATA, _WRITE_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_ASSERTIONS = ("_assert", "_assert_async")
+_TO_NUMBERS = ("item", "tolist")
+# On a fake tensor these give an answer, but not the real tensor's.
+_UNKNOWABLE = frozenset(
+    {"__repr__", "__format__", "data_ptr", "storage", "storage_offset", "untyped_storage"}
+    | {"is_set_to", "is_shared", "is_pinned", "is_inference"}
+)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+READS_VALUES = "its control flow or a Python number depends on a tensor's values"
+
+
+class Operators(TorchFunctionMode):
+    """`stand_ins` has a traced tensor for each real one that the code may reach, by its `id`."""
+
+    def __init__(self, stand_ins: Mapping[int, Tensor], observer: Observer | None) -> None:
+        super().__init__()
+        self._stand_ins, self._observer = stand_ins, observer
+        self.assertions: list[Tensor] = []  # Each must be true, or eager would raise.
+        self.unexpected: dict[int, Tensor] = {}  # Real tensors with no stand-in.
+        self._checked: Tensor | None = None
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if self._observer and (_holds_real(args) or _holds_real(kwargs.values())):
+            args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs))
+        if function == _READ_DATA:  # A trace would lose track of the tensor that this gives.
+            function = Tensor.detach
+        elif function == _WRITE_DATA:
+            self._refuse(CHANGES_A_TENSOR)
+        elif name in _UNKNOWABLE:
+            self._refuse(f"it reads a tensor's {name.strip('_')}, which a trace cannot know")
+        elif name.partition(".")[0] in _ASSERTIONS and isinstance(args[0], Tensor):
+            return self.assertions.append(self._run(Tensor.all, args[:1], {}))
+        elif name == "_is_all_true":  # `torch._check_tensor_all` reads this at once.
+            self._checked = self._run(Tensor.all, args, {})
+            return self._checked
+        elif name == "item" and args[0] is self._checked:
+            self.assertions.append(args[0])
+            return True
+        result = self._run(function, args, kwargs)
+        if name in _TO_NUMBERS and any(isinstance(x, _SYMBOLIC) for x in tree_leaves(result)):
+            self._refuse(READS_VALUES)
+        return result
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if not _is_real(tensor):
+            return tensor
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)]
+        self.unexpected[id(tensor)] = tensor
+        with torch._C.DisableTorchFunction():
+            shape, strides, dtype, device = (
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+                tensor.device,
+            )
+        return self._run(torch.empty_strided, (shape, strides), dict(dtype=dtype, device=device))
+
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        operate = self._observer.operate if self._observer else _operate
+        return call_with_symbols(operate, function, args, kwargs)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        if self._observer:
+            self._observer.stop(UnsupportedError(reason))
+        raise UnsupportedError(reason)
+
+
+def _operate(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def _is_real(value: object) -> bool:
+    cls = type(value)
+    return cls is not FakeTensor and issubclass(cls, Tensor)
+
+
+def _holds_real(values: Any) -> bool:
+    return any(
+        _is_real(value) or (type(value) in (list, tuple) and _holds_real(value)) for value in values
+    )

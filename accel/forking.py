@@ -1,0 +1,56 @@
+"""Makes `os.fork` wait for the calls that are under way.
+
+A child has only the thread that forked. Any other would leave it held locks, half-packed weights,
+or PyTorch's classes as a tracer had patched them.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+
+from accel.protocol import tracing
+
+_locks: weakref.WeakSet[CallLock] = weakref.WeakSet()
+_held: list[CallLock] = []
+_forking = threading.RLock()
+
+
+class CallLock:
+    """Lets the calls of one component take turns."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        with _forking:
+            _locks.add(self)
+
+    def __enter__(self) -> None:
+        if not self.lock._is_owned():  # type: ignore[attr-defined]
+            with _forking:  # Or a busy thread could keep a fork waiting for ever.
+                pass
+        self.lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self.lock.release()
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for each in list(_locks):
+        each.lock.acquire()
+        _held.append(each)
+    tracing.acquire()
+
+
+def _after_fork() -> None:
+    tracing.release()
+    while _held:
+        _held.pop().lock.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

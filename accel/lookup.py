@@ -1,0 +1,128 @@
+"""Finds a call's capture: in memory, else in the store, else by tracing.
+
+What a call depends on is known only once it has been traced. So the store keeps, for a call's key,
+each set of `Reads` that a trace has made, and a capture under the digest of their footprint.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from accel.capture.call import require_no_gradients
+from accel.capture.captures import Capture, Premises, outcomes_of
+from accel.capture.trace import Refusal
+from accel.errors import UnsupportedError
+from accel.guard.footprint import Footprint
+from accel.guard.reads import Reads
+from accel.guard.side_effects import SideEffectError
+from accel.jobs import Job
+from accel.machine import source_digest
+from accel.recent import Recent
+
+LOADED_CAPTURES = 128
+MOST_VARIANTS = 12
+_KIND = "captures"
+
+
+class Captures:
+    """One component's, of which memory holds the most recently used."""
+
+    def __init__(self) -> None:
+        self._found: Recent[Capture | Refusal] = Recent(LOADED_CAPTURES)
+        self._variants: WeakKeyDictionary[Premises, set[Any]] = WeakKeyDictionary()
+
+    def find(self, job: Job, anew: bool = False) -> float:
+        """Set `job.capture` and `job.footprint`, and return the seconds that the guard took.
+
+        A capture whose conditions do not hold leads to the next. `anew` replaces the last one.
+        """
+        snapshot, guarding = job.state.snapshot, 0.0
+        while True:
+            start, found = time.perf_counter(), None if anew else self._found.recall(job.key)
+            footprint = found and found.premises.footprint(snapshot)
+            guarding += time.perf_counter() - start
+            if is_new := not (found and footprint):
+                found = (None if anew else _stored(job)) or _traced(job)
+                self._found.keep(job.key, found)
+                footprint = snapshot.footprints[found.premises]
+            premises = found.premises
+            outcomes = outcomes_of(premises.conditions, job.call, snapshot, footprint)
+            if outcomes == premises.outcomes:
+                break
+            job.key = (job.key, *outcomes)
+            self._count_variant(premises, job.key)
+        if isinstance(found, Refusal):
+            reason, changes_state = found.reason, found.changes_state
+            raise (
+                SideEffectError(reason, premises.reads)
+                if changes_state
+                else UnsupportedError(reason)
+            )
+        if job.call.records_gradients:
+            require_no_gradients(map(footprint.tensors.__getitem__, found.held))
+        for container in map(job.call.containers.__getitem__, found.changed):
+            if snapshot.watch.has_container(container) or footprint.watch.has_container(container):
+                raise UnsupportedError("a call changes a list or dict that it also keeps")
+        job.capture, job.footprint = found, footprint
+        if is_new:
+            job.recall_layouts()
+        return guarding
+
+    def _count_variant(self, premises: Premises, key: Any) -> None:
+        variants = self._variants.setdefault(premises, set())
+        if key not in variants and len(variants) >= MOST_VARIANTS:
+            raise UnsupportedError(
+                "each value of a Python number that it is given needs its own graph, and "
+                f"there are over {MOST_VARIANTS}; pass the number as a tensor"
+            )
+        variants.add(key)
+
+
+def _stored(job: Job) -> Capture | None:
+    snapshot = job.state.snapshot
+    for reads in _stored_reads(job):
+        footprint = Footprint(snapshot.describer, Reads.from_json(reads))
+        folder = job.store.find(_KIND, [_key(job), reads, footprint.digest])
+        if folder and not footprint.problem:
+            with contextlib.suppress(OSError):  # It may have just been pruned.
+                capture = Capture.load(folder)
+                snapshot.footprints[capture.premises] = footprint
+                return capture
+    return None
+
+
+def _stored_reads(job: Job) -> Iterator[Any]:
+    recalled = (job.store.recall(_KIND, [_key(job), number]) for number in itertools.count())
+    return itertools.takewhile(bool, recalled)
+
+
+def _traced(job: Job) -> Capture | Refusal:
+    traced = job.trace()
+    if isinstance(traced, Refusal):
+        return traced
+    capture = traced[0]
+    # Constants that were made from NumPy's arrays may be weights, which the store must not hold.
+    if not (capture.constants and job.state.snapshot.footprints[capture.premises].has_arrays):
+        with contextlib.suppress(OSError):  # The build will meet the same fault, and report it.
+            _store(job, capture)
+    return capture
+
+
+def _store(job: Job, capture: Capture) -> None:
+    store, reads = job.store, capture.premises.reads.as_json()
+    for number in itertools.count():
+        if store.remember(_KIND, [_key(job), number], lambda: reads, job.description) == reads:
+            break
+    key = [_key(job), reads, capture.premises.digest]
+    store.discard(_KIND, key)
+    with store.open(_KIND, key, capture.save, job.description):
+        pass
+
+
+def _key(job: Job) -> object:
+    return [source_digest(), repr(job.key)]
