@@ -25,7 +25,7 @@ from accel.errors import UnsupportedError
 from accel.guard.footprint import Footprint
 from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
-from accel.guard.versions import Tracked, version
+from accel.guard.versions import Tracked, unusual_strides, version
 from accel.guard.watch import Change
 from accel.protocol import Graph
 from accel.store import digest
@@ -37,6 +37,7 @@ class Lessons:
 
     symbolic: bool
     records_gradients: bool = False
+    keeps_strides: bool = True
     held: dict[int, Tensor] = field(default_factory=dict)  # Real tensors that it reaches, by `id`.
     failed_imports: set[str] = field(default_factory=set)
 
@@ -62,16 +63,20 @@ class Attempt:
         self._held = list(lessons.held.values())
         self.observer = Observer(snapshot.describer, lessons.failed_imports)
         self.replay = Replay(snapshot, call, lessons.symbolic)
-        self.error: BaseException | None = None
+        self.error: Exception | None = None
         self._placements: list[Placement] = []
         self._real = [source.tensor for source in snapshot.sources.values()] + self._held
         self._real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in call.leaves]
+        self.has_strides = lessons.keeps_strides and not all(map(Tensor.is_contiguous, self._real))
         try:
             with _plain_modes(lessons.records_gradients), _without_stack_traces():
-                fakes = _fakes(self._real)
+                fakes = _fakes(self._real, self.has_strides)
                 self._program = torch.export.export(_Function(self._forward), fakes, strict=False)
-        except BaseException as error:
+        except Exception as error:
             self.error = error
+        except BaseException:  # Such as Ctrl-C.
+            self.undo()
+            raise
 
     @functools.cached_property
     def changes(self) -> dict[object, Change]:
@@ -80,6 +85,10 @@ class Attempt:
         of_layers = self._snapshot.watch.changes().items()
         kept = {key: change._replace(fills_cache=False) for key, change in of_layers}
         return self.observer.follower.describer.watch.changes() | kept
+
+    def undo(self) -> None:
+        for change in self.changes.values():
+            change.undo()
 
     @property
     def reads(self) -> Reads:
@@ -132,7 +141,7 @@ class Attempt:
             raise UnsupportedError(footprint.problem or "it uses a tensor that accel cannot find")
         with _plain_modes(False):
             program = graphs.functional(self._program, bool(self._call.autocast))
-        if not all(tensor.is_contiguous() for tensor in self._real):
+        if self.has_strides:
             graphs.for_any_strides(program.graph)
         placeholders = program.graph.find_nodes(op="placeholder")
         constants = _constants(program, len(placeholders) - len(self._real))
@@ -164,8 +173,8 @@ class Attempt:
         return capture, graph
 
 
-def _fakes(real: list[Tensor]) -> tuple[Tensor, ...]:
-    kinds = [(x.shape, None if x.is_contiguous() else x.stride(), x.dtype, x.device) for x in real]
+def _fakes(real: list[Tensor], with_strides: bool) -> tuple[Tensor, ...]:
+    kinds = [(x.shape, with_strides and unusual_strides(x), x.dtype, x.device) for x in real]
     with FakeTensorMode():
         return tuple(
             torch.empty_strided(shape, strides, dtype=dtype, device=device)

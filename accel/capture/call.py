@@ -65,8 +65,9 @@ class Call:
         self.args, self.kwargs, self.entry = args, kwargs, entry
         flattener = Flattener(is_leaf)
         arguments = with_float_timestep(snapshot.root.module, args, kwargs)
-        self.structure = flattener.flatten((*arguments, snapshot.scales()))
-        self.leaves, self.containers = flattener.leaves, flattener.containers
+        scaler = Flattener(is_leaf)
+        self.structure = (*flattener.flatten(arguments), scaler.flatten(snapshot.scales()))
+        self.leaves, self.containers = flattener.leaves + scaler.leaves, flattener.containers
         self.tensors: list[torch.Tensor] = []
         self.firsts: dict[int, int] = {}  # Where each tensor first stands, by its `id`.
         kinds: list[object] = []

@@ -21,7 +21,11 @@ from accel.protocol import Graph
 aten = torch.ops.aten
 _CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.conv_", "aten.convolution")
 CHANGES_A_TENSOR = "a call changes an input, a weight or a buffer in place"
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_RESHAPES: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
 
 
 def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
@@ -47,11 +51,8 @@ def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
 def for_any_strides(graph: fx.Graph) -> None:
     """A build lays tensors out as it likes, so nothing may rely on the strides that were traced."""
     for node in graph.nodes:
-        if node.target in _VIEWS:
-            node.target = aten.reshape.default
-        elif node.target is aten.view_as.default:
-            node.target = aten.reshape_as.default
-        elif str(node.target).startswith("aten.as_strided"):
+        node.target = _RESHAPES.get(node.target, node.target)
+        if str(node.target).startswith("aten.as_strided"):
             raise UnsupportedError("it uses as_strided, and a tensor is not contiguous")
 
 
@@ -109,12 +110,12 @@ def _may_alias(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is aten.dropout.default
 
 
-def fingerprint(graph: Graph) -> str:
-    """Equal for graphs that compute the same, on whichever device and strides they were traced."""
+def fingerprint(graph: Graph, any_strides: bool = False) -> str:
+    """Equal for graphs that compute the same, on whichever device they were traced."""
     numbers: dict[fx.Node, int] = {}
-    nodes = []
+    nodes: list[fx.Node] = []
     for node in graph.module.graph.nodes:
-        if node.target is aten.contiguous.default:
+        if any_strides and node.target is aten.contiguous.default:
             numbers[node] = numbers[node.all_input_nodes[0]]
         else:
             numbers[node] = len(nodes)
@@ -128,9 +129,10 @@ def fingerprint(graph: Graph) -> str:
     hashed = hashlib.sha256(repr(graph.weights).encode())
     for node in nodes:
         arguments = fx.node.map_aggregate((node.args, node.kwargs), name)
-        value = node.meta.get("val")
-        result = (value.shape, value.dtype) if torch.is_tensor(value) else None
-        target = aten.reshape.default if node.target in _VIEWS else node.target
+        value, result = node.meta.get("val"), None
+        if torch.is_tensor(value):
+            result = value.shape, None if any_strides else value.stride(), value.dtype
+        target = _RESHAPES.get(node.target, node.target) if any_strides else node.target
         operation = node.op if node.op == "placeholder" else str(target)
         hashed.update(repr((operation, arguments, result)).encode())
     return hashed.hexdigest()

@@ -195,6 +195,11 @@ def _define_operators() -> None:
 _define_operators()
 
 
+def value_of(number: Any) -> Any:
+    """A symbol's value in this call. The graph is not specialised to it."""
+    return _parts(number)[0]
+
+
 def fixed(value: Any) -> Any:
     """Replace a symbol by its value, which the graph is then specialised to."""
     return value._fix() if type(value) is Symbol else value

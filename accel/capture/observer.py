@@ -246,7 +246,7 @@ class Observer:
             self.stop(error)
 
 
-def _is_foreign(function: types.FunctionType) -> bool:
+def _is_foreign(function: Any) -> bool:
     return not origins.is_platform(str(function.__globals__.get("__name__")))
 
 

@@ -36,7 +36,7 @@ class Operators(TorchFunctionMode):
         self._stand_ins, self._observer = stand_ins, observer
         self.assertions: list[Tensor] = []  # Each must be true, or eager would raise.
         self.unexpected: dict[int, Tensor] = {}  # Real tensors with no stand-in.
-        self._checked: Tensor | None = None
+        self._checked: Any = None
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -51,7 +51,8 @@ class Operators(TorchFunctionMode):
         elif name in _UNKNOWABLE:
             self._refuse(f"it reads a tensor's {name.strip('_')}, which a trace cannot know")
         elif name.partition(".")[0] in _ASSERTIONS and isinstance(args[0], Tensor):
-            return self.assertions.append(self._run(Tensor.all, args[:1], {}))
+            self.assertions.append(self._run(Tensor.all, args[:1], {}))
+            return None
         elif name == "_is_all_true":  # `torch._check_tensor_all` reads this at once.
             self._checked = self._run(Tensor.all, args, {})
             return self._checked

@@ -7,11 +7,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from accel.capture.call import Call
-from accel.capture.numbers import Expression, Symbol, fixed
+from accel.capture.numbers import Expression, Symbol, fixed, value_of
 from accel.capture.observer import Observer
 from accel.capture.operators import Operators
 from accel.capture.structure import Flattener, class_names, items_of, unflatten
@@ -45,7 +47,11 @@ class Replay:
         """`tensors` has one item for each of the call's leaves. None keeps the leaf as it is."""
         leaves = [self._stand_in(position, tensor) for position, tensor in enumerate(tensors)]
         containers: list[Any] = []
-        args, kwargs, scales = unflatten(self._call.structure, iter(leaves), containers)
+        *_, arguments, keywords, scaling = self._call.structure
+        remaining = iter(leaves)
+        args, kwargs = (unflatten(each, remaining, containers) for each in (arguments, keywords))
+        scales = unflatten(scaling, remaining)
+        strengths = _strengths(scales)
         before = list(map(_contents, containers))
         twin = Twin(self._snapshot, weights, scales)
         self.operators = Operators(stand_ins or {}, observer)
@@ -56,6 +62,8 @@ class Replay:
         with observing, self.operators:
             result = self._call.entry(twin.root, *args, **kwargs)
         twin.require_unchanged()
+        if not np.allclose(_strengths(scales), strengths):  # Scaling and unscaling is rounded.
+            raise UnsupportedError("a call leaves an adapter's scale changed")
 
         self.changed = [n for n, each in enumerate(containers) if _differs(each, before[n])]
         if any(type(containers[number]) not in (list, dict) for number in self.changed):
@@ -102,6 +110,10 @@ def _classes_of(structure: Any) -> Reads:
     names = [name.partition(":") for name in set(class_names(structure))]
     paths = {part for *_, path in names for part in path.split(".")}
     return Reads(imports={module for module, *_ in names}, attributes=paths)
+
+
+def _strengths(scales: Any) -> list[float]:
+    return [value_of(each) for each in tree_leaves(scales) if isinstance(each, int | float)]
 
 
 def _contents(container: Any) -> list[Any]:

@@ -79,8 +79,8 @@ def unflatten(structure: Any, leaves: Iterator[Any], containers: list[Any] | Non
             cls, values = _class(name), [unflatten(item, leaves, containers) for item in items]
             made = cls(*values) if hasattr(cls, "_fields") else cls(values)
         case ("mapping", name, *pairs):
-            items = {unflatten(k, leaves): unflatten(v, leaves, containers) for k, v in pairs}
-            made = _mapping(_class(name), items)
+            fields = {unflatten(k, leaves): unflatten(v, leaves, containers) for k, v in pairs}
+            made = _mapping(_class(name), fields)
         case _:
             return structure[1]
     if not isinstance(made, tuple):

@@ -10,6 +10,7 @@ import torch
 from accel.capture.attempt import Attempt, Lessons
 from accel.capture.call import Call
 from accel.capture.captures import Capture, Premises
+from accel.capture.graphs import fingerprint
 from accel.capture.observer import NeedsImportError
 from accel.capture.operators import READS_VALUES
 from accel.errors import UnsupportedError, summarise
@@ -40,6 +41,8 @@ def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
     with tracing:
         tracer = _Tracer(snapshot, call)
         outcome = tracer.outcome()
+        if isinstance(outcome, tuple) and tracer.has_strides:
+            outcome = tracer.with_the_usual_graph(outcome)
     if snapshot.watch.changed() and Snapshot(snapshot.root.module).key != snapshot.key:
         raise ChangedMeanwhileError(_MEANWHILE)
     return outcome
@@ -49,12 +52,13 @@ class _Tracer:
     def __init__(self, snapshot: Snapshot, call: Call) -> None:
         self._snapshot, self._call = snapshot, call
         self._lessons = Lessons(symbolic=len(call.leaves) > len(call.tensors))
+        self.has_strides = False
         self._undone: dict[object, Change] = {}
         self._symbolic: Attempt | None = None  # The attempt with symbols, if that has failed.
 
     def outcome(self) -> Traced | Refusal:
         attempt = self._last_attempt()
-        outcome = self._result(attempt)
+        outcome, self.has_strides = self._result(attempt), attempt.has_strides
         if attempt.changes and not self._has_filled_caches(attempt, outcome):
             self._undo(attempt)
         elif attempt.changes:
@@ -71,12 +75,20 @@ class _Tracer:
         reason = "a call changes Python state, such as a list or a counter"
         return self._refusal(again, SideEffectError(reason))
 
+    def with_the_usual_graph(self, traced: Traced) -> Traced:
+        """Unless the code reads strides, the build for contiguous tensors serves this call too."""
+        attempt = Attempt(self._snapshot, self._call, replace(self._lessons, keeps_strides=False))
+        usual = self._result(attempt)
+        attempt.undo()
+        if isinstance(usual, Refusal) or usual[0].inputs != traced[0].inputs:
+            return traced
+        if len({fingerprint(graph, any_strides=True) for _, graph in (traced, usual)}) > 1:
+            return traced
+        return replace(traced[0], fingerprint=usual[0].fingerprint), usual[1]
+
     def _last_attempt(self) -> Attempt:
         while True:
             attempt = Attempt(self._snapshot, self._call, self._lessons)
-            if not isinstance(attempt.error, Exception | None):  # Such as Ctrl-C.
-                self._undo(attempt)
-                raise attempt.error
             if not self._has_taught(attempt):
                 return attempt
 
@@ -129,14 +141,12 @@ class _Tracer:
         if isinstance(outcome, Refusal) or not all(x.fills_cache for x in attempt.changes.values()):
             return False
         second = Attempt(self._snapshot, self._call, self._lessons)
-        for change in second.changes.values():
-            change.undo()
+        second.undo()
         again = None if second.changes else self._result(second)
         return isinstance(again, tuple) and _computation(again[0]) == _computation(outcome[0])
 
     def _undo(self, attempt: Attempt) -> None:
-        for change in attempt.changes.values():
-            change.undo()
+        attempt.undo()
         self._undone |= attempt.changes
 
 

@@ -13,6 +13,7 @@ _FUNCTIONS = {
     ),
     torch.backends.cuda: ("flash_sdp_enabled", "math_sdp_enabled", "mem_efficient_sdp_enabled"),
 }
+_CUDNN = ("enabled", "benchmark", "deterministic")
 
 SWITCHES: dict[str, Callable[[], object]] = {
     **{name: getattr(home, name) for home, names in _FUNCTIONS.items() for name in names},
@@ -21,7 +22,6 @@ SWITCHES: dict[str, Callable[[], object]] = {
     "allow_tf32": torch.get_float32_matmul_precision,
     "get_autocast_dtype": lambda: list(map(torch.get_autocast_dtype, ("cpu", "cuda"))),
 }
-_CUDNN = ("enabled", "benchmark", "deterministic")
 
 # A call that uses one of these changes the rest of the program.
 SETTERS = frozenset(

@@ -62,8 +62,8 @@ class Follower:
         if new.attributes:
             for owner in self._owners:
                 self._attributes(owner, new.attributes)
-        for name in sorted(new.functions):
-            for function in self._waiting.pop(name, ()):
+        for ran in sorted(new.functions):
+            for function in self._waiting.pop(ran, ()):
                 self._open(function)
         code = self.describer.code
         while self._met < len(code):

@@ -22,7 +22,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque, namedtuple
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +33,7 @@ from torch import nn
 from accel.errors import UnsupportedError
 from accel.guard import modules, origins
 from accel.guard.versions import require_plain
-from accel.guard.watch import UNSET, Watch
+from accel.guard.watch import UNSET, Change, Watch
 
 _ATOMS = (
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, float, complex),
@@ -47,7 +47,7 @@ _MOST_COMMON = frozenset({types.NoneType, bool, int, float, str})
 _INERT = (
     *(logging.Logger, type(threading.Lock()), type(threading.RLock())),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, type(torch.ops)),
-    type(namedtuple("Sample", "field").field),
+    type(Change.undo),  # A named tuple's field.
 )
 _INERT_MODULES = ("typing", "torch._library")
 NATIVE_CALLABLES = (
@@ -144,7 +144,7 @@ class Describer:
             is_bound = isinstance(owner, torch.Tensor | torch.Generator)
         return function.__name__, self.describe(owner) if is_bound else None
 
-    def _contents(self, value: Any, cls: type) -> object:
+    def _contents(self, value: Any, cls: Any) -> object:
         if parts := next((_PARTS[base] for base in cls.__mro__ if base in _PARTS), None):
             return self.describe(tuple(getattr(value, part, None) for part in parts))
         if issubclass(cls, torch.Tensor):

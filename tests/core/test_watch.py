@@ -42,7 +42,8 @@ def test_a_change_is_seen_until_it_is_rolled_back(watched, make, change):
     watch = watched(container := make())
     change(container)
     assert watch.changed() and watch.changed()
-    assert len(watch.roll_back()) == 1
+    (change,) = watch.changes().values()
+    change.undo()
     assert repr(container) == repr(make()) and not watch.changed()
 
 
