@@ -58,7 +58,7 @@ def test_a_store_from_nothing(tmp_path, monkeypatch):
     assert len(commands) == 3
     assert running.error(noise(3, 24)) < 1e-5
 
-    build(1, tuning_set=True)
+    build(1, dtype="fp32", tuning_set=True)  # In bf16, the input's cast is one more piece.
     assert kinds().count("headers") == 1
     assert config.get_config_copy() == settings
     assert {os.environ.get(name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")} <= {
