@@ -1,4 +1,4 @@
-"""Build SD 1.5 for a GPU, into a small folder that checks itself on a machine with only PyTorch.
+"""Build SD 1.5 for a GPU, into a small folder that checks itself with only PyTorch and NumPy.
 
     python -m scripts.gpu_bundle --target nvidia/nvidia-h100 --out work_dirs/gpu-bundle
     python check.py     # in that folder, on the GPU machine
@@ -70,13 +70,10 @@ def _write_call(job: Job, folder: Path) -> None:
 
 
 def _write_runtime(out: Path) -> None:
+    """Whole packages, so that no list of modules can go stale. Importing one loads little."""
     caches = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(accel_backends.__file__).parent, out / "accel_backends", ignore=caches)
-    # All that a backend imports of accel. The rest needs packages that may not be there.
-    (out / "accel").mkdir()
-    (out / "accel" / "__init__.py").touch()
-    for name in ("errors.py", "protocol.py"):
-        shutil.copy(Path(accel.__file__).with_name(name), out / "accel")
+    for package in (accel, accel_backends):
+        shutil.copytree(package.__path__[0], out / package.__name__, ignore=caches)
     shutil.copy(check.__file__, out / "check.py")
 
 
@@ -112,7 +109,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("float16", "float32"), default="float16")
     parser.epilog = "Other flags, such as --size, --tiny and --work-dir, are the benchmark's."
     args, rest = parser.parse_known_args()
-    if args.out.exists():
+    if args.out.exists() or args.out.is_symlink():
         parser.error(f"{args.out} exists already; remove it or choose another --out")
     plan = parse(rest)
     pipe = models.stable_diffusion(plan)
