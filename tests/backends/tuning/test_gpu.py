@@ -27,7 +27,7 @@ from tests.backends.tvm.harness import BuildContext, capture
 from tests.backends.tvm.models import Block, picture
 
 TARGET = "nvidia/geforce-rtx-3070"
-needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
+needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="building for a GPU needs nvcc")
 
 LAUNCH = """
 import json, sys, numpy, pytest, tvm
