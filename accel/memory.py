@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,34 +13,56 @@ GIB = 2**30
 # Asking the system takes longer than a small call does.
 ALWAYS_FITS = GIB // 2
 _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller, for cgroup versions 2 and 1: the limit, the use, and how the totals are prefixed.
-_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
+# The files of a limit and of its use. Version 2 limits swap alone, and version 1 with memory.
+_MEMORY_2 = "memory.max", "memory.current"
+_SWAP_2 = "memory.swap.max", "memory.swap.current"
+_MEMORY_1 = "memory.limit_in_bytes", "memory.usage_in_bytes"
+_BOTH_1 = "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"
 
 
-def free_bytes() -> int:
-    free = min([psutil.virtual_memory().available, *_free_in_groups()])
-    return max(free, 0) + psutil.swap_memory().free
+def free_bytes(with_swap: bool = True) -> int:
+    memory, both = psutil.virtual_memory().available, math.inf
+    swap = psutil.swap_memory().free if with_swap else 0
+    groups = list(_groups())
+    for group in groups:
+        cached = _cached_bytes(group)  # Cached files count as use, but give way.
+        memory = min(memory, _left(group, *_MEMORY_2) + cached, _left(group, *_MEMORY_1) + cached)
+        swap = min(swap, _left(group, *_SWAP_2))
+        both = min(both, _left(group, *_BOTH_1) + cached)
+    return int(max(min(max(memory, 0) + max(swap, 0) * _may_swap(groups), both), 0))
 
 
-def _free_in_groups() -> Iterator[int]:
+def _groups() -> Iterator[Path]:
     """A container or a batch job may be limited by its own cgroup, or by any above that."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):  # Version 2 names none.
+            own = Path(path.lstrip("/"))
+            yield from (_GROUPS / controllers / group for group in (own, *own.parents))
+
+
+def _left(group: Path, limit: str, use: str) -> float:
+    try:
+        return int(_read(group / limit)) - int(_read(group / use))
+    except ValueError:  # With no limit it is missing, or says "max".
+        return math.inf
+
+
+def _cached_bytes(group: Path) -> int:
+    counts = dict(map(str.split, _read(group / "memory.stat").splitlines()))
+    names = "active_file", "inactive_file"
+    # In version 1, only the totals include the groups below.
+    return sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in names)
+
+
+def _may_swap(groups: list[Path]) -> bool:
+    """In version 1, a limited group whose swappiness is 0 is ended before it swaps."""
+    swappiness = next(filter(None, (_read(group / "memory.swappiness") for group in groups)), "")
+    limit = min((_left(group, *_MEMORY_1) for group in groups), default=math.inf)
+    return swappiness != "0" or limit > psutil.virtual_memory().total
+
+
+def _read(file: Path) -> str:
     with contextlib.suppress(OSError):
-        for line in _MEMBERSHIP.read_text(encoding="utf-8", errors="replace").splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller in _FILES:
-                own = Path(path.lstrip("/"))
-                for group in (own, *own.parents):
-                    # With no limit it is missing, or says "max".
-                    with contextlib.suppress(OSError, ValueError):
-                        yield _free_in(_GROUPS / controller / group, *_FILES[controller])
-
-
-def _free_in(group: Path, limit: str, use: str, prefix: str) -> int:
-    free = int((group / limit).read_bytes()) - int((group / use).read_bytes())
-    with contextlib.suppress(OSError):  # Cached files count as use, but give way.
-        counts = dict(map(str.split, (group / "memory.stat").read_text("ascii").splitlines()))
-        free += sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
-    return free
+        return file.read_text(encoding="utf-8", errors="replace").strip()
+    return ""

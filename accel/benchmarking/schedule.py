@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import psutil
 import torch
 from tqdm.auto import tqdm
 
+from accel import memory
 from accel.benchmarking.cases import Case
 from accel.benchmarking.contenders import Contender
 from accel.benchmarking.parcel import Parcel
@@ -69,7 +69,7 @@ def run(
 
 def _group_size(parcel: Parcel) -> int:
     """How many rivals fit in memory beside the baseline."""
-    free = psutil.virtual_memory().available
+    free = memory.free_bytes(with_swap=False)  # Swapping would spoil the times.
     if parcel.device.type == "cuda":
         free = torch.cuda.mem_get_info(parcel.device)[0]
     free -= parcel.weight_bytes + _PROCESS_BYTES

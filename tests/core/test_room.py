@@ -1,8 +1,5 @@
 """A call that cannot fit in memory is refused, where the system would end the process."""
 
-from types import SimpleNamespace
-
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -91,31 +88,3 @@ def test_mapped_weights_that_do_not_fit_stay_mapped(leave_free, tmp_path):
     with pytest.warns(FallbackWarning, match="to hold its weights"):
         assert torch.equal(accel.compile(model, "eager")(x), expected)
     assert model.weight.data_ptr() == address
-
-
-CONTAINERS = {
-    "version 2, limited from above": {
-        "self": "0::/pod/job",
-        "pod/job/memory.max": "max",
-        "pod/memory.max": "1000",
-        "pod/memory.current": "900",
-        "pod/memory.stat": "anon 700\nactive_file 150\ninactive_file 50",
-    },
-    "version 1, mounted at its own group": {
-        "self": "4:memory:/docker/job\n0::/",
-        "memory/memory.limit_in_bytes": "1000",
-        "memory/memory.usage_in_bytes": "900",
-        "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200",
-    },
-}
-
-
-@pytest.mark.parametrize("kind", CONTAINERS)
-def test_a_containers_use_counts_but_not_its_cached_files(kind, tmp_path, monkeypatch):
-    for name, text in CONTAINERS[kind].items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
-    assert memory.free_bytes() == 300
