@@ -21,9 +21,16 @@ from accel.store import Store
 
 
 def survey(
-    model: Any, example: object, components: str | Iterable[str] | None, store: Store
+    model: Any,
+    example: object,
+    components: str | Iterable[str] | None,
+    store: Store,
+    vet: Callable[[Job], None] = lambda job: None,
 ) -> list[tuple[Job, int]]:
-    """Return each distinct call, with the number of times that it is made."""
+    """Return each distinct call, with the number of times that it is made.
+
+    `vet` sees each call of the wanted components before it is traced, and may raise.
+    """
     modules = find_components(model)
     wanted = select_components(modules, components)
     examples = required_examples(model, example)
@@ -31,7 +38,8 @@ def survey(
         examples = [_without_cache(modules["model"], each) for each in examples]
     store.require_writable()
     surveyors = {
-        name: _Surveyor(name, module, store, name in wanted) for name, module in modules.items()
+        name: _Surveyor(name, module, store, name in wanted, vet)
+        for name, module in modules.items()
     }
     with swap.intercepting({modules[name]: surveyors[name] for name in modules}, keep=False):
         for each in examples:
@@ -57,8 +65,11 @@ def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str,
 class _Surveyor:
     """Stands in for a component, and answers with zeros."""
 
-    def __init__(self, name: str, module: nn.Module, store: Store, wanted: bool) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, store: Store, wanted: bool, vet: Callable[[Job], None]
+    ) -> None:
         self._name, self._module, self._store, self._wanted = name, module, store, wanted
+        self._vet = vet
         self._guard, self._builds = Guard(module), Builds(Record("", ""))
         self._jobs: dict[str, Job] = {}
         self._counts: Counter[str] = Counter()
@@ -75,6 +86,8 @@ class _Surveyor:
             require_capturable(self._module, original)
             snapshot = self._guard.snapshot()
             with open_job(self._name, self._store, self._guard, snapshot, args, kwargs) as job:
+                if self._wanted:
+                    self._vet(job)
                 self._builds.find_capture(job)
                 if job.fingerprint not in self._jobs and self._wanted:
                     job.capture = job.trace()[0]  # Now, while the model is as this call finds it.

@@ -6,6 +6,9 @@ import html
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+# Without these classes, a notebook typesets whatever lies between two dollar signs.
+HTML_START = '<div class="tex2jax_ignore mathjax_ignore">'
+
 
 def cell(value: object, spec: str = "") -> str:
     """Format a value, with a dash for one that is missing."""
@@ -45,9 +48,8 @@ class Table:
         title = f"<p><b>{_escaped(self.title)}</b></p>" if self.title else ""
         body = "".join(line("td", row) for row in self.rows)
         notes = "".join(f"<div>{_escaped(note)}</div>" for note in self.notes)
-        # Without these classes, a notebook typesets whatever lies between two dollar signs.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore">{title}<table>'
+            f"{HTML_START}{title}<table>"
             f"<thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>{notes}</div>"
         )
 

@@ -30,6 +30,7 @@ import time
 from pathlib import Path
 
 from accel.cli.values import positive_int, size
+from accel.errors import AccelError
 from benchmarks.plan import CONTENDERS, SECTIONS, WORKLOADS, Plan
 from benchmarks.results import Results
 from benchmarks.runner import run
@@ -56,6 +57,7 @@ def parse(argv: list[str] | None) -> Plan:
     add("--repeats", type=positive_int, default=1, help="timed calls after the first (default: 1)")
     add("--work-dir", type=Path, default=Path("work_dirs/benchmarks"), help="default: %(default)s")
     add("--out", type=Path, help="folder for the results (default: a new one in the work folder)")
+    add("--overwrite", action="store_true", help="replace the files that are in --out already")
     args = parser.parse_args(argv)
     args.size = args.size or ((32, 32) if args.tiny else (512, 512))
     args.cases = args.cases or (1 if args.tiny else 12)
@@ -71,8 +73,8 @@ def main(argv: list[str] | None = None) -> int:
     plan = parse(argv)
     try:
         results = Results(plan)
-    except OSError as error:
-        sys.exit(f"Cannot write the results: {error}. Choose another --out or --work-dir.")
+    except AccelError as error:
+        sys.exit(f"Cannot save the results. {error}")
     for job in plan.jobs():
         start = time.perf_counter()
         for figure in run(job, plan):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from accel import check
+from accel import check, files
 from accel.timing import peak_bytes, timed
 from benchmarks.plan import Plan
 
@@ -32,8 +32,7 @@ def remembered(plan: Plan, name: str, compute: Callable[[], torch.Tensor]) -> to
     """Return an eager result that is slow to compute, from the work folder if it is there."""
     path = plan.model_dir / "references" / f"{plan.size[0]}x{plan.size[1]}" / f"{name}.pt"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        torch.save(compute().contiguous(), partial)
-        partial.replace(path)
+        result = compute().contiguous()
+        with files.replacing(path, files.none_is_ours, overwrite=False) as partial:
+            torch.save(result, partial)
     return torch.load(path, weights_only=True)

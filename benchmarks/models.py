@@ -24,9 +24,9 @@ from diffusers import (
 )
 from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.plan import Plan
+from accel import files
+from benchmarks.plan import SD_VAE, VAES, Plan
 
-_SD_VAE = "stabilityai/sd-vae-ft-mse"
 _SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -41,10 +41,7 @@ def ddim(plan: Plan) -> DDIMPipeline:
 
 
 def vae_sources(plan: Plan) -> list[str]:
-    """Return the VAEs whose accuracy is judged. The last one's activations overflow fp16."""
-    if plan.tiny:
-        return [str(saved(plan, "vae", _toy_vae))]
-    return [_SD_VAE, "stabilityai/sdxl-vae"]
+    return [str(saved(plan, "vae", _toy_vae))] if plan.tiny else list(VAES)
 
 
 def language_model(plan: Plan, dtype: torch.dtype) -> tuple[LlamaForCausalLM, torch.Tensor]:
@@ -70,16 +67,17 @@ def saved(plan: Plan, name: str, make: Callable[[], Any]) -> Path:
     folder = plan.model_dir / name
     if not folder.exists():
         torch.manual_seed(0)
-        partial = folder.with_suffix(".partial")
-        make().save_pretrained(partial)
-        partial.rename(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with files.aside(folder.parent) as aside:
+            make().save_pretrained(partial := Path(aside, name))
+            partial.rename(folder)
     return folder
 
 
 def _sd15() -> StableDiffusionPipeline:
     return _assemble(
         UNet2DConditionModel(sample_size=64, cross_attention_dim=768, attention_head_dim=8),
-        AutoencoderKL.from_pretrained(_SD_VAE),
+        AutoencoderKL.from_pretrained(SD_VAE),
         CLIPTextConfig(
             hidden_size=768, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=12
         ),

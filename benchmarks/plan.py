@@ -24,6 +24,9 @@ SECTIONS = (
 WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
 # Eager goes first because its outputs are the references, which then cost nothing more.
 CONTENDERS = ("eager", "accel", "accel-int8", "openvino", "inductor", "eager-bf16", "accel-fp32")
+SD_VAE = "stabilityai/sd-vae-ft-mse"
+# The VAEs whose accuracy is judged. The last one's activations overflow fp16.
+VAES = (SD_VAE, "stabilityai/sdxl-vae")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Plan:
     repeats: int
     work_dir: Path
     out: Path
+    overwrite: bool
 
     @property
     def model_dir(self) -> Path:
@@ -65,6 +69,17 @@ class Plan:
     def language_store(self) -> Path:
         """Apart from the other, which is emptied to time a first call."""
         return self.work_dir / "language" / "store"
+
+    def outputs(self) -> list[Path]:
+        """Every file that the run may write to `out`."""
+        vaes = ["vae"] if self.tiny else [Path(source).name for source in VAES]
+        by_section = {
+            "compare": ["times.svg"],
+            "quality": ["ddim.png", *(f"{name}.png" for name in vaes)],
+            "language": ["language.json"],
+        }
+        names = [name for section in self.sections for name in by_section.get(section, [])]
+        return [self.out / name for name in ("results.json", "results.md", *names)]
 
     def jobs(self) -> list[Job]:
         comparison = [

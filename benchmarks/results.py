@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from accel import machine
+from accel import files, machine
 from benchmarks import chart
 from benchmarks.figures import FAILURES, SAMPLE_TIME, TIME, Figure
 from benchmarks.plan import Plan
@@ -21,9 +21,9 @@ class Results:
         self._processor = machine.processor()
         self._versions = machine.versions("openvino")
         self._measured: list[Figure] = []
-        plan.out.mkdir(parents=True, exist_ok=True)
         # Ratios count only within a run, so runs are never merged, and never replace each other.
-        (plan.out / "results.json").touch(exist_ok=False)
+        for file in plan.outputs():
+            files.require_writable(file, files.none_is_ours, plan.overwrite)
         self._save()
 
     @property
@@ -49,7 +49,9 @@ class Results:
 
     def save_chart(self) -> None:
         if times := [figure for figure in self._measured if figure.table == TIME]:
-            chart.save(times, self._title, self._plan.out / "times.svg")
+            file = self._plan.out / "times.svg"
+            with files.replacing(file, files.none_is_ours, self._plan.overwrite) as partial:
+                chart.save(times, self._title, partial)
 
     @property
     def _title(self) -> str:
@@ -88,8 +90,10 @@ class Results:
             "plan": asdict(self._plan),
             "figures": [asdict(figure) for figure in self._figures()],
         }
-        (self._plan.out / "results.json").write_text(json.dumps(document, indent=1, default=str))
-        (self._plan.out / "results.md").write_text(self.markdown(), encoding="utf-8")
+        texts = {"json": json.dumps(document, indent=1, default=str), "md": self.markdown()}
+        for suffix, text in texts.items():  # This run has had both files since it began.
+            file = self._plan.out / f"results.{suffix}"
+            files.write(file, [text.encode()], files.none_is_ours, overwrite=True)
 
 
 def _table(title: str, figures: list[Figure]) -> str:

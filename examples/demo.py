@@ -11,21 +11,34 @@ from diffusers.utils import make_image_grid, numpy_to_pil
 from PIL import Image, ImageOps
 
 import accel
+from accel import files, pictures
 
-ZOOM = 4
+ZOOM, BORDER = 4, 8
 
 
 def draw(pipe: DDIMPipeline, count: int, steps: int) -> tuple[np.ndarray, float]:
     """Return the pictures, from 0 to 1, and the seconds that they took."""
     generator = torch.Generator().manual_seed(0)
     start = time.perf_counter()
-    pictures = pipe(count, generator, num_inference_steps=steps, output_type="np").images
-    return pictures, time.perf_counter() - start
+    drawn = pipe(count, generator, num_inference_steps=steps, output_type="np").images
+    return drawn, time.perf_counter() - start
 
 
-def grid(pictures: np.ndarray, side: int) -> Image.Image:
-    tiles = make_image_grid(numpy_to_pil(pictures), side, side)
-    return ImageOps.expand(ImageOps.scale(tiles, ZOOM, Image.Resampling.NEAREST), 8, "white")
+def framed(tiles: Image.Image) -> Image.Image:
+    return ImageOps.expand(ImageOps.scale(tiles, ZOOM, Image.Resampling.NEAREST), BORDER, "white")
+
+
+def grid(drawn: np.ndarray, side: int) -> Image.Image:
+    return framed(make_image_grid(numpy_to_pil(drawn), side, side))
+
+
+def is_ours(file: Path) -> bool:
+    """It has accel's mark, or is two square grids that are framed as here."""
+    panels, tiles = np.array_split(np.asarray(Image.open(file)), 2, 1), np.s_[BORDER:-BORDER:ZOOM]
+    return pictures.is_ours(file) or all(
+        x.shape[0] == x.shape[1] and np.array_equal(x, framed(Image.fromarray(x[tiles, tiles])))
+        for x in panels
+    )
 
 
 def main() -> None:
@@ -35,8 +48,9 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=3, help="pictures in a row (default: 3)")
     parser.add_argument("--steps", type=int, default=40, help="DDIM steps (default: 40)")
     parser.add_argument("--out", type=Path, default=Path("work_dirs/demo.png"))
+    parser.add_argument("--overwrite", action="store_true", help="even if accel did not draw --out")
     args = parser.parse_args()
-    args.out.parent.mkdir(parents=True, exist_ok=True)
+    pictures.require_writable(args.out, is_ours, args.overwrite)
     count = args.side**2
 
     pipe = DDIMPipeline.from_pretrained(args.model)
@@ -47,7 +61,9 @@ def main() -> None:
     _, build_seconds = draw(pipe, count, steps=1)
     compiled, compiled_seconds = draw(pipe, count, args.steps)
 
-    make_image_grid([grid(eager, args.side), grid(compiled, args.side)], 1, 2).save(args.out)
+    both = make_image_grid([grid(eager, args.side), grid(compiled, args.side)], 1, 2)
+    with files.replacing(args.out, is_ours, args.overwrite) as file:
+        pictures.write(both, file, {"steps": args.steps, "seed": 0})
     difference = compiled - eager
     print(accel.report(pipe))
     print(f"eager       {eager_seconds:.1f} s")
@@ -61,4 +77,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except accel.AccelError as error:
+        raise SystemExit(error) from None

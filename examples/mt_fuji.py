@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import accel
+from accel import files, pictures
 from accel.cli.loading import load_model
 
 PROMPT = "Mt. Fuji in the style of Gauguin"
@@ -20,15 +21,18 @@ def main() -> None:
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=50, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("work_dirs/mt_fuji.png"))
+    parser.add_argument("--overwrite", action="store_true", help="even if accel did not draw --out")
     args = parser.parse_args()
-    args.out.parent.mkdir(parents=True, exist_ok=True)
+    pictures.require_writable(args.out, pictures.is_ours, args.overwrite)
 
     # This only chooses between diffusers' own from_pretrained and from_single_file.
     pipe = load_model(args.model)
     accel.compile(pipe, backend=args.backend)
 
     generator = torch.Generator().manual_seed(0)
-    pipe(PROMPT, num_inference_steps=args.steps, generator=generator).images[0].save(args.out)
+    picture = pipe(PROMPT, num_inference_steps=args.steps, generator=generator).images[0]
+    with files.replacing(args.out, pictures.is_ours, args.overwrite) as file:
+        pictures.write(picture, file, {"prompt": PROMPT, "steps": args.steps, "seed": 0})
     print(accel.report(pipe))
     print(f"Saved {args.out}")
 

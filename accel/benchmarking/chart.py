@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import re
 import warnings
+import zlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image, ImageColor
 
+from accel import files
 from accel.benchmarking import tables
 from accel.errors import AccelError
 from accel.table import one_line
@@ -20,6 +25,10 @@ if TYPE_CHECKING:
 FORMATS = ("png", "svg", "pdf")
 _BASELINE_COLOUR = "#9aa0a6"
 _ROOM_FOR_LABELS = 1.75
+# `is_ours` knows saved charts by these two and by the baseline's colour.
+_DPI, _CAPTION = 110, "Median and interquartile range; shorter is faster"
+_FEWEST_BAR_PIXELS = 100
+_SVG_START = b'<?xml version="1.0" encoding="utf-8" standalone="no"?>\n<!DOCTYPE svg'
 
 
 def require_matplotlib() -> None:
@@ -37,7 +46,7 @@ def draw(results: Benchmark, format: str) -> bytes:
     places = [n + 1.4 * several * cases.index(row.case) for n, row in enumerate(results.rows)]
     names = [tables.END_TO_END, *tables.part_names(results)]
     size = 2.2 + max(4.5, 3.2 * len(names)), 1.5 + 0.34 * (max(places, default=0) + 1 + several)
-    figure = Figure(size, dpi=110, layout="constrained")
+    figure = Figure(size, dpi=_DPI, layout="constrained")
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for name, panel in zip(names, panels, strict=True):
         _panel(panel, name, results, places)
@@ -51,12 +60,34 @@ def draw(results: Benchmark, format: str) -> bytes:
         first.text(0, top - 0.65, label, weight="bold", size=9, parse_math=False, in_layout=False)
     first.set_zorder(1)  # A long label reaches over the next panel.
     figure.suptitle(one_line(tables.title(results)), size=11, parse_math=False)
-    figure.supxlabel("Median and interquartile range; shorter is faster", size=9)
+    figure.supxlabel(_CAPTION, size=9)
     content = io.BytesIO()
     with warnings.catch_warnings():  # A prompt may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(content, format=format, bbox_inches="tight")
+        figure.savefig(content, format=format, bbox_inches="tight", metadata={"Title": _CAPTION})
     return content.getvalue()
+
+
+def is_ours(file: Path) -> bool:
+    """Whether `draw` made it: it comes straight from matplotlib, and has our caption."""
+    head = files.head(file)
+    if head.startswith(_SVG_START):
+        return b"Matplotlib" in head and _CAPTION.encode() in file.read_bytes()
+    if head.startswith(b"%PDF"):
+        content = file.read_bytes()
+        if b"/Producer (Matplotlib" not in content or b"/Count 1 " not in content:
+            return False
+        page = zlib.decompressobj().decompress(content.partition(b"stream\n")[2])
+        letters = b"".join(re.findall(rb"\((.*?)\)", page))
+        return _CAPTION.encode() in content + letters
+    with Image.open(file) as picture:
+        if not picture.info.get("Software", "").startswith("Matplotlib"):
+            return False
+        if "Title" in picture.info:
+            return picture.info["Title"] == _CAPTION
+        # With no title, the caption is only pixels.
+        bar = (np.asarray(picture.convert("RGB")) == ImageColor.getrgb(_BASELINE_COLOUR)).all(-1)
+        return round(picture.info["dpi"][0]) == _DPI and bool(bar.sum() > _FEWEST_BAR_PIXELS)
 
 
 def _panel(panel: Any, name: str, results: Benchmark, places: list[float]) -> None:

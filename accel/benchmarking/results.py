@@ -18,12 +18,14 @@ import pydantic
 from accel import files
 from accel.benchmarking import chart, tables
 from accel.errors import AccelError
+from accel.table import HTML_START
 from accel.timing import Times
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 FORMAT, VERSION = "accel-benchmark", 1
+_PAGE_START = '<!DOCTYPE html><meta charset="utf-8">'
 Status = Literal["ok", "fell back", "failed", "out of memory", "skipped"]
 
 
@@ -107,9 +109,15 @@ class Benchmark:
 
         return PIL.Image.open(io.BytesIO(chart.draw(self, "png")))
 
-    def save(self, path: str | os.PathLike[str], format: str | None = None) -> Path:
-        """Write json, csv or html, or the chart as png, svg or pdf. The default is the suffix."""
-        return files.write(path, [self._as(format or Path(path).suffix[1:].lower())])
+    def save(
+        self, path: str | os.PathLike[str], format: str | None = None, *, overwrite: bool = False
+    ) -> Path:
+        """Write json, csv or html, or the chart as png, svg or pdf. The default is the suffix.
+
+        Earlier results are replaced. Any other file is an error, unless `overwrite` is set.
+        """
+        content = self._as(format or Path(path).suffix[1:].lower())
+        return files.write(path, [content], is_saved_results, overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Benchmark:
@@ -142,8 +150,18 @@ class Benchmark:
         if format == "csv":
             return tables.as_csv(self).encode()
         if format == "html":
-            return f'<!DOCTYPE html><meta charset="utf-8">{self._repr_html_()}\n'.encode()
+            return f"{_PAGE_START}{self._repr_html_()}\n".encode()
         if format in chart.FORMATS:
             return chart.draw(self, format)
         known = ", ".join(["json", "csv", "html", *chart.FORMATS])
         raise AccelError(f"Cannot save results as {format!r}. End the name in one of: {known}.")
+
+
+def is_saved_results(file: Path) -> bool:
+    """Whether `Benchmark.save` wrote it, in any format."""
+    head = files.head(file)
+    if head.startswith(b"{"):
+        return FORMAT.encode() in head and bool(Benchmark.load(file))
+    if head.startswith(f"{_PAGE_START}{HTML_START}".encode()):
+        return b">contender</th>" in head and file.read_bytes().endswith(b"</div>\n")
+    return tables.is_csv(file) or chart.is_ours(file)

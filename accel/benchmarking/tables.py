@@ -5,8 +5,10 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accel import files
 from accel.table import Table, cell
 from accel.timing import Times, format_seconds
 
@@ -20,6 +22,8 @@ _CSV_FIELDS = (
     *("build_seconds", "warmup_seconds", "builds", "eager_calls", "peak_bytes"),
     *("relative_error", "psnr", "token_agreement"),
 )
+_CSV_SPEED = ("calls", "median_seconds", "iqr_seconds", "runs", "speedup")
+_CSV_HEADER = ("case", "contender", "part", "status", *_CSV_SPEED, *_CSV_FIELDS, "note")
 
 
 def for_reading(results: Benchmark) -> Iterator[Table]:
@@ -69,10 +73,7 @@ def shortened(label: str) -> str:
 def as_csv(results: Benchmark) -> str:
     """A line for each row, followed by one for each of its parts. Times are in seconds."""
     text = io.StringIO()
-    speed = ["calls", "median_seconds", "iqr_seconds", "runs", "speedup"]
-    writer = csv.DictWriter(
-        text, ["case", "contender", "part", "status", *speed, *_CSV_FIELDS, "note"]
-    )
+    writer = csv.DictWriter(text, _CSV_HEADER)
     writer.writeheader()
     for row in results.rows:
         parts: list[tuple[str, Any]] = [(END_TO_END, row), *row.parts.items()]
@@ -81,9 +82,18 @@ def as_csv(results: Benchmark) -> str:
             line |= {key: getattr(each, key, None) for key in ("status", *_CSV_FIELDS, "note")}
             if time := each.time:
                 figures = getattr(each, "calls", 1), time.median, time.iqr, len(time.samples)
-                line |= dict(zip(speed, [*figures, each.speedup], strict=True))
+                line |= dict(zip(_CSV_SPEED, [*figures, each.speedup], strict=True))
             writer.writerow({key: _inert(value) for key, value in line.items()})
     return text.getvalue()
+
+
+def is_csv(file: Path) -> bool:
+    """Whether it is what `as_csv` gave, with no column or remark added."""
+    if not files.head(file).startswith(",".join(_CSV_HEADER).encode()):
+        return False
+    with file.open(encoding="utf-8", newline="") as source:
+        header, *lines = map(tuple, csv.reader(source))
+    return header == _CSV_HEADER and all(len(x) == len(header) and x[1] and x[2] for x in lines)
 
 
 def _inert(value: object) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from argparse import ArgumentTypeError, Namespace
 from contextlib import ExitStack
 from dataclasses import replace
@@ -76,6 +77,7 @@ def register(commands: flags.Commands) -> None:
     add("--json", type=Path, metavar="FILE", help="every run, with the hardware and versions")
     add("--csv", type=Path, metavar="FILE", help="the table's figures")
     add("--chart", type=Path, metavar="FILE", help="a .png, .svg or .pdf file")
+    flags.add_overwrite(add)
     flags.add_model_flags(parser, one_backend=False)
 
 
@@ -114,7 +116,7 @@ def run(args: Namespace) -> None:
     # No closed pipe or full disk may cost the results that can still be written.
     with ExitStack() as afterwards:
         for format, file in reversed(files.items()):
-            afterwards.callback(results.save, file, format)
+            afterwards.callback(results.save, file, format, overwrite=args.overwrite)
         print(results, flush=True)
     if failed := [row for row in results.rows if row.status in ("failed", "out of memory")]:
         names = ", ".join(dict.fromkeys(row.contender for row in failed))
@@ -155,17 +157,20 @@ def _labels(requests: list[Request]) -> list[str]:
 
 def _files(args: Namespace) -> dict[str, Path]:
     """Map formats to files, and prove before the work that they can be written."""
+    from accel.benchmarking import chart
+    from accel.benchmarking.results import is_saved_results
+
     files = {format: file for format in ("json", "csv") if (file := getattr(args, format))}
     if args.chart:
-        from accel.benchmarking import chart
-
         if (format := args.chart.suffix[1:].lower()) not in chart.FORMATS:
             raise AccelError(f"Cannot draw {args.chart}. End --chart in .png, .svg or .pdf.")
         chart.require_matplotlib()
         files[format] = args.chart
-    named = [file.resolve() for file in (*files.values(), args.prompts) if file]
+    named = [
+        os.path.realpath(file.expanduser()) for file in (*files.values(), args.prompts) if file
+    ]
     for file in files.values():
-        if named.count(file.resolve()) > 1:
+        if named.count(os.path.realpath(file.expanduser())) > 1:
             raise AccelError(f"{file} is named twice. Give each result a file of its own.")
-        require_writable(file)
+        require_writable(file, is_saved_results, args.overwrite)
     return files

@@ -21,6 +21,7 @@ def register(commands: flags.Commands) -> None:
     )
     parser.add_argument("--format", choices=["onnx", "relax"], default="onnx", help="default: onnx")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="made if need be")
+    flags.add_overwrite(parser.add_argument)
     flags.add_prompt_flags(parser, files=False)
     flags.add_model_flags(parser, compiles=False)
 
@@ -38,5 +39,6 @@ def run(args: Namespace) -> None:
         example=example,
         components=args.components,
         work_dir=args.work_dir,
+        overwrite=args.overwrite,
     )
     print(*files.values(), sep="\n")

@@ -42,6 +42,10 @@ def add_work_dir(add: Callable[..., object]) -> None:
     )
 
 
+def add_overwrite(add: Callable[..., object]) -> None:
+    add("--overwrite", action="store_true", help="replace a file even if accel did not write it")
+
+
 def work_dir(args: argparse.Namespace) -> Path:
     from accel.store import default_work_dir
 

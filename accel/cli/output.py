@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
+import os
 import re
-import tempfile
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from accel import files
 from accel.errors import AccelError
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Output:
     """A file, or a folder of numbered ones. Creating it proves that it can be written."""
 
     def __init__(self, path: Path, count: int, overwrite: bool, kind: Kind = PICTURES) -> None:
+        path = path.expanduser()
         self._file = path if path.suffix.lower() in kind.suffixes and not path.is_dir() else None
         self._folder = path.parent if self._file else path
         self._overwrite, self._suffix = overwrite, kind.suffixes[0]
@@ -43,37 +45,38 @@ class Output:
             raise AccelError(
                 f"{path} is one file, but there are {count} {kind.plural}. Give a folder."
             )
-        if self._file and path.exists() and not overwrite:
+        # The same command gives another picture each time, so not even our own is replaced.
+        if self._file and os.path.exists(path) and not overwrite:
             raise AccelError(f"{path} exists. Choose another --out, or add --overwrite.")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            # Permission bits alone do not tell.
-            tempfile.TemporaryFile(dir=self._folder).close()
-            if self._file and path.exists():
-                path.open("ab").close()
+            files.aside(self._folder).cleanup()  # Permission bits alone do not tell.
         except OSError as error:
             raise AccelError(
                 f"Cannot write to {path}: {error.strerror}. Give --out a folder that you can "
                 f"write to, or a file in one that ends in {kind.listed}."
             ) from error
+        if self._file:
+            files.require_writable(self._file, files.none_is_ours, overwrite)
 
     def save(self, picture: Image, settings: Mapping[str, object]) -> Path:
         """Save the picture, with its settings inside it if it is a PNG, and return its path."""
-        from PIL.PngImagePlugin import PngInfo
+        from accel import pictures
 
-        info = PngInfo()
-        info.add_text("accel", json.dumps(settings))
-        return self._write(lambda path: picture.save(path, pnginfo=info))
+        return self._write(lambda path: pictures.write(picture, path, settings))
 
     def save_text(self, text: str) -> Path:
         return self._write(lambda path: path.write_text(text, encoding="utf-8"))
 
     def _write(self, write: Callable[[Path], object]) -> Path:
-        # Writing aside first means that a full disk or Ctrl-C leaves no half file behind.
-        with tempfile.TemporaryDirectory(prefix=".accel-", dir=self._folder) as aside:
-            partial = Path(aside, self._file.name if self._file else f"partial{self._suffix}")
-            write(partial)
-            return partial.replace(self._claim_path())
+        # Writing before claiming means that a full disk or Ctrl-C leaves no empty file behind.
+        with files.aside(self._folder) as aside:
+            whole = Path(aside, self._file.name if self._file else f"whole{self._suffix}")
+            write(whole)
+            path = self._claim_path()
+            with files.replacing(path, files.none_is_ours, self._overwrite) as place:
+                shutil.move(whole, place)
+        return path
 
     def _claim_path(self) -> Path:
         """Create the file exclusively, since another run may be writing to the same folder."""
@@ -82,7 +85,7 @@ class Output:
         path = self._file or self._next_number()
         while True:
             try:
-                path.touch(exist_ok=False)
+                Path(os.path.realpath(path)).touch(exist_ok=False)
             except FileExistsError:
                 path = self._next_number()
             else:

@@ -24,6 +24,7 @@ def register(commands: flags.Commands) -> None:
     )
     add = parser.add_argument
     add("--trace", type=Path, metavar="FILE", help="write a Chrome trace, which Perfetto opens")
+    flags.add_overwrite(add)
     add("--no-compile", action="store_true", help="profile the model as PyTorch runs it")
     add(
         "--by",
@@ -48,7 +49,9 @@ def run(args: Namespace) -> None:
     if args.no_compile and args.backend != "auto":
         raise AccelError("A backend compiles the model. Drop --backend or --no-compile.")
     if args.trace:
-        require_writable(args.trace)
+        from accel.profiling import trace
+
+        require_writable(args.trace, trace.is_ours, args.overwrite)
     model = load_from_flags(args)
     example = example_from_flags(model, args)
     if not args.no_compile:
@@ -58,4 +61,5 @@ def run(args: Namespace) -> None:
         print(profile.summary(), profile.table(args.by, args.top), sep="\n\n", flush=True)
     finally:  # A closed pipe must not cost the trace.
         if args.trace:
-            print(f"\nWrote {profile.save_trace(args.trace)}. Open it at https://ui.perfetto.dev.")
+            file = profile.save_trace(args.trace, overwrite=args.overwrite)
+            print(f"\nWrote {file}. Open it at https://ui.perfetto.dev.")

@@ -8,7 +8,7 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,27 +21,42 @@ from accel.capture.numbers import as_tensor
 from accel.capture.replay import Replay
 from accel.capture.structure import unflatten
 from accel.errors import AccelError, summarise
+from accel.exporting import onnx_seal
 from accel.jobs import Job
 from accel.protocol import tracing
 from accel.store import Store
 
 _AXES = {2: ("batch", "length"), 3: ("batch", "length"), 4: ("batch", None, "height", "width")}
+# Past this, PyTorch saves the weights as external data.
+_MOST_INLINE_BYTES = 1536 * 2**20
 
 
 class Writer:
-    def __init__(self, folder: Path, store: Store) -> None:
+    is_ours = staticmethod(onnx_seal.is_ours)
+
+    def __init__(self, folder: Path, modules: Mapping[str, nn.Module], store: Store) -> None:
+        self._modules = modules
         if importlib.util.find_spec("onnxscript") is None:
             raise AccelError(
                 'Exporting to ONNX needs the "onnx" extra: `pip install ".[onnx]"` in accel\'s '
                 "source folder."
             )
 
+    def file_names(self, component: str, calls: int) -> list[str]:
+        """Weights that a call does not use may yet spare it the data file."""
+        size = sum(weight.nbytes for weight in self._modules[component].parameters())
+        return self.earlier_names(component)[: 1 + (size > _MOST_INLINE_BYTES)]
+
+    def earlier_names(self, component: str) -> list[str]:
+        return [f"{component}.onnx", f"{component}.onnx{onnx_seal.DATA}"]
+
     def write(self, calls: Sequence[tuple[Job, int]], folder: Path) -> dict[str, str]:
         names: dict[str, str] = {}
         for job, _ in calls:
             if job.name not in names:
                 names[job.name] = f"{job.name}.onnx"
-                _convert(job).save(folder / names[job.name])  # With external data past 2 GB.
+                _convert(job).save(folder / names[job.name])
+                onnx_seal.seal(folder / names[job.name])
         return names
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,52 +10,64 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch import nn
 
+from accel import files
 from accel.builds import stored_build
 from accel.choices import choose
 from accel.components import select_components
-from accel.errors import AccelError, summarise
+from accel.errors import AccelError
+from accel.exporting import relax_files
+from accel.exporting.relax_files import INDEX, PARAMETERS_HASH, SUFFIX, VERSION
 from accel.jobs import Job, StoreContext
 from accel.protocol import Exporter, Graph, Precision
 from accel.records import Record, Report
 from accel.store import Store
 
-INDEX, VERSION = "relax-export.json", 1
-_SUFFIX = ".relax.json"
 _CPU = torch.device("cpu")
 
 
 class Writer:
-    def __init__(self, folder: Path, store: Store) -> None:
+    def __init__(self, folder: Path, modules: Mapping[str, nn.Module], store: Store) -> None:
         exporter = choose("", "tvm", _CPU, None, "auto", None, store).compiler(_CPU, "auto")
         assert isinstance(exporter, Exporter)
         self._exporter = exporter
-        # Components that an earlier export put here, and this one does not, stay usable.
-        self._earlier = _index(folder) if (folder / INDEX).exists() else {}
+        self._earlier = relax_files.Earlier(folder, modules)
+        self.is_ours = self._earlier.is_ours
+
+    def file_names(self, component: str, calls: int) -> list[str]:
+        modules = [relax_files.module_name(component, number + 1) for number in range(calls)]
+        return [INDEX, relax_files.parameters_name(component), *modules]
+
+    def earlier_names(self, component: str) -> list[str]:
+        return list(self._earlier.module_hashes(component))
 
     def write(self, calls: Sequence[tuple[Job, int]], folder: Path) -> dict[str, str]:
         index: dict[str, Any] = {}
         for name in dict.fromkeys(job.name for job, _ in calls):
             own = [(job, count) for job, count in calls if job.name == name]
             entries = [self._call(*call, folder, number) for number, call in enumerate(own, 1)]
-            index[name] = {"parameters": f"{name}.safetensors", "calls": entries}
-            _save_parameters([job for job, _ in own], folder / index[name]["parameters"])
-        contents = {"version": VERSION, "components": self._earlier | index}
+            file = folder / relax_files.parameters_name(name)
+            _save_parameters([job for job, _ in own], file)
+            parameters = {"parameters": file.name, PARAMETERS_HASH: files.sha256(file)}
+            index[name] = {**parameters, "calls": entries}
+        # Components that an earlier export put here, and this one does not, stay usable.
+        contents = {"version": VERSION, "components": self._earlier.entries_except(index) | index}
         (folder / INDEX).write_text(json.dumps(contents, indent=2), encoding="utf-8")
         return {name: component["calls"][0]["module"] for name, component in index.items()}
 
     def _call(self, job: Job, count: int, folder: Path, number: int) -> dict[str, Any]:
-        file = folder / f"{job.name}{'' if number == 1 else f'.{number}'}{_SUFFIX}"
+        file = folder / relax_files.module_name(job.name, number)
         self._exporter.export(job, file)
         facts = {"description": job.description, "fingerprint": job.fingerprint, "count": count}
-        return {"module": file.name, "sha256": _sha256(file), **facts}
+        return {"module": file.name, "sha256": files.sha256(file), **facts}
 
 
 class ExportedCall(StoreContext):
     def __init__(self, name: str, entry: Mapping[str, Any], folder: Path, store: Store) -> None:
         self.name, self.store, self._entry = name, store, entry
         self.exported = file = folder / Path(entry["module"]).name
-        if not file.is_file() or _sha256(file) != entry["sha256"]:
+        if not file.is_file() or files.sha256(file) != entry["sha256"]:
             raise AccelError(f"{file} is missing, damaged or edited. Copy or export it again.")
 
     @property
@@ -72,7 +83,7 @@ class ExportedCall(StoreContext):
 
 
 def is_export(path: Path) -> bool:
-    return path.name.endswith((_SUFFIX, INDEX)) or (path / INDEX).is_file()
+    return path.name.endswith((SUFFIX, INDEX)) or (path / INDEX).is_file()
 
 
 def read(
@@ -80,17 +91,17 @@ def read(
 ) -> list[tuple[ExportedCall, int]]:
     """The calls of an export's folder, or of one module file in it."""
     given = Path(path).expanduser()
-    folder = given.parent if given.name.endswith((_SUFFIX, INDEX)) else given
-    index = select_components(_index(folder), components)
+    folder = given.parent if given.name.endswith((SUFFIX, INDEX)) else given
+    index = select_components(relax_files.read_index(folder), components)
     try:
         calls = [
             (ExportedCall(name, entry, folder, store), int(entry["count"]))
             for name, component in index.items()
             for entry in component["calls"]
-            if not given.name.endswith(_SUFFIX) or entry["module"] == given.name
+            if not given.name.endswith(SUFFIX) or entry["module"] == given.name
         ]
     except (KeyError, TypeError, ValueError) as error:
-        raise _unreadable(folder, error) from error
+        raise relax_files.unreadable(folder, error) from error
     if not calls:
         raise AccelError(f"{folder / INDEX} does not list {given.name}. Export it again.")
     store.require_writable()
@@ -116,27 +127,6 @@ def build(
     return report
 
 
-def _index(folder: Path) -> dict[str, Any]:
-    try:
-        contents = json.loads((folder / INDEX).read_bytes())
-        version, components = int(contents["version"]), dict(contents["components"])
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        raise _unreadable(folder, error) from error
-    if version > VERSION:
-        raise AccelError(
-            f"{folder} is an export of version {version}, and this accel reads up to {VERSION}. "
-            "Upgrade accel."
-        )
-    return components
-
-
-def _unreadable(folder: Path, error: Exception) -> AccelError:
-    return AccelError(
-        f"Cannot read {folder / INDEX} ({summarise(error)}). Give a model, or a whole folder that "
-        '`accel.export(model, path, "relax")` wrote.'
-    )
-
-
 def _save_parameters(jobs: Sequence[Job], file: Path) -> None:
     tensors: dict[str, torch.Tensor] = {}
     storages = set()
@@ -150,7 +140,3 @@ def _save_parameters(jobs: Sequence[Job], file: Path) -> None:
         safetensors.torch.save_file(tensors, file)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
-
-
-def _sha256(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()

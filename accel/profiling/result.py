@@ -56,10 +56,14 @@ class Profile:
         peak = self.peaks.get(row.arithmetic)
         return row.executed_flops / row.seconds / peak if peak and row.seconds else None
 
-    def save_trace(self, path: str | os.PathLike[str]) -> Path:
-        """Write the profiled call as JSON, for https://ui.perfetto.dev or chrome://tracing."""
+    def save_trace(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write the profiled call as JSON, for https://ui.perfetto.dev or chrome://tracing.
+
+        An earlier trace is replaced. Any other file is an error, unless `overwrite` is set.
+        """
         about = {"seconds": self.seconds, "profiled_seconds": self.profiled_seconds}
-        return files.write(path, trace.as_json(self._root, self._modules, about))
+        chunks = trace.as_json(self._root, self._modules, about)
+        return files.write(path, chunks, trace.is_ours, overwrite)
 
     def summary(self) -> Table:
         """A line for each component, with prefill and decode apart."""

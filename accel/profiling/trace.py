@@ -6,13 +6,17 @@ PyTorch's own export cannot name a kernel's module, and does not escape the name
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from accel import files
 from accel.profiling import operators
 from accel.profiling.spans import Span
 
 _HOST, _GPU = 1, 2
+_START = re.compile(rb'{"otherData": {"seconds": [^,]+, "profiled_seconds": .*"traceEvents": \[\n')
 
 
 def as_json(root: Span, modules: Mapping[Span, str], about: Mapping[str, Any]) -> Iterator[bytes]:
@@ -21,6 +25,10 @@ def as_json(root: Span, modules: Mapping[Span, str], about: Mapping[str, Any]) -
     for number, event in enumerate(_events(root, modules)):
         yield ((",\n" if number else "") + json.dumps(event)).encode()
     yield b"\n]}\n"
+
+
+def is_ours(file: Path) -> bool:
+    return bool(_START.match(files.head(file)))
 
 
 def _events(root: Span, modules: Mapping[Span, str]) -> Iterator[dict[str, Any]]:

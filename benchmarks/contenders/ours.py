@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
 import accel
 from accel.protocol import Precision
+from accel.store import Store
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
 
@@ -21,8 +21,7 @@ def compile_model(model: Any, plan: Plan, precision: Precision = "auto") -> None
 
 
 def empty_store(plan: Plan) -> None:
-    if plan.store.exists():
-        shutil.rmtree(plan.store)
+    Store(plan.store).prune(0)
 
 
 def total(model: Any, field: str) -> float:

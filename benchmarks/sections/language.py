@@ -40,7 +40,7 @@ def speed(plan: Plan) -> Iterator[Figure]:
         strict=True,
         work_dir=plan.language_store,
     )
-    results.save(plan.out / "language.json")
+    results.save(plan.out / "language.json", overwrite=plan.overwrite)
     title = f"Language model, {prompt.shape[1]} + {new} tokens"
     for row in results.rows:
         table = f"{title}, {row.case}"

@@ -11,6 +11,7 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
+from accel import files
 from benchmarks import models, other_models, workloads
 from benchmarks.contenders import ours
 from benchmarks.contenders.bf16 import BF16_LABEL, in_bf16
@@ -38,7 +39,7 @@ def ddim(plan: Plan) -> Iterator[Figure]:
     }
     results |= {name: draw(pipe) for name, pipe in _compiled(plan, partial(models.ddim, plan))}
     yield from _errors(row, reference, results)
-    _save(plan.out / "ddim.png", reference, results)
+    _save(plan, "ddim.png", reference, results)
 
 
 def photograph(plan: Plan) -> Iterator[Figure]:
@@ -81,7 +82,7 @@ def _through_vae(plan: Plan, source: str) -> Iterator[Figure]:
         results |= {contender: run(vae, given) for contender, vae in compiled.items()}
         yield from _errors(row, reference, results)
         given = reference
-    _save(plan.out / f"{name}.png", reference, results)
+    _save(plan, f"{name}.png", reference, results)
 
 
 def _decode(vae: Any, latents: torch.Tensor) -> torch.Tensor:
@@ -93,8 +94,9 @@ def _errors(row: str, reference: torch.Tensor, results: dict[str, Any]) -> Itera
         yield Figure(_TABLE, row, column, relative_error(result, reference), "relative L2")
 
 
-def _save(path: Path, reference: torch.Tensor, results: dict[str, Any]) -> None:
+def _save(plan: Plan, name: str, reference: torch.Tensor, results: dict[str, Any]) -> None:
     """Save a column of pictures for eager fp32, and then one for each column of the table."""
     columns = [torch.cat(list(batch.float()), dim=1) for batch in [reference, *results.values()]]
     pixels = (torch.cat(columns, dim=2).clamp(-1, 1) * 127.5 + 127.5).round().byte()
-    Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(path)
+    with files.replacing(plan.out / name, files.none_is_ours, plan.overwrite) as file:
+        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(file)

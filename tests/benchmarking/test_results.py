@@ -3,11 +3,15 @@
 import csv
 import json
 import math
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 import accel
+from accel.benchmarking import chart
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 
@@ -69,3 +73,36 @@ def test_another_file_is_refused_with_the_cause(tmp_path, old, new, message):
     (tmp_path / "a.json").write_text(STORED.read_text().replace(old, new))
     with pytest.raises(accel.AccelError, match=message):
         accel.Benchmark.load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv", "html", "png", "svg", "pdf"])
+def test_only_earlier_results_are_replaced_unasked(results, tmp_path, suffix):
+    file = tmp_path / f"mine.{suffix}"
+    if suffix in chart.FORMATS:
+        figure = Figure(dpi=110)
+        figure.subplots().barh(["eager", "tvm"], [2, 1])
+        figure.savefig(file)
+    else:
+        mine = {"json": '{"rows": []}', "csv": "case,contender\n1,2\n", "html": "<!DOCTYPE html>"}
+        file.write_text(mine[suffix])
+    mine = file.read_bytes()
+    with pytest.raises(accel.AccelError, match=f"mine.{suffix} exists.*overwrite=True"):
+        results.save(file)
+    assert file.read_bytes() == mine
+
+    first = results.save(file, overwrite=True).read_bytes()
+    assert mine != first != replace(results, rows=results.rows[:1]).save(file).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["results-1.json", "chart-1.png", "chart-1.pdf"])
+def test_what_earlier_releases_saved_is_replaced(results, tmp_path, name):
+    file = shutil.copyfile(STORED.with_name(name), tmp_path / name)
+    assert results.save(file).read_bytes() != STORED.with_name(name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.html"])
+def test_results_that_the_user_has_added_to_are_kept(results, tmp_path, name):
+    with results.save(tmp_path / name).open("a") as file:
+        file.write("measured on battery\n")
+    with pytest.raises(accel.AccelError, match="exists"):
+        results.save(tmp_path / name)

@@ -11,9 +11,12 @@ from PIL import Image
 
 import accel
 from accel.machine import has_bf16
+from accel.store import Store
 from benchmarks import cases
 from benchmarks.__main__ import main, parse
+from benchmarks.contenders import ours
 from benchmarks.contenders.bf16 import BF16_LABEL
+from benchmarks.results import Results
 
 ERROR = "Error against eager fp32"
 
@@ -123,11 +126,27 @@ def test_a_failure_is_recorded_and_the_run_goes_on(tmp_path):
     assert figures[ERROR, "inductor", "CLIP"] < 5e-2
 
 
-def test_earlier_results_are_not_replaced(tmp_path):
-    (tmp_path / "results.json").write_text("earlier")
-    with pytest.raises(SystemExit, match="Choose another --out"):
-        main(["--out", str(tmp_path)])
-    assert (tmp_path / "results.json").read_text() == "earlier"
+def test_no_file_that_a_run_writes_is_replaced_unasked(figures, folder, tmp_path):
+    for name in [file.name for file in (folder / "out").iterdir()]:
+        (out := tmp_path / name).mkdir()
+        (out / name).write_text("earlier")
+        with pytest.raises(SystemExit, match=f"{name} exists.*--overwrite"):
+            main(["--tiny", "--out", str(out)])
+        assert [file.read_text() for file in out.iterdir()] == ["earlier"]
+
+
+def test_a_run_that_is_told_to_overwrites(tmp_path):
+    (tmp_path / "results.md").write_text("earlier")
+    Results(parse(["--out", str(tmp_path), "--overwrite"]))
+    assert "accel's backend is tvm" in (tmp_path / "results.md").read_text()
+
+
+def test_emptying_the_store_spares_other_files(tmp_path):
+    plan = parse(["--work-dir", str(tmp_path)])
+    Store(plan.store).remember("checks", "key", lambda: 1, "an entry")
+    (plan.store / "notes").write_text("mine")
+    ours.empty_store(plan)
+    assert not Store(plan.store).entries() and (plan.store / "notes").read_text() == "mine"
 
 
 @pytest.mark.parametrize("arguments", ["", "--sections startup", "--workloads clip"])

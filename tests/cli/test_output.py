@@ -48,3 +48,14 @@ def test_an_unknown_format_does_not_become_a_folder(tmp_path):
     with pytest.raises(AccelError, match=r"Cannot save pictures as \.gif"):
         Output(tmp_path / "fox.gif", count=1, overwrite=False)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_is_followed_and_a_mode_kept(tmp_path, exists):
+    file, link = tmp_path / "kept", tmp_path / "fox.png"
+    link.symlink_to(file)
+    if exists:
+        file.touch(0o600)
+    assert Output(link, count=1, overwrite=exists).save(PICTURE, {}) == link
+    assert link.is_symlink() and Image.open(file).size == PICTURE.size
+    assert (file.stat().st_mode & 0o777 == 0o600) == exists

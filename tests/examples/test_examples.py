@@ -52,3 +52,35 @@ def test_mt_fuji_takes_fifty_compiled_steps(run):
 def test_mt_fuji_explains_a_missing_checkpoint(run):
     with pytest.raises(SystemExit, match="does not exist"):
         run("mt_fuji.py", "absent.safetensors")
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+@pytest.mark.parametrize(
+    ("make", "command"),
+    [
+        (models.ddpm, "demo.py --side 1 --model model"),
+        (models.stable_diffusion, "mt_fuji.py model"),
+    ],
+)
+def test_only_our_own_picture_is_replaced_unasked(run, make, command, name):
+    arguments = [*command.split(), "--backend", "eager", "--out", name, "--steps"]
+    models.photo().save(name)
+    mine = Path(name).read_bytes()
+    with pytest.raises(SystemExit, match=f"{name} exists.*--overwrite"):
+        run(*arguments, "1")  # There is no model yet.
+    assert Path(name).read_bytes() == mine
+
+    make().save_pretrained("model")
+    run(*arguments, "1", "--overwrite")
+    first = Path(name).read_bytes()
+    run(*arguments, "2")
+    assert mine != first != Path(name).read_bytes()
+
+
+def test_the_demo_knows_its_picture_without_the_mark(run):
+    models.ddpm().save_pretrained("model")
+    arguments = ["--model", "model", "--backend", "eager", "--steps", "1", "--out", "a.png"]
+    run("demo.py", *arguments, "--side", "1")
+    Image.fromarray(np.asarray(Image.open("a.png"))).save("a.png")
+    run("demo.py", *arguments, "--side", "2")
+    assert Image.open("a.png").height == 2 * 16 * 4 + 16
