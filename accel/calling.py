@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from accel.components import is_generation, is_pipeline
-from accel.errors import AccelError, summarise
+from accel.errors import AccelError, is_out_of_memory, summarise
 
 
 def run(model: Any, example: Mapping[str, Any], seed: int = 0) -> Any:
@@ -47,9 +47,14 @@ def blaming_the_example(model: object) -> Iterator[None]:
     except AccelError:
         raise
     except Exception as error:
+        remedy = (
+            "Use a smaller size or batch."
+            if is_out_of_memory(error)
+            else "Give it a call that it accepts: as `example` in Python, or with flags such as "
+            "--size on the command line."
+        )
         raise AccelError(
-            f"{type(model).__name__} fails on the example ({summarise(error)}). Pass as `example` "
-            "the keyword arguments of a call that works."
+            f"{type(model).__name__} fails on the example ({summarise(error)}). {remedy}"
         ) from error
 
 

@@ -31,9 +31,14 @@ from pathlib import Path
 
 from accel.cli.values import positive_int, size
 from accel.errors import AccelError
+from accel.vetting.sizes import require_pictures
 from benchmarks.plan import CONTENDERS, SECTIONS, WORKLOADS, Plan
 from benchmarks.results import Results
 from benchmarks.runner import run
+
+_MOST_STEPS = 999
+# Each takes minutes, and all are drawn before the first.
+_MOST_CASES = 10_000
 
 
 def parse(argv: list[str] | None) -> Plan:
@@ -62,6 +67,14 @@ def parse(argv: list[str] | None) -> Plan:
     args.size = args.size or ((32, 32) if args.tiny else (512, 512))
     args.cases = args.cases or (1 if args.tiny else 12)
     args.out = args.out or args.work_dir / time.strftime("%Y-%m-%d-%H%M%S")
+    if args.steps > _MOST_STEPS:
+        parser.error(f"SD 1.5's DDIM takes at most {_MOST_STEPS} steps. Lower --steps.")
+    if args.cases > _MOST_CASES:
+        parser.error(f"the sample takes at most {_MOST_CASES} cases. Lower --cases.")
+    try:
+        require_pictures(1, *args.size)
+    except AccelError as error:
+        parser.error(str(error))
     if "picture" in args.workloads:
         # A picture is too long to repeat, so its parts run before it and warm it up.
         wanted = {*args.workloads, "unet", "vae-decode", "clip"}

@@ -11,7 +11,8 @@ from diffusers.utils import make_image_grid, numpy_to_pil
 from PIL import Image, ImageOps
 
 import accel
-from accel import files, pictures
+from accel import files, pictures, vetting
+from accel.cli.values import positive_int
 
 ZOOM, BORDER = 4, 8
 
@@ -45,8 +46,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/ddpm-cifar10-32", help="default: %(default)s")
     parser.add_argument("--backend", default="tvm", help="default: %(default)s")
-    parser.add_argument("--side", type=int, default=3, help="pictures in a row (default: 3)")
-    parser.add_argument("--steps", type=int, default=40, help="DDIM steps (default: 40)")
+    parser.add_argument(
+        "--side", type=positive_int, default=3, help="pictures in a row (default: 3)"
+    )
+    parser.add_argument("--steps", type=positive_int, default=40, help="DDIM steps (default: 40)")
     parser.add_argument("--out", type=Path, default=Path("work_dirs/demo.png"))
     parser.add_argument("--overwrite", action="store_true", help="even if accel did not draw --out")
     args = parser.parse_args()
@@ -54,6 +57,9 @@ def main() -> None:
     count = args.side**2
 
     pipe = DDIMPipeline.from_pretrained(args.model)
+    call = {"batch_size": count, "num_inference_steps": args.steps}
+    vetting.require_sensible(pipe, call)
+    vetting.require_room(pipe, [call], compiled=False)
     draw(pipe, count, steps=1)  # Keeps paging in the weights out of eager's time.
     eager, eager_seconds = draw(pipe, count, args.steps)
 

@@ -21,6 +21,7 @@ import psutil
 
 from accel.benchmarking.results import Status
 from accel.errors import AccelError, is_out_of_memory, summarise
+from accel.room import NoRoomError
 
 # `multiprocessing` would run the user's script again, and a fork is unsafe after OpenMP or CUDA.
 _START = (
@@ -124,6 +125,8 @@ def _kill_compilers(parent: int) -> None:
 
 def _failure(error: Exception) -> Failure:
     cause = str(error) if isinstance(error, AccelError) else summarise(error)
+    if isinstance(error, NoRoomError):
+        return Failure("out of memory", cause)
     if is_out_of_memory(error):  # A new process is the only sure way to get it all back.
         return Failure("out of memory", summarise(error.__cause__ or error), ended=True)
     return Failure("failed", cause)

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from accel import api, calling, timing
+from accel import api, calling, timing, vetting
 from accel.benchmarking.contenders import Contender
 from accel.benchmarking.outcomes import Outcome
 from accel.benchmarking.parcel import Parcel
@@ -74,6 +74,9 @@ class Subject:
         """Build and warm up."""
         self._example = example = self._examples[case]
         self._earlier = {name: copy.copy(each.record) for name, each in self._runners.items()}
+        if self._contender.compile is None:  # The baseline goes first, and speaks for the rest.
+            vetting.require_sensible(self._model, example)
+            vetting.require_room(self._model, [example], compiled=False)
         build = None
         if self._runners:
             build = self._set_up + timing.timed(lambda: rehearse(self._model, example))[1]

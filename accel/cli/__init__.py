@@ -10,6 +10,7 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from accel.cli import bench, cache, compile, doctor, export, generate, profile, tune
 from accel.cli.quiet import without_import_noise
@@ -19,8 +20,14 @@ _COMMANDS = (generate, compile, tune, export, bench, profile, doctor, cache)
 _INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """In one line, since a command's usage would bury it under twenty."""
+        self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
+
+
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
+    root = _Parser(
         prog="accel",
         description="Compile, run and measure diffusers pipelines and transformers models.",
         epilog="examples:\n  accel generate google/ddpm-cifar10-32 --steps 50 --out cifar.png",

@@ -29,6 +29,17 @@ def run(args: Namespace) -> None:
         settings = args.backend, args.target, args.precision, args.components, dict(args.option)
         print(relax.build(args.model, *settings, args.work_dir))
         return
+    from accel import calling, vetting
+    from accel.components import is_pipeline
+
     model = load_from_flags(args)
-    compile_from_flags(model, args, example=example_from_flags(model, args))
-    print(accel.report(model))
+    example = example_from_flags(model, args)
+    if args.target is None:  # A build for other hardware is not run here.
+        vetting.require_room(model, [example], compiled=True)
+    compile_from_flags(model, args, example=example)
+    report = accel.report(model)
+    # Building never runs a bare model, so a size that it rejects would pass for a failed trace.
+    if not is_pipeline(model) and any(x.reason and not x.artifacts for x in report.values()):
+        with calling.blaming_the_example(model):
+            calling.run(accel.restore(model), example)
+    print(report)

@@ -84,10 +84,11 @@ def _allow_only(known: Collection[str], model: Any, request: Request) -> None:
         if name not in known:
             setting = "size" if name == "width" else name
             kind = type(model).__name__
-            raise AccelError(f"{request.origin}: {kind} takes no {setting}. Leave it out.")
+            raise AccelError(f"{kind} takes no {setting}. Leave it out.")
 
 
 def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
+    from accel import vetting
     from accel.calling import accepts
 
     parameters = {
@@ -97,12 +98,9 @@ def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
         if accepts(pipe, parameter)
     }
     _allow_only(parameters, pipe, request)
-    most_steps = pipe.scheduler.config.get("num_train_timesteps")
-    if request.steps and most_steps and request.steps > most_steps:
-        raise AccelError(
-            f"{request.origin}: {type(pipe).__name__} takes at most {most_steps} steps. Use fewer."
-        )
-    return {parameters[name]: value for name, value in request.settings().items()}
+    call = {parameters[name]: value for name, value in request.settings().items()}
+    vetting.require_sensible(pipe, call, pipe.scheduler.config.get("num_train_timesteps"))
+    return call
 
 
 def _for_generation(model: Any, request: Request) -> dict[str, Any]:
@@ -115,6 +113,8 @@ def _for_generation(model: Any, request: Request) -> dict[str, Any]:
 
 
 def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
+    from accel.vetting.sizes import require_tokens
+
     encoded = tokenizer_of(model)(
         request.prompt,
         truncation=request.truncate is not None,
@@ -125,14 +125,15 @@ def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
     )
     length = encoded["input_ids"].shape[1]
     if not length:
-        raise AccelError(f"{request.origin}: the prompt is empty. Give it some text.")
+        raise AccelError("the prompt is empty. Give it some text.")
     most = getattr(model.config, "max_position_embeddings", None)
     if most and length + new_tokens > most:
         more = f" and {new_tokens} new ones" if new_tokens else ""
         raise AccelError(
-            f"{request.origin}: the prompt's {length} tokens{more} are more than the {most} that "
+            f"the prompt's {length} tokens{more} are more than the {most} that "
             f"the model holds. Lower --truncate{' or --new-tokens' if new_tokens else ''}."
         )
+    require_tokens(model, request.batch or 1, length, request.beams or 1, new_tokens)
     return {
         name: ids.repeat(request.batch or 1, 1).to(model.device) for name, ids in encoded.items()
     }
@@ -141,10 +142,14 @@ def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
 def _for_image_model(model: Any, request: Request) -> dict[str, Any]:
     import torch
 
+    from accel.vetting.sizes import require_pictures
+
     _allow_only({"width", "height", "batch"}, model, request)
     side = getattr(model.config, "image_size", _IMAGE_SIDE)
     height, width = (side, side) if isinstance(side, int) else side
     channels = getattr(model.config, "num_channels", 3)
-    shape = request.batch or 1, channels, request.height or height, request.width or width
+    batch, width, height = request.batch or 1, request.width or width, request.height or height
+    require_pictures(batch, width, height)
+    shape = batch, channels, height, width
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(request.seed or 0))
     return {"pixel_values": noise.to(model.device, model.dtype)}

@@ -58,6 +58,7 @@ def run(args: Namespace) -> None:
     output = args.out and Output(args.out, count, args.overwrite, TEXTS if writes else PICTURES)
     model = load_from_flags(args)
 
+    from accel import vetting
     from accel.components import is_language_model
 
     if writes and not is_language_model(model):
@@ -67,6 +68,7 @@ def run(args: Namespace) -> None:
         )
     calls = [arguments(model, request) for request in requests]
     compile_from_flags(model, args)
+    vetting.require_room(model, calls, compiled=True)
     for request, call in zip(requests, calls, strict=True):
         seed = secrets.randbits(32) if request.seed is None else request.seed
         with request.blamed():

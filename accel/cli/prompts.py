@@ -90,6 +90,8 @@ def _json_object(line: str, origin: str) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         cause = f"invalid JSON at column {error.colno} ({error.msg})"
         raise AccelError(f"{origin}: {cause}. {remedy}") from error
+    except ValueError as error:
+        raise AccelError(f"{origin}: a number has thousands of digits. Shorten it.") from error
     if not isinstance(row, dict):
         raise AccelError(f"{origin}: this is not a JSON object. {remedy}")
     return row

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from accel.errors import AccelError, is_out_of_memory
+from accel.errors import AccelError, is_out_of_memory, summarise
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,16 @@ class Request:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Report the ways in which models reject their arguments as the user's mistake."""
+        """Say where a call came from if it fails. Models reject one with any type of error."""
         try:
             yield
-        except (TypeError, ValueError) as error:
-            raise AccelError(f"{self.origin}: the model refused the call: {error}") from error
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise AccelError(
-                f"{self.origin}: out of memory. Use a smaller size or batch."
-            ) from error
+        except AccelError as error:
+            raise AccelError(f"{self.origin}: {error}") from error
+        except Exception as error:
+            cause = (
+                "out of memory. Use a smaller size or batch."
+                if is_out_of_memory(error)
+                else f"the model refused the call ({summarise(error)}). Change the settings, or "
+                "leave them to the model."
+            )
+            raise AccelError(f"{self.origin}: {cause}") from error

@@ -11,13 +11,15 @@ _BYTES_PER_UNIT = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def positive_int(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) == 0:
+    if not text.strip().isdecimal() or float(text) == 0:
         raise ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    if float(text) >= 2**63:  # `int` refuses thousands of digits.
+        raise ArgumentTypeError(f"expected a number below 2**63, not {text!r}")
     return int(text)
 
 
 def seed(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) >= 2**64:
+    if not text.strip().isdecimal() or len(text) > 100 or int(text) >= 2**64:
         raise ArgumentTypeError(f"expected a whole number from 0 to 2**64 - 1, not {text!r}")
     return int(text)
 
@@ -55,7 +57,7 @@ def option(text: str) -> tuple[str, object]:
         raise ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
     try:
         return key, json.loads(value)
-    except json.JSONDecodeError:
+    except ValueError:
         return key, value
 
 
@@ -65,6 +67,6 @@ def names(text: str) -> list[str]:
 
 def byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.lower())
-    if not match:
+    if not match or float(match[1]) >= 2**63:
         raise ArgumentTypeError(f"expected a size such as 500M or 2G, not {text!r}")
     return int(float(match[1]) * _BYTES_PER_UNIT[match[2] or ""])

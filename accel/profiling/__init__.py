@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel import calling
+from accel import calling, vetting
 from accel.components import find_components, is_pipeline, main_device
 from accel.errors import AccelError
 from accel.profiling import overhead, peaks
@@ -55,6 +55,8 @@ def profile(
     example, notes = _completed(model, example)
     device = main_device(components.values())
     runners, marks = runners_of(components), Marks(model, example)
+    vetting.require_sensible(model, example)
+    vetting.require_room(model, [example], compiled=bool(runners))
 
     with _same_statistics(components), calling.blaming_the_example(model), marks.on_compiled():
         records = _records(runners)

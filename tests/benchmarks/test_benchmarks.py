@@ -156,3 +156,17 @@ def test_one_job_fills_an_empty_store_with_a_picture_before_the_warm_start(argum
     filler = "empty store" if arguments else "accel"
     assert labels.index(filler) < labels.index("warm store")
     assert ("empty store" in labels) == bool(arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--steps 1000", "Lower --steps"),
+        ("--size 800000x800000", "Use a smaller size"),
+        ("--cases 1000000000", "Lower --cases"),
+    ],
+)
+def test_an_absurd_plan_is_refused(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(arguments.split())
+    assert message in capsys.readouterr().err

@@ -84,3 +84,17 @@ def test_the_demo_knows_its_picture_without_the_mark(run):
     Image.fromarray(np.asarray(Image.open("a.png"))).save("a.png")
     run("demo.py", *arguments, "--side", "2")
     assert Image.open("a.png").height == 2 * 16 * 4 + 16
+
+
+@pytest.mark.parametrize(
+    ("make", "command", "message"),
+    [
+        (models.ddpm, "demo.py --side 1000000 --model model", "out of memory"),
+        (models.ddpm, "demo.py --steps 1001 --model model", "at most 1000 steps"),
+        (models.stable_diffusion, "mt_fuji.py model --steps 1000", "at most 999 steps"),
+    ],
+)
+def test_an_absurd_call_gets_a_message(run, make, command, message):
+    make().save_pretrained("model")
+    with pytest.raises(SystemExit, match=message):
+        run(*command.split())
