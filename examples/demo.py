@@ -36,10 +36,9 @@ def grid(drawn: np.ndarray, side: int) -> Image.Image:
 def is_ours(file: Path) -> bool:
     """It has accel's mark, or is two square grids that are framed as here."""
     panels, tiles = np.array_split(np.asarray(Image.open(file)), 2, 1), np.s_[BORDER:-BORDER:ZOOM]
-    return pictures.is_ours(file) or all(
-        x.shape[0] == x.shape[1] and np.array_equal(x, framed(Image.fromarray(x[tiles, tiles])))
-        for x in panels
-    )
+    redrawn = (np.asarray(framed(Image.fromarray(x[tiles, tiles]))) for x in panels)
+    is_square = panels[0].shape[0] == panels[0].shape[1]
+    return pictures.is_ours(file) or (is_square and all(map(np.array_equal, panels, redrawn)))
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ def pictures_of(pipe: Any, example: Mapping[str, Any]) -> tuple[int, int, int]:
 
 def tokens_of(example: Mapping[str, Any]) -> tuple[int, int, int, int]:
     """The batch, the prompt's length, the beams and the new tokens of a call of `generate`."""
-    given = (example.get(name) for name in ("input_ids", "inputs", "inputs_embeds"))
+    given: Any = (example.get(name) for name in ("input_ids", "inputs", "inputs_embeds"))
     batch, prompt = next((x.shape[:2] for x in given if getattr(x, "ndim", 0) > 1), (1, 1))
     beams = max(_count(example, "num_beams"), _count(example, "num_return_sequences"))
     return batch, prompt, beams, _count(example, "max_new_tokens")

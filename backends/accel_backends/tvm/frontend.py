@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import tvm
 from torch import fx
-from torch.utils._pytree import tree_map, tree_map_only
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._pytree import tree_map
 from tvm import relax
 
+from accel import flops
 from accel.errors import UnsupportedError
 from accel.protocol import Context, Graph
 
@@ -144,9 +144,4 @@ def _library_call(
 
 def _flops(node: fx.Node) -> int:
     values = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    args, kwargs = tree_map_only(torch.Tensor, _on_meta, values)
-    if len(node.all_input_nodes) < 2:
-        return 0
-    with FlopCounterMode(display=False) as counter:
-        node.target(*args, **kwargs)  # type: ignore[operator]
-    return counter.get_total_flops()
+    return flops.of_call(node.target, *values)

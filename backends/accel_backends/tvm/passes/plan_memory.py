@@ -32,6 +32,9 @@ def _library_flops(node: Node) -> int:
     if node.op.startswith("nn.attention"):
         q, k, _ = (arg.shape for arg in node.args[:3])
         return (outputs + 2 * math.prod(q)) * k[1]
+    if node.op == "attend":  # A build cannot know what the cache holds, but only its own tokens.
+        q = node.args[0].shape
+        return (outputs + 2 * math.prod(q)) * (1 if node.attrs["decoding"] else q[0])
     return node.attrs.get("flops", 0)
 
 
