@@ -22,19 +22,18 @@ _SMALLEST_SIDE = 8
 
 
 def require_pictures(count: int, width: int, height: int) -> None:
-    require_bytes(
-        count * width * height * _BYTES_A_PIXEL, f"A batch of {count} at {width}x{height}"
-    )
+    needed = count * width * height * _BYTES_A_PIXEL
+    require_bytes(needed, f"A batch of {count} at {width}x{height}")
 
 
 def require_tokens(model: Any, batch: int, prompt: int, beams: int = 1, new: int = 0) -> None:
-    config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-    needed = batch * prompt * getattr(config, "hidden_size", 1) * _STATES_A_TOKEN * itemsize
-    if new:
+    needed = batch * beams * (prompt + new) * torch.int64.itemsize
+    if model.device.type == "cpu":  # A GPU that runs out of memory raises an error of its own.
+        config, itemsize = model.config.get_text_config(), model.dtype.itemsize
+        states = batch * prompt * _size(config, "hidden_size") * _STATES_A_TOKEN * itemsize
         cache = batch * (prompt + beams * new) * _cached_values(config) * itemsize
-        needed = max(
-            needed, cache + batch * beams * getattr(config, "vocab_size", 1) * _BYTES_A_WORD
-        )
+        logits = batch * beams * _size(config, "vocab_size") * _BYTES_A_WORD
+        needed += max(states, cache + logits if new else 0)
     call = f"A batch of {batch} with {prompt + new} tokens{f' and {beams} beams' * (beams > 1)}"
     require_bytes(needed, call, "Use a smaller batch, or fewer tokens or beams.")
 
@@ -87,10 +86,20 @@ def _default_side(pipe: Any) -> int:
 
 def _cached_values(config: Any) -> int:
     """For one token. A layer with a sliding window or a recurrent state keeps no more for it."""
-    heads = getattr(config, "num_attention_heads", 0)
-    kinds = getattr(config, "layer_types", None)
-    layers = kinds.count("full_attention") if kinds else getattr(config, "num_hidden_layers", 0)
-    if not (heads and layers):
-        return 1
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * size
+    if kinds := getattr(config, "layer_types", None):
+        layers = kinds.count("full_attention")
+    else:
+        layers = 0 if _size(config, "sliding_window") else _size(config, "num_hidden_layers")
+    heads = _size(config, "num_attention_heads")
+    size = _size(config, "head_dim") or _size(config, "hidden_size") // max(heads, 1)
+    if _size(config, "multi_query"):
+        heads = 1
+    return 2 * layers * (_size(config, "num_key_value_heads") or heads) * size
+
+
+def _size(config: Any, name: str) -> int:
+    """0 if the model has no such setting, or one for each layer."""
+    try:
+        return int(getattr(config, name))
+    except Exception:  # transformers has an error of its own for the second.
+        return 0
