@@ -20,9 +20,16 @@ from accel.store import Store
 
 
 def survey(
-    model: Any, example: object, components: str | Iterable[str] | None, store: Store
+    model: Any,
+    example: object,
+    components: str | Iterable[str] | None,
+    store: Store,
+    vet: Callable[[Job], None] = lambda job: None,
 ) -> list[tuple[Job, int]]:
-    """Return each distinct call, with the number of times that it is made."""
+    """Return each distinct call, with the number of times that it is made.
+
+    `vet` sees each call of the wanted components before it is traced, and may raise.
+    """
     modules = find_components(model)
     wanted = select_components(modules, components)
     examples = required_examples(model, example)
@@ -30,7 +37,8 @@ def survey(
         examples = [_without_cache(modules["model"], each) for each in examples]
     store.require_writable()
     surveyors = {
-        name: _Surveyor(name, module, store, name in wanted) for name, module in modules.items()
+        name: _Surveyor(name, module, store, name in wanted, vet)
+        for name, module in modules.items()
     }
     with swap.intercepting({modules[name]: surveyors[name] for name in modules}, keep=False):
         for each in examples:
@@ -56,9 +64,11 @@ def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str,
 class _Surveyor:
     """Stands in for a component, and answers with zeros."""
 
-    def __init__(self, name: str, module: nn.Module, store: Store, wanted: bool) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, store: Store, wanted: bool, vet: Callable[[Job], None]
+    ) -> None:
         self._name, self._module, self._store, self._wanted = name, module, store, wanted
-        self._guard, self._captures = Guard(module), Captures()
+        self._vet, self._guard, self._captures = vet, Guard(module), Captures()
         self._jobs: dict[str, Job] = {}
         self._counts: Counter[str] = Counter()
         self.last_result: Any = None
@@ -74,6 +84,8 @@ class _Surveyor:
             require_capturable(self._module, original)
             snapshot = self._guard.snapshot()
             with open_job(self._name, self._store, self._guard, snapshot, args, kwargs) as job:
+                if self._wanted:
+                    self._vet(job)
                 self._captures.find(job)
                 if job.fingerprint not in self._jobs and self._wanted:
                     self._captures.find(job, anew=True)  # While the model is as this call finds it.

@@ -30,9 +30,15 @@ import time
 from pathlib import Path
 
 from accel.cli.values import positive_int, size
+from accel.errors import AccelError
+from accel.vetting.sizes import require_pictures
 from benchmarks.plan import CONTENDERS, SECTIONS, WORKLOADS, Plan
 from benchmarks.results import Results
 from benchmarks.runner import run
+
+_MOST_STEPS = 999
+# Each takes minutes, and all are drawn before the first.
+_MOST_CASES = 10_000
 
 
 def parse(argv: list[str] | None) -> Plan:
@@ -56,10 +62,19 @@ def parse(argv: list[str] | None) -> Plan:
     add("--repeats", type=positive_int, default=1, help="timed calls after the first (default: 1)")
     add("--work-dir", type=Path, default=Path("work_dirs/benchmarks"), help="default: %(default)s")
     add("--out", type=Path, help="folder for the results (default: a new one in the work folder)")
+    add("--overwrite", action="store_true", help="replace the files that are in --out already")
     args = parser.parse_args(argv)
     args.size = args.size or ((32, 32) if args.tiny else (512, 512))
     args.cases = args.cases or (1 if args.tiny else 12)
     args.out = args.out or args.work_dir / time.strftime("%Y-%m-%d-%H%M%S")
+    if args.steps > _MOST_STEPS:
+        parser.error(f"SD 1.5's DDIM takes at most {_MOST_STEPS} steps. Lower --steps.")
+    if args.cases > _MOST_CASES:
+        parser.error(f"the sample takes at most {_MOST_CASES} cases. Lower --cases.")
+    try:
+        require_pictures(1, *args.size)
+    except AccelError as error:
+        parser.error(str(error))
     if "picture" in args.workloads:
         # A picture is too long to repeat, so its parts run before it and warm it up.
         wanted = {*args.workloads, "unet", "vae-decode", "clip"}
@@ -71,8 +86,8 @@ def main(argv: list[str] | None = None) -> int:
     plan = parse(argv)
     try:
         results = Results(plan)
-    except OSError as error:
-        sys.exit(f"Cannot write the results: {error}. Choose another --out or --work-dir.")
+    except AccelError as error:
+        sys.exit(f"Cannot save the results. {error}")
     for job in plan.jobs():
         start = time.perf_counter()
         for figure in run(job, plan):
