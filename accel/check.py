@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
-from accel.jobs import HALVES, Job, without_autocast_or_gradients
+from accel.capture.rounding import HALVES, Widening
+from accel.jobs import Job, without_autocast_or_gradients
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
 from accel.timing import timed
@@ -32,15 +30,15 @@ def tolerance(job: Job, precision: Precision, compiler: Compiler | None = None) 
 
 
 @contextlib.contextmanager
-def in_fp32(device: torch.device, widen: bool = True) -> Iterator[None]:
+def in_fp32(device: torch.device, halves: Collection[torch.dtype] = HALVES) -> Iterator[None]:
     """Make eager code compute in fp32, widening 16-bit tensors an operator at a time."""
-    widening = _Widening() if widen else contextlib.nullcontext()
+    widening = Widening(halves) if halves else contextlib.nullcontext()
     with without_autocast_or_gradients(), _without_tf32(device), widening:
         yield
 
 
 def reference(job: Job) -> list[torch.Tensor]:
-    with in_fp32(job.device, widen=bool(job.halves)):
+    with in_fp32(job.device, job.halves):
         return job.run_eagerly()
 
 
@@ -112,23 +110,6 @@ def _without_tf32(device: torch.device) -> Iterator[None]:
     finally:
         for each, earlier in before.items():
             setattr(each, name, earlier)
-
-
-class _Widening(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(function, "__name__", "") == "__get__":  # `weight.dtype` need not copy it.
-            return function(*args)
-        args, kwargs = tree_map(_widen, (args, kwargs or {}))
-        result = function(*args, **kwargs)
-        return _widen(result) if isinstance(result, torch.Tensor) else result
-
-
-def _widen(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype in HALVES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
 @dataclass

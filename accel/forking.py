@@ -6,6 +6,7 @@ or PyTorch's classes as a tracer had patched them.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import weakref
@@ -15,6 +16,7 @@ from accel.protocol import tracing
 _locks: weakref.WeakSet[CallLock] = weakref.WeakSet()
 _held: list[CallLock] = []
 _forking = threading.RLock()
+_SOFTLY = 1
 
 
 class CallLock:
@@ -41,6 +43,9 @@ def _before_fork() -> None:
         each.lock.acquire()
         _held.append(each)
     tracing.acquire()
+    # GNU OpenMP would wait in the child for this thread's pool. Both processes make a new one.
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_SOFTLY)
 
 
 def _after_fork() -> None:

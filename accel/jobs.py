@@ -28,7 +28,6 @@ from accel.guard.snapshot import Snapshot
 from accel.protocol import Executable, Graph, Item, Weight
 from accel.store import Store
 
-HALVES = (torch.float16, torch.bfloat16)
 _QUIET_SECONDS = 2
 
 # While a component is traced or checked, any compiled ones inside it must stay eager.
@@ -104,9 +103,7 @@ class Job(StoreContext):
 
     @property
     def halves(self) -> set[torch.dtype]:
-        """The 16-bit dtypes among its weights, its inputs and autocast."""
-        inputs = {tensor.dtype for tensor in self.call.tensors}
-        return {*self.state.dtypes, *inputs, *self.call.autocast.values()}.intersection(HALVES)
+        return self.call.halves(self.state.dtypes)
 
     def weights(self) -> Mapping[str, Weight]:
         capture = self.capture

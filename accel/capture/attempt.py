@@ -67,7 +67,7 @@ class Attempt:
         self._placements: list[Placement] = []
         self._real = [source.tensor for source in snapshot.sources.values()] + self._held
         self._real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in call.leaves]
-        self.has_strides = lessons.keeps_strides and not all(map(Tensor.is_contiguous, self._real))
+        self.has_strides = lessons.keeps_strides and any(map(unusual_strides, self._real))
         try:
             with _plain_modes(lessons.records_gradients), _without_stack_traces():
                 fakes = _fakes(self._real, self.has_strides)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel.capture.graphs import CHANGES_A_TENSOR
 from accel.capture.numbers import call_with_symbols
 from accel.capture.observer import Observer
+from accel.capture.rounding import HALVES, with_rounding
 from accel.errors import UnsupportedError
 
 _READ_DATA, _WRITE_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -31,9 +32,14 @@ READS_VALUES = "its control flow or a Python number depends on a tensor's values
 class Operators(TorchFunctionMode):
     """`stand_ins` has a traced tensor for each real one that the code may reach, by its `id`."""
 
-    def __init__(self, stand_ins: Mapping[int, Tensor], observer: Observer | None) -> None:
+    def __init__(
+        self,
+        stand_ins: Mapping[int, Tensor],
+        observer: Observer | None,
+        working: Collection[torch.dtype] = (),
+    ) -> None:
         super().__init__()
-        self._stand_ins, self._observer = stand_ins, observer
+        self._stand_ins, self._observer, self._working = stand_ins, observer, working
         self.assertions: list[Tensor] = []  # Each must be true, or eager would raise.
         self.unexpected: dict[int, Tensor] = {}  # Real tensors with no stand-in.
         self._checked: Any = None
@@ -62,6 +68,11 @@ class Operators(TorchFunctionMode):
         result = self._run(function, args, kwargs)
         if name in _TO_NUMBERS and any(isinstance(x, _SYMBOLIC) for x in tree_leaves(result)):
             self._refuse(READS_VALUES)
+        if self._observer and isinstance(result, Tensor):
+            rounding = function, (args, kwargs), result, self._working
+            return (
+                self._observer.operate(with_rounding, rounding, {}) if _is_half(result) else result
+            )
         return result
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -91,6 +102,11 @@ class Operators(TorchFunctionMode):
 
 def _operate(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
+
+
+def _is_half(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return tensor.dtype in HALVES
 
 
 def _is_real(value: object) -> bool:

@@ -54,7 +54,8 @@ class Replay:
         strengths = _strengths(scales)
         before = list(map(_contents, containers))
         twin = Twin(self._snapshot, weights, scales)
-        self.operators = Operators(stand_ins or {}, observer)
+        working = self._call.halves({tensor.dtype for tensor in self._snapshot.weights})
+        self.operators = Operators(stand_ins or {}, observer, working)
         observing: Any = contextlib.nullcontext()
         if observer:
             observer.has_symbols = any(type(leaf) is Symbol for leaf in leaves)

@@ -65,7 +65,10 @@ def require_plain(tensor: torch.Tensor, what: str) -> None:
 
 
 def unusual_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    return None if tensor.is_contiguous() else tensor.stride()
+    """With one channel or one pixel, a tensor can be both contiguous and channels last."""
+    strides = tensor.stride()
+    is_channels_last = len(strides) > 3 and strides[1] == 1 != strides[2]
+    return strides if is_channels_last or not tensor.is_contiguous() else None
 
 
 def file_mappings() -> list[range]:

@@ -11,6 +11,7 @@ from torch import nn
 import accel
 from accel.builds import LOADED_BUILDS
 from tests import models
+from tests.contract import small
 from tests.contract.pairs import TOLERANCE, denoise, distance, draw, unet_inputs
 
 row = pytest.mark.row
@@ -170,6 +171,17 @@ def test_memory_stays_bounded_over_many_sizes(pair):
     assert resident() - before < 128 * 2**20  # Twenty packed copies would be 640 MiB.
     builds = accel.swap.handler_of(layers.fast)._builds._builds
     assert len(builds) == LOADED_BUILDS
+
+
+@row("Change size, batch, guidance or prompt length")
+def test_going_round_many_sizes_keeps_their_builds(pair):
+    layers, sizes = pair(small.make, small.run), range(6, 6 + 2 * LOADED_BUILDS)
+    loads = []
+    for _ in range(4):
+        for rows in sizes:
+            layers.agree(rows=rows)
+        loads.append(layers.loads())
+    assert loads[-1] == loads[-2] <= 3 * len(sizes)
 
 
 @row("Call from several threads")
