@@ -99,7 +99,8 @@ class Observer:
         """Run one of PyTorch's functions, which is several times as fast without the hooks."""
         if not self._is_on:
             return operator(*args, **kwargs)
-        if self.failure:
+        # Calls with no tensor must go on, since they end `no_grad`, autocast and `vmap`.
+        if self.failure and any(map(torch.is_tensor, tree_leaves(args))):
             raise Stop
         self._hook(None, None)
         name = getattr(operator, "__name__", "")

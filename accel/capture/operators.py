@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -111,7 +111,8 @@ def _is_half(tensor: Tensor) -> bool:
 
 def _is_real(value: object) -> bool:
     cls = type(value)
-    return cls is not FakeTensor and issubclass(cls, Tensor)
+    # `vmap` wraps a fake tensor in what looks like a plain one.
+    return cls is not FakeTensor and issubclass(cls, Tensor) and not is_fake(value)
 
 
 def _holds_real(values: Any) -> bool:

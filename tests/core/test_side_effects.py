@@ -344,6 +344,16 @@ def test_a_method_with_a_cache_is_not_left_with_a_traces_layers():
     same_as_eager(program)
 
 
+@pytest.mark.parametrize("inner", [lambda row: row * 2, lambda row: print(end="") or row * 2])
+def test_a_trace_that_is_stopped_leaves_no_mode_on(inner):
+    def function(x):
+        with torch.autocast("cpu"), torch.enable_grad():
+            return torch.vmap(inner)(x)
+
+    calls_of(function, [torch.ones(2, 2)])
+    assert not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
+
+
 def test_a_debuggers_hooks_are_put_back():
     def hook(frame, event, argument):
         return None
