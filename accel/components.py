@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,8 @@ from torch import nn
 from accel.errors import AccelError
 
 Part = TypeVar("Part")
+# A layer with less than this share of a module's weights does little of its work.
+_LARGE_SHARE = 0.1
 
 
 def is_pipeline(model: object) -> bool:
@@ -29,7 +31,7 @@ def is_language_model(model: object) -> bool:
         return False
     module = _unwrapped(model)
     return (
-        any(cls.__name__ == "GenerationMixin" for cls in type(module).__mro__)
+        _inherits(module, "transformers.generation.utils.GenerationMixin")
         and module.main_input_name == "input_ids"
         and not module.config.is_encoder_decoder  # type: ignore[union-attr]
     )
@@ -44,7 +46,7 @@ def is_generation(model: object, example: Mapping[str, Any]) -> bool:
 def find_components(model: object) -> dict[str, nn.Module]:
     """Map attribute paths to modules. A bare module is its own component, named "model"."""
     if isinstance(model, nn.Module):
-        return dict(_halves(_unwrapped(model), "")) or {"model": _unwrapped(model)}
+        return _parts(model, "") or {"model": _unwrapped(model)}
     if not is_pipeline(model):
         raise AccelError(
             f"Expected a model, not {type(model).__name__}. Pass a loaded diffusers pipeline or a "
@@ -56,7 +58,7 @@ def find_components(model: object) -> dict[str, nn.Module]:
         if name == "safety_checker":  # It edits NumPy pictures, but its time goes into a ViT.
             name, module = f"{name}.vision_model", getattr(module, "vision_model", None)
         if isinstance(module, nn.Module):
-            found |= dict(_halves(_unwrapped(module), f"{name}.")) or {name: _unwrapped(module)}
+            found |= _components(module, name)
     return found
 
 
@@ -85,17 +87,68 @@ def main_device(modules: Iterable[nn.Module]) -> torch.device:
     return next(devices, torch.device("cpu"))
 
 
+def large_layers(module: nn.Module) -> list[nn.Module]:
+    """Its layers, at any depth, that hold a large share of the weights that it multiplies by."""
+    sizes: dict[nn.Module, int] = {}
+
+    def measure(layer: nn.Module) -> int:
+        if layer not in sizes:
+            own = () if isinstance(layer, nn.Embedding) else layer.parameters(recurse=False)
+            sizes[layer] = sum(each.numel() for each in own if not nn.parameter.is_lazy(each))
+            sizes[layer] += sum(map(measure, layer.children()))
+        return sizes[layer]
+
+    least = max(_LARGE_SHARE * measure(module), 1)
+    return [layer for layer, size in sizes.items() if size >= least and layer is not module]
+
+
+def _inherits(value: object, *classes: str) -> bool:
+    return any(f"{cls.__module__}.{cls.__name__}" in classes for cls in type(value).__mro__)
+
+
 def _unwrapped(module: Any) -> nn.Module:
-    """A `PeftModel` only passes calls on, and may be put around a component at any time."""
-    is_wrapper = type(module).__module__ == "peft.peft_model" and not (
-        module.active_peft_config.is_prompt_learning
-    )
-    return module.get_base_model() if is_wrapper else module
+    """PEFT's wrappers only prepare calls and pass them on, and may be added at any time."""
+    while True:
+        if _inherits(module, "peft.peft_model.PeftModel", "peft.mixed_model.PeftMixedModel"):
+            module = module.base_model
+        elif _inherits(
+            module,
+            "peft.tuners.tuners_utils.BaseTuner",
+            "peft.tuners.adaption_prompt.model.AdaptionPromptModel",
+        ):
+            module = module.model
+        else:
+            return module
 
 
-def _halves(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Autoencoders are used through `encode` and `decode`, which never reach their `forward`."""
+def _components(module: nn.Module, name: str) -> dict[str, nn.Module]:
+    return _parts(module, f"{name}.") or {name: _unwrapped(module)}
+
+
+def _parts(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    """The components of a module that is used through other methods than `forward`, if it is."""
+    module = _unwrapped(module)
+    if not (used := _used_directly(module)):
+        return {}
+    large, found = large_layers(module), {}
+    for name, child in module.named_children():
+        if name in used or (child in large and _has_forward(child) and child._modules):
+            found |= _components(child, prefix + name)
+    return found
+
+
+def _used_directly(module: nn.Module) -> list[str]:
+    """An autoencoder's halves, or the language model that a wrapper's `generate` goes to."""
+    children = dict(module.named_children())
     if hasattr(type(module), "decode"):
-        for name, half in module.named_children():
-            if name in ("encoder", "decoder") and type(half).forward is not nn.Module.forward:
-                yield prefix + name, half
+        halves = (name for name in ("encoder", "decoder") if name in children)
+        return [name for name in halves if _has_forward(children[name])]
+    generate = getattr(type(module), "generate", None)
+    is_own = generate and getattr(generate, "__qualname__", "") != "GenerationMixin.generate"
+    if is_own and not is_language_model(module):
+        return [name for name, child in children.items() if is_language_model(child)]
+    return []
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from accel import rehearsal, swap
@@ -49,7 +48,7 @@ class Runner:
         return self.choices == other.choices and self._executor.key == other._executor.key
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() or within_job.get():
+        if within_job.get():
             return original(*args, **kwargs)
         if (under_way := rehearsal.current.get()) is not None:
             run = functools.partial(self._dispatch, original, args, kwargs, under_way)
@@ -78,12 +77,7 @@ class Runner:
             reason, has_side_effects = str(error).rstrip("."), isinstance(error, SideEffectError)
             if not rehearsing:
                 self._require_hardware()
-            if self.choices.strict:
-                self.record.reason = reason
-                raise UnsupportedError(
-                    f"{self.choices.name} cannot run compiled: {reason}. Without strict=True it "
-                    "would run eagerly."
-                ) from error
+            self._require_lenient(reason, error)
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         result = None if rehearsing and rehearsing.bare else original(*args, **kwargs)
         with self._lock:
@@ -94,6 +88,22 @@ class Runner:
             self.record.eager_calls += not rehearsing
             self._warn_once(reason)
         return result
+
+    def count_eager(self, reason: str) -> None:
+        """Note a call that has gone round this runner."""
+        if not within_job.get():
+            self._require_lenient(reason, None)
+            with self._lock:
+                self.record.eager_calls += rehearsal.current.get() is None
+                self._warn_once(reason)
+
+    def _require_lenient(self, reason: str, cause: Exception | None) -> None:
+        if self.choices.strict:
+            self.record.reason = reason
+            raise UnsupportedError(
+                f"{self.choices.name} cannot run compiled: {reason}. Without strict=True it "
+                "would run eagerly."
+            ) from cause
 
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool

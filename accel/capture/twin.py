@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel import swap
 from accel.errors import SideEffectError
 from accel.guard import modules
 from accel.guard.snapshot import Layer, Snapshot
@@ -55,7 +56,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     for name, value in vars(module).items():
         if name in modules.TABLES or name.startswith("_forward_hooks"):
             vars(copied)[name] = copy.copy(value)
-        elif name not in ("forward", "_compiled_call_impl", "__getstate__", "__deepcopy__"):
+        elif name not in ("forward", "_compiled_call_impl", *swap.ADDED):
             vars(copied)[name] = value
     return copied
 

@@ -19,7 +19,7 @@ _IGNORED = frozenset(
     | {"forward", "_compiled_call_impl", "_old_forward", "_hf_hook", "_diffusers_hook"}
     | {"peft_config", "_hf_peft_config_loaded", "_prepare_peft_config_and_adapter"}
     | {"name_or_path", "_is_hf_initialized", "_output_capturing_hooks_installed"}
-    | {"__getstate__", "__deepcopy__", "hf_device_map", "_weight_conversions"}
+    | {*swap.ADDED, "hf_device_map", "_weight_conversions"}
 )
 
 
