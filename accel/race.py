@@ -1,13 +1,17 @@
 """Keeps backend="auto" from being slower than eager, by timing both when a build is first used.
 
-The outcome is stored, so that every later call and process computes in the same way.
+The verdict is stored, so that later calls and processes compute in the same way. Only a clear win
+for the build is kept for good.
 """
 
 from __future__ import annotations
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -19,54 +23,108 @@ from accel.timing import timed
 
 # Eager wins only if the build's best time is over both margins together.
 MARGIN, MARGIN_SECONDS = 0.15, 100e-6
-# A call that takes longer is never run eagerly just to time it.
+# A call that takes longer is run eagerly just to time it only if the build may be losing.
 LONG_SECONDS = 1.0
-_EAGER_RUNS, _EAGER_SECONDS = 3, 0.3
-# A build that seems to lose gets this many more runs, and this long, to outlast a busy moment.
-_RETRIES, _PATIENCE_SECONDS = 2, 1.0
+# The check's run is cold, so a long call's build must take less than this share of it.
+_CLEAR_LEAD = 0.75
+# The two take turns. A turn has several short runs, since its first finds the other's caches.
+_TURN_RUNS, _TURN_SECONDS = 3, 0.1
+# A build loses only after this many turns, and this long, to outlast a busy moment.
+_TURNS, _PATIENCE_SECONDS = 2, 1.0
+# A verdict that expires lasts four times longer each time that it is confirmed.
+_FIRST_SECONDS, _GROWTH, _MOST_SECONDS = 15 * 60, 4, 7 * 24 * 3600
 _KIND = "races"
 
 
+class Verdict(NamedTuple):
+    eager_wins: bool
+    time: float
+    lifetime: float | None  # None is for good.
+
+    @property
+    def has_expired(self) -> bool:
+        # The clock may have been set back, or the work folder may come from another machine.
+        return self.lifetime is not None and abs(time.time() - self.time) > self.lifetime
+
+
+class _Turn(NamedTuple):
+    runs: int
+    best: float
+    alone: float  # What is left of that without the time that other programs held the cores.
+
+
 class Race:
-    """One build against eager. `eager_wins` is None until some process has found out."""
+    """One build against eager. `eager_wins` is None while that has to be found out."""
 
     def __init__(self, job: Job, contestants: object) -> None:
-        self._key = [contestants, job.fingerprint]
-        self._key_for_any_size = [contestants, job.state.key, repr(job.call.form)]
-        self._build_times: list[float] = []
-        self.eager_wins: bool | None = job.store.recall(_KIND, self._key)
+        self._key = [Verdict._fields, contestants, job.fingerprint]
+        self._key_for_any_size = [Verdict._fields, contestants, job.state.key, repr(job.call.form)]
+        self._verdict: Verdict | None = None
+        self._first_seconds = 0.0
+        self.eager_wins: bool | None = None
+
+    def refresh(self, job: Job) -> None:
+        if self._verdict is None or self._verdict.has_expired:
+            self._verdict = verdict = _recall(job, self._key) or self._verdict
+            self.eager_wins = None if verdict is None or verdict.has_expired else verdict.eager_wins
 
     def run_build(self, job: Job, run: Callable[[], Item]) -> Item:
-        result, seconds = timed(run, job.device)
-        self._build_times.append(seconds)
+        result, self._first_seconds = timed(run, job.device)
         return result
 
     def finish(self, job: Job, run: Callable[[], object], check_seconds: float | None) -> None:
         """The build has run once, and eager has too if there was a check."""
         try:
-            eager_wins = not _crawls_eagerly(job) and self._decide(job, run, check_seconds)
+            verdict = self._decide(job, run, check_seconds)
         except Exception:  # Such as a lack of memory. The call has its result, from the build.
-            eager_wins = False
-        self.eager_wins = _store(job, self._key, eager_wins)
+            verdict = self._unclear()
+        self._verdict = _store(job, self._key, verdict)
+        self.eager_wins = self._verdict.eager_wins
 
-    def _decide(self, job: Job, run: Callable[[], object], check_seconds: float | None) -> bool:
-        known = [] if check_seconds is None else [check_seconds]
-        if min(self._build_times + known) < LONG_SECONDS:
-            return self._loses(job, run, min(known + _eager_times(job)))
-        if check_seconds is None:
-            return bool(job.store.recall(_KIND, self._key_for_any_size))
-        eager_wins = self._loses(job, run, check_seconds)
-        _store(job, self._key_for_any_size, eager_wins)
-        return eager_wins
+    def _decide(self, job: Job, run: Callable[[], object], check_seconds: float | None) -> Verdict:
+        if _crawls_eagerly(job):
+            return _for_good()
+        if min(self._first_seconds, check_seconds or self._first_seconds) < LONG_SECONDS:
+            return self._race(job, run, check_seconds)
+        if check_seconds is None and self._verdict is None:  # Eager may not even fit this size.
+            other = _recall(job, self._key_for_any_size)
+            if other is None or not other.eager_wins:
+                return _for_good()
+            if not other.has_expired:
+                return other
+        return _store(job, self._key_for_any_size, self._race(job, run, check_seconds))
 
-    def _loses(self, job: Job, run: Callable[[], object], eager_seconds: float) -> bool:
-        limit = eager_seconds * (1 + MARGIN) + MARGIN_SECONDS
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._build_times[-1] > limit:  # Its first run also prepared the weights.
-            if len(self._build_times) > _RETRIES and time.monotonic() > deadline:
-                return True
-            self.run_build(job, run)
-        return False
+    def _race(self, job: Job, run: Callable[[], object], check_seconds: float | None) -> Verdict:
+        builds: list[_Turn] = []
+        eagers: list[_Turn] = []
+        best = self._first_seconds  # That run also prepared the weights.
+        if check_seconds and not job.halves:  # The check runs a 16-bit model in fp32.
+            eagers.append(_Turn(1, check_seconds, check_seconds))
+            if check_seconds >= LONG_SECONDS and best > _CLEAR_LEAD * check_seconds:
+                builds.append(_turn(job, run))
+                best = min(best, builds[0].best)
+            if check_seconds >= LONG_SECONDS and best <= _CLEAR_LEAD * check_seconds:
+                return _for_good()
+
+        deadline, turns = time.monotonic() + _PATIENCE_SECONDS, 0
+        while turns < _TURNS or time.monotonic() < deadline:
+            turns += 1
+            eagers.append(_turn(job, job.run_eagerly))
+            eager = min(eagers, key=lambda turn: turn.best)
+            if best > _limit(eager.alone):
+                builds.append(_turn(job, run))
+                best = min(best, builds[-1].best)
+            if best <= _limit(eager.best) and sum(turn.runs for turn in eagers) > 1:
+                return _for_good() if best <= _limit(eager.alone) else self._unclear()
+
+        # The build gets the benefit of every doubt: its best time, against eager's usual one.
+        alone = min(best, statistics.median_low(turn.alone for turn in builds))
+        if alone > _limit(statistics.median_high(turn.best for turn in eagers[-turns:])):
+            return _for_now(True, self._verdict)
+        return self._unclear()
+
+    def _unclear(self) -> Verdict:
+        return _for_now(False, self._verdict)
 
 
 class Races:
@@ -77,12 +135,18 @@ class Races:
     def of(self, job: Job, compiler: Compiler) -> Race:
         threads = torch.get_num_threads()
         key = job.fingerprint, compiler, threads
-        return self._races.fetch(key, self._new, job, compiler, threads)
+        race = self._races.fetch(key, self._new, job, compiler, threads)
+        race.refresh(job)
+        return race
 
     def _new(self, job: Job, compiler: Compiler, threads: int) -> Race:
         is_gpu = job.device.type == "cuda"
         hardware = torch.cuda.get_device_name(job.device) if is_gpu else machine.processor()
         return Race(job, [self._backend, compiler.key, torch.__version__, hardware, threads])
+
+
+def _limit(eager_seconds: float) -> float:
+    return eager_seconds * (1 + MARGIN) + MARGIN_SECONDS
 
 
 def _crawls_eagerly(job: Job) -> bool:
@@ -91,15 +155,47 @@ def _crawls_eagerly(job: Job) -> bool:
     return job.device.type == "cpu" and not all(native[dtype]() for dtype in job.halves)
 
 
-def _eager_times(job: Job) -> list[float]:
+def _turn(job: Job, run: Callable[[], object]) -> _Turn:
     times: list[float] = []
-    while len(times) < _EAGER_RUNS and sum(times) < _EAGER_SECONDS:
-        times.append(timed(job.run_eagerly, job.device)[1])
-    return times
+    before = _seconds_waited()
+    while len(times) < _TURN_RUNS and sum(times) < _TURN_SECONDS:
+        times.append(timed(run, job.device)[1])
+    waited = max(_seconds_waited() - before, 0) / len(times)
+    return _Turn(len(times), min(times), max(min(times) - waited, 0))
 
 
-def _store(job: Job, key: object, eager_wins: bool) -> bool:
+def _seconds_waited() -> float:
+    """How long this process's threads have waited for a core, since some moment."""
+    files = list(Path("/proc/self/task").glob("*/schedstat"))
+    if not files:  # Only Linux tells. Elsewhere, any time off the processor counts.
+        return time.perf_counter() - time.thread_time()
+    nanoseconds = 0
+    for file in files:
+        with contextlib.suppress(OSError):  # The thread has ended.
+            nanoseconds += int(file.read_bytes().split()[1])
+    return nanoseconds / 1e9
+
+
+def _for_good() -> Verdict:
+    return Verdict(False, time.time(), None)
+
+
+def _for_now(eager_wins: bool, earlier: Verdict | None) -> Verdict:
+    if earlier and earlier.lifetime and earlier.eager_wins == eager_wins:
+        return Verdict(eager_wins, time.time(), min(_GROWTH * earlier.lifetime, _MOST_SECONDS))
+    return Verdict(eager_wins, time.time(), _FIRST_SECONDS)
+
+
+def _recall(job: Job, key: object) -> Verdict | None:
+    stored = job.store.recall(_KIND, key)
+    return stored and Verdict(*stored)
+
+
+def _store(job: Job, key: object, verdict: Verdict) -> Verdict:
     """Return what is stored, which another process may have been the first to write."""
     with contextlib.suppress(OSError):  # Then the next process races again.
-        return job.store.remember(_KIND, key, lambda: eager_wins, job.description)
-    return eager_wins
+        stored = job.store.remember(
+            _KIND, key, lambda: verdict, job.description, lambda old: Verdict(*old).has_expired
+        )
+        return Verdict(*stored)
+    return verdict

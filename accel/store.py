@@ -89,13 +89,22 @@ class Store:
         folder = self._folder(kind, key)
         return folder if _is_intact(folder) else None
 
-    def remember(self, kind: str, key: object, make: Callable[[], Any], description: str) -> Any:
-        """An entry that is one JSON-able value. The first process to store one decides it."""
+    def remember(
+        self,
+        kind: str,
+        key: object,
+        make: Callable[[], Any],
+        description: str,
+        is_stale: Callable[[Any], bool] = lambda value: False,
+    ) -> Any:
+        """An entry that is one JSON-able value. The first that is stored stays until it is stale."""
 
         def write(folder: Path) -> None:
             (folder / _VALUE).write_text(json.dumps(make()), encoding="utf-8")
 
         with self.open(kind, [_VALUE, key], write, description) as folder:
+            if is_stale(json.loads((folder / _VALUE).read_bytes())):
+                _write(folder, write, description)
             return json.loads((folder / _VALUE).read_bytes())
 
     def recall(self, kind: str, key: object) -> Any:

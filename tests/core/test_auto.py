@@ -1,5 +1,7 @@
 """backend="auto", shown on a plug-in that outranks the rest and is slow on purpose."""
 
+import os
+import subprocess
 import sys
 import time
 
@@ -14,6 +16,7 @@ from accel.jobs import Job
 from tests.contract import small
 
 SLEEP = {"seconds": 0.0}
+MINUTE = 60
 
 
 class SleepyExecutable(EagerExecutable):
@@ -134,3 +137,122 @@ def test_emulated_16_bits_are_not_timed(auto, monkeypatch):
     model = auto(nn.Tanh())
     assert model(torch.ones(4, dtype=torch.bfloat16)).dtype == torch.bfloat16
     assert calls(model) == (1, 0)
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Move the calendar on."""
+
+    def wait(seconds):
+        now = time.time
+        monkeypatch.setattr(time, "time", lambda: now() + seconds)
+
+    return wait
+
+
+@pytest.fixture
+def eager_runs(monkeypatch):
+    """The runs on the side, the check's among them. The nth sleeps for `delays[n]`."""
+    runs, delays, run_eagerly = [], {}, Job.run_eagerly
+
+    def run(job):
+        time.sleep(delays.get(len(runs), delays.get("others", 0)))
+        runs.append(job)
+        return run_eagerly(job)
+
+    monkeypatch.setattr(Job, "run_eagerly", run)
+    return runs, delays
+
+
+@pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
+@pytest.mark.parametrize("same_process", [True, False])
+def test_a_loss_expires_and_lasts_longer_once_it_is_confirmed(auto, wait, eager_runs, same_process):
+    model, (_, delays) = auto(small.make()), eager_runs
+
+    def is_compiled_after(seconds):
+        wait(seconds)
+        current = model if same_process else auto(small.make())
+        before = calls(current)[0]
+        torch.testing.assert_close(small.run(current), small.run(small.make()))
+        return calls(current)[0] > before
+
+    assert not is_compiled_after(0)
+    assert not is_compiled_after(16 * MINUTE)
+    SLEEP["seconds"], delays["others"] = 0.0, 0.1
+    assert not is_compiled_after(50 * MINUTE)
+    assert is_compiled_after(11 * MINUTE)
+    assert is_compiled_after(0)
+
+
+def test_a_loss_that_a_new_size_took_over_expires_too(auto, wait, eager_runs, monkeypatch):
+    monkeypatch.setattr(race, "LONG_SECONDS", 0)
+    model, (_, delays) = auto(small.make()), eager_runs
+    with pytest.warns(accel.FallbackWarning, match="faster"):
+        small.run(model), small.run(model, rows=7)
+    SLEEP["seconds"], delays["others"] = 0.0, 0.1
+    wait(16 * MINUTE)
+    small.run(model, rows=7), small.run(model, rows=9)
+    assert calls(model) == (2, 2)
+
+
+@pytest.mark.parametrize("long_seconds", [0, 10])
+@pytest.mark.parametrize("lucky", [0, 1])
+def test_one_lucky_run_of_eager_wins_nothing(auto, eager_runs, monkeypatch, lucky, long_seconds):
+    monkeypatch.setattr(race, "LONG_SECONDS", long_seconds)
+    monkeypatch.setattr(race, "_TURN_RUNS", 1)
+    eager_runs[1].update({lucky: 0, "others": 0.6})
+    model = auto(small.make())
+    small.run(model)
+    assert calls(model) == (1, 0)
+
+
+def test_a_slow_check_hides_no_loss(auto, eager_runs):
+    eager_runs[1][0] = 0.5
+    model = auto(small.make())
+    with pytest.warns(accel.FallbackWarning, match="faster"):
+        assert torch.equal(small.run(model), small.run(small.make()))
+
+
+def test_a_long_call_with_a_clear_lead_runs_eagerly_only_for_its_check(auto, eager_runs):
+    runs, delays = eager_runs
+    SLEEP["seconds"], delays[0] = 0.0, 2 * race.LONG_SECONDS
+    model = auto(small.make())
+    small.run(model)
+    assert (calls(model), len(runs)) == ((1, 0), 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it pins processes to a core")
+def test_a_build_that_waits_for_a_core_has_not_lost(auto, wait, monkeypatch):
+    """Giving way to a busy program costs a time slice, as a thread pool's barrier does."""
+    run, cores = SleepyExecutable.__call__, os.sched_getaffinity(0)
+
+    def giving_way(*arguments):
+        for _ in range(20):
+            os.sched_yield()
+        return run(*arguments)
+
+    monkeypatch.setattr(SleepyExecutable, "__call__", giving_way)
+    SLEEP["seconds"], model = 0.0, auto(small.make())
+    os.sched_setaffinity(0, [min(cores)])
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            small.run(model)
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+    assert calls(model) == (1, 0)
+
+    SLEEP["seconds"] = 0.5  # Nor has it won.
+    wait(16 * MINUTE)
+    with pytest.warns(accel.FallbackWarning, match="faster"):
+        small.run(model)
+
+
+def test_a_race_draws_no_random_numbers_and_calls_no_hook(auto):
+    model, seen = auto(small.make()), []
+    model.register_forward_hook(lambda *_: seen.append(1))
+    state = torch.get_rng_state()
+    with pytest.warns(accel.FallbackWarning, match="faster"):
+        small.run(model)
+    assert seen == [1]
+    assert torch.equal(torch.get_rng_state(), state)
