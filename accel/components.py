@@ -14,6 +14,7 @@ from accel.errors import AccelError
 Part = TypeVar("Part")
 # A layer with less than this share of a module's weights does little of its work.
 _LARGE_SHARE = 0.1
+_PEFT_MODEL = "peft.peft_model.PeftModel"
 
 
 def is_pipeline(model: object) -> bool:
@@ -60,6 +61,12 @@ def find_components(model: object) -> dict[str, nn.Module]:
         if isinstance(module, nn.Module):
             found |= _components(module, name)
     return found
+
+
+def sole_component(model: Any) -> nn.Module | None:
+    """The component that gets a model's arguments just as they are, if there is one."""
+    adds_prompt = _inherits(model, _PEFT_MODEL) and model.active_peft_config.is_prompt_learning
+    return None if adds_prompt or _parts(model, "") else _unwrapped(model)
 
 
 def select_components(found: dict[str, Part], names: str | Iterable[str] | None) -> dict[str, Part]:
@@ -109,7 +116,7 @@ def _inherits(value: object, *classes: str) -> bool:
 def _unwrapped(module: Any) -> nn.Module:
     """PEFT's wrappers only prepare calls and pass them on, and may be added at any time."""
     while True:
-        if _inherits(module, "peft.peft_model.PeftModel", "peft.mixed_model.PeftMixedModel"):
+        if _inherits(module, _PEFT_MODEL, "peft.mixed_model.PeftMixedModel"):
             module = module.base_model
         elif _inherits(
             module,
@@ -130,7 +137,8 @@ def _parts(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
     module = _unwrapped(module)
     if not (used := _used_directly(module)):
         return {}
-    large, found = large_layers(module), {}
+    large = large_layers(module)
+    found: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         if name in used or (child in large and _has_forward(child) and child._modules):
             found |= _components(child, prefix + name)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from accel import calling
-from accel.components import find_components, is_generation, is_pipeline
+from accel.components import is_generation, is_pipeline, sole_component
 from accel.errors import AccelError
 
 # One token shows both phases of generation, and the second a step of every beam.
@@ -64,7 +64,7 @@ def rehearse(model: Any, example: Mapping[str, Any]) -> None:
     if is_generation(model, example):
         example = {**example, **_BRIEFLY}
     elif not is_pipeline(model):
-        bare = find_components(model).get("model")
+        bare = sole_component(model)
     token = current.set(Rehearsal(bare is not None))
     try:
         with calling.blaming_the_example(model):

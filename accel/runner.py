@@ -20,7 +20,7 @@ from accel.errors import AccelError, FallbackWarning, SideEffectError, Unsupport
 from accel.executor import Executor
 from accel.guard.current import Guard
 from accel.guard.snapshot import Snapshot
-from accel.jobs import open_job, require_capturable, within_job
+from accel.jobs import Job, open_job, require_capturable, within_job
 from accel.records import Record
 
 
@@ -118,11 +118,14 @@ class Runner:
         args: tuple,
         kwargs: dict[str, Any],
         rehearsing: bool,
+        vet: Callable[[Job], None] | None = None,
     ) -> Any:
         name, store, start = self.choices.name, self.choices.store, time.perf_counter()
         with open_job(name, store, self._guard, snapshot, args, kwargs, entry) as job:
             self.record.guard_seconds += time.perf_counter() - start
             self._builds.find_capture(job)
+            if vet:
+                vet(job)
             outputs = self._executor.outputs(job, rehearsing)
         return job.capture.result(outputs)
 

@@ -97,7 +97,7 @@ class Store:
         description: str,
         is_stale: Callable[[Any], bool] = lambda value: False,
     ) -> Any:
-        """An entry that is one JSON-able value. The first that is stored stays until it is stale."""
+        """An entry that is one JSON-able value. The first to be stored stays until it is stale."""
 
         def write(folder: Path) -> None:
             (folder / _VALUE).write_text(json.dumps(make()), encoding="utf-8")

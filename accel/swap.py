@@ -149,8 +149,7 @@ class _Sentry:
         interceptor = interceptors.get(key)
         if interceptor is None or interceptor.counter is None:
             return call(*args, **kwargs)
-        if vars(module).get("forward") is not interceptor:
-            interceptor = interceptor.reinstate()
+        interceptor = interceptor.reinstate()
         calls = interceptor.calls
         result = call(*args, **kwargs)
         if interceptor.calls == calls:
@@ -177,19 +176,19 @@ def intercept(module: nn.Module, handler: Handler | None) -> None:
     """Send the module's calls to `handler`, or with None put the module back as it was."""
     state, slot, interceptor = vars(module), _slot(module), interceptors.get(_key(module))
     found = state.get(slot)
-    if handler is not None and interceptor is None:
-        interceptor = state[slot] = Interceptor(module, None if _is_plain(module, found) else found)
-    elif handler is not None and interceptor is not None:
-        interceptor = interceptor.reinstate()
     if interceptor is None:
-        return
+        if handler is None:
+            return
+        interceptor = state[slot] = Interceptor(module, None if _is_plain(module, found) else found)
+    elif handler is not None:
+        interceptor = interceptor.reinstate()
     if interceptor.counter:
         tripwires.lift(module)
     interceptor.hand_to(handler)
     interceptor.equip()
     if interceptor.counter:
         tripwires.lay(module, interceptor.counter)
-    if handler is None and found is interceptor:
+    if handler is None and id(found) == id(interceptor):
         del interceptors[interceptor.key], state[slot]
         if interceptor.patch or slot != "forward":
             state[slot] = interceptor.__wrapped__

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,28 +21,34 @@ from accel.language.sequences import Sequences, chunk_size
 Run = Callable[[Entry, dict[str, Any]], steps.Step]
 
 
+class _Phase(NamedTuple):
+    """The tokens from `start` to `stop` of each row, `width` at a time."""
+
+    entry: Entry
+    start: int
+    stop: int
+    width: int
+
+
+def first_steps(model: Any, request: Request) -> list[tuple[Entry, dict[str, Any]]]:
+    """One step of each kind that `answer` would run."""
+    rows = np.unique(request.leaders())
+    phases = _phases(request, chunk_size(model.get_input_embeddings().weight.device))
+    return [(x.entry, next(_inputs(request, rows, x))) for x in phases if x.start < x.stop]
+
+
 def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> Any:
     """What `forward` would return. The cache is changed last, once nothing can fail."""
-    like = model.get_input_embeddings().weight
-    chunk, leaders = chunk or chunk_size(like.device), request.leaders()
+    like, leaders = model.get_input_embeddings().weight, request.leaders()
     rows, order = np.unique(leaders, return_inverse=True)
     sequences = _sequences(request, order, like).extended(request.count, leaders)
     _fill_mask(sequences, request.seen)
-    stepper = _Stepper(request, sequences, rows, run)
 
-    first = max(request.count - request.keep, 0) if request.keep else 0
+    phases = _phases(request, chunk or chunk_size(like.device))
+    first = phases[1].start
     token = kv_cache.current.set(sequences.pool)
     try:
-        # Even a prompt of one token is prefilled, so that a longer one finds the build.
-        early = stepper.run(
-            steps.prefill, 0, first or int(request.keep == 1 and not request.past), chunk
-        )
-        if first == request.count - 1:
-            # Batch sizes share a build up to the next power of two.
-            width = min(1 << (request.rows - 1).bit_length(), chunk)
-            results = stepper.run(steps.decode, first, request.count, width)
-        else:
-            results = stepper.run(steps.score, first, request.count, chunk)
+        early, results = (_run_phase(request, sequences, rows, each, run) for each in phases)
     finally:
         kv_cache.current.reset(token)
 
@@ -87,33 +93,46 @@ def _fill_mask(sequences: Sequences, seen: np.ndarray) -> None:
     sequences.pool.mask[: len(seen), :used] = torch.from_numpy(mask)
 
 
-class _Stepper:
-    """Lays the tokens of the distinct `rows` end to end, and runs them a few at a time."""
+def _phases(request: Request, chunk: int) -> tuple[_Phase, _Phase]:
+    """The tokens that only fill the cache, and those whose logits are wanted."""
+    first = max(request.count - request.keep, 0) if request.keep else 0
+    # Even a prompt of one token is prefilled, so that a longer one finds the build.
+    early = _Phase(steps.prefill, 0, first or int(request.keep == 1 and not request.past), chunk)
+    if first == request.count - 1:
+        # Batch sizes share a build up to the next power of two.
+        width = min(1 << (request.rows - 1).bit_length(), chunk)
+        return early, _Phase(steps.decode, first, request.count, width)
+    return early, _Phase(steps.score, first, request.count, chunk)
 
-    def __init__(self, request: Request, sequences: Sequences, rows: np.ndarray, run: Run) -> None:
-        self._request, self._sequences, self._rows, self._run = request, sequences, rows, run
 
-    def run(self, entry: Entry, start: int, stop: int, width: int) -> list[steps.Step]:
-        if start == stop:
-            return []
-        request, sequences = self._request, self._sequences
-        rows = np.repeat(self._rows, stop - start)
-        columns = np.tile(np.arange(start, stop), len(self._rows))
-        slots = sequences.slots[rows, request.past + columns]
-        places = np.stack([sequences.families[rows], rows, slots], axis=1)
-        # The last token fills the last step, since it is one that the model accepts.
-        padded = np.arange(len(rows) + -len(rows) % width).clip(max=len(rows) - 1)
-        index = torch.from_numpy(rows[padded]), torch.from_numpy(columns[padded])
-        tokens, positions = request.tokens[index][None], request.positions[index][None]
-        wanted = {"output_hidden_states": bool(request.hidden_states)}
-        results = []
-        for at in range(0, len(rows), width):
-            sequences.pool.place(places[at : at + width])
-            inputs = {
-                request.source: tokens[:, at : at + width],
-                "position_ids": positions[:, at : at + width],
-            }
-            result = self._run(entry, inputs | wanted)
-            if entry is not steps.prefill or request.hidden_states:
-                results.append(result)
-        return results
+def _run_phase(
+    request: Request, sequences: Sequences, rows: np.ndarray, phase: _Phase, run: Run
+) -> list[steps.Step]:
+    if phase.start == phase.stop:
+        return []
+    slots = sequences.slots[rows, request.past + phase.start : request.past + phase.stop]
+    owners = np.repeat(rows, slots.shape[1])
+    places = np.stack([sequences.families[owners], owners, slots.ravel()], axis=1)
+    results = []
+    for number, inputs in enumerate(_inputs(request, rows, phase)):
+        sequences.pool.place(places[number * phase.width : (number + 1) * phase.width])
+        result = run(phase.entry, inputs)
+        if phase.entry is not steps.prefill or request.hidden_states:
+            results.append(result)
+    return results
+
+
+def _inputs(request: Request, rows: np.ndarray, phase: _Phase) -> Iterator[dict[str, Any]]:
+    """Lay the tokens of the distinct `rows` end to end, and cut them into steps."""
+    length, width = phase.stop - phase.start, phase.width
+    count = len(rows) * length
+    # The last token fills the last step, since it is one that the model accepts.
+    row, column = np.divmod(np.arange(count + -count % width).clip(max=count - 1), length)
+    index = torch.from_numpy(rows[row]), torch.from_numpy(phase.start + column)
+    tokens, positions = request.tokens[index][None], request.positions[index][None]
+    for at in range(0, count, width):
+        yield {
+            request.source: tokens[:, at : at + width],
+            "position_ids": positions[:, at : at + width],
+            "output_hidden_states": bool(request.hidden_states),
+        }

@@ -14,20 +14,19 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from accel.errors import UnsupportedError
 from accel.guard.versions import require_plain
-from accel.language import caches
+from accel.language import caches, stock
 
 _TENSORS = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "labels")
 SWITCHES = ("use_cache", "output_hidden_states", "logits_to_keep")
 _SETTINGS = ("cache", "return_dict", *SWITCHES)
-_STOCK_ATTENTION, _STOCK_MODELS = "transformers.integrations.", "transformers.models."
 
 
 class Request:
     """Raises `UnsupportedError` for a call that steps cannot answer, or that is at fault."""
 
     def __init__(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        # It might cut a long text or weigh the loss, which the short trial would not show.
-        if not type(model).forward.__module__.startswith(_STOCK_MODELS):
+        # It might weigh the loss, which is computed apart from the steps.
+        if not stock.is_stock(type(model).forward):
             raise UnsupportedError("its class has a `forward` of its own, not transformers'")
         given, config = _by_name(model, args, kwargs), model.config
         self.tensors: dict[str, Tensor] = {name: given[name] for name in _TENSORS if name in given}
@@ -106,9 +105,7 @@ class Request:
             # It spreads the attention of a token that sees nothing, where the others give zeros.
             if not self.seen[:, : self.past + 1].any(axis=1).all():
                 raise UnsupportedError('it has attn_implementation="eager" and left padding')
-        elif not getattr(ALL_ATTENTION_FUNCTIONS.get(name), "__module__", "").startswith(
-            _STOCK_ATTENTION
-        ):
+        elif not stock.is_stock(ALL_ATTENTION_FUNCTIONS.get(name)):
             raise UnsupportedError(f"it has an attention function of its own, {name!r}")
 
 

@@ -35,24 +35,24 @@ class Step(NamedTuple):
 
 def prefill(model: nn.Module, /, **inputs: Any) -> Step:
     """Fill the cache, and compute no logits. Without hidden states, stop at the last attention."""
-    recorder = _Recorder(decoding=False)
+    recorder = Recorder(decoding=False)
     output = recorder.run(model, inputs)
-    return recorder.step(output.get("hidden_states") or recorder.attended[-1])
+    return recorder.step(output.get("hidden_states") or recorder.attended[-1][0])
 
 
 def decode(model: nn.Module, /, **inputs: Any) -> Step:
     """The model's output for one token of each sequence."""
-    recorder = _Recorder(decoding=True)
+    recorder = Recorder(decoding=True)
     return recorder.step(recorder.run(model, inputs))
 
 
 def score(model: nn.Module, /, **inputs: Any) -> Step:
     """The model's output for any tokens."""
-    recorder = _Recorder(decoding=False)
+    recorder = Recorder(decoding=False)
     return recorder.step(recorder.run(model, inputs))
 
 
-class _Recorder(DynamicCache):
+class Recorder(DynamicCache):
     """Stands in for the cache, and checks that each layer attends to just what it stored."""
 
     def __init__(self, decoding: bool) -> None:
@@ -61,6 +61,7 @@ class _Recorder(DynamicCache):
         self._stored: list[tuple[Tensor, Tensor]] = []
         self.attended: list[Tensor] = []
         self.windows: list[int] = []
+        self.mask: Tensor | None = None  # What the layers are given as their causal mask.
 
     def run(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
         copied = copy_tree(model, self._choose_attention)
@@ -86,13 +87,17 @@ class _Recorder(DynamicCache):
         return key, value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        layer = len(self.attended)
-        if [(id(k), id(v)) for k, v in self._stored[layer:]] != [(id(key), id(value))]:
+        if [(id(k), id(v)) for k, v in self._stored[len(self.attended) :]] != [
+            (id(key), id(value))
+        ]:
             raise UnsupportedError("its attention reads other keys than those that it stores")
         scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+        self.attended.append(self.compute(query, key, value, scale))
+        return self.attended[-1]
+
+    def compute(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         flat = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        self.attended.append(kv_cache.attend(*flat, layer, scale, self._decoding))
-        return self.attended[-1][None]
+        return kv_cache.attend(*flat, len(self.attended), scale, self._decoding)[None]
 
     def _choose_attention(self, value: Any) -> Any:
         if isinstance(value, PreTrainedConfig):
@@ -121,20 +126,23 @@ def _attention(
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    extras |= {"a mask of its own": attention_mask, "dropout": dropout or None}
+    recorder = module.config.recorder
+    if attention_mask is not recorder.mask:
+        raise UnsupportedError("its attention has a mask of its own")
+    extras["dropout"] = dropout or None
     if unknown := [name for name in extras.keys() - _PASSED_ALONG if extras[name] is not None]:
         raise UnsupportedError(f"its attention has {min(unknown)}")
-    recorder = module.config.recorder
     if window := extras.get("sliding_window"):
         recorder.windows.append(window)
     return recorder.attend(query, key, value, scaling), None
 
 
-def _mask(config: Any, use_vmap: bool = False, local_size: int | None = None, **_: Any) -> None:
+def _mask(config: Any, use_vmap: bool = False, local_size: int | None = None, **_: Any) -> Any:
     if use_vmap:  # transformers sets this for a mask function of the model's own.
         raise UnsupportedError("its attention has a mask of its own")
     if local_size:
         config.recorder.windows.append(local_size)
+    return config.recorder.mask
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

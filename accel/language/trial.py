@@ -1,7 +1,8 @@
-"""Finds out whether steps compute what a model's own `forward` does, on a short made-up text.
+"""Finds out whether steps compute what a model's own `forward` does, on texts of any size.
 
 The usual check compares a build with the step that it was traced from. This compares the steps with
-the model, which may mix tokens or count positions in some way that they would miss.
+the model, which may mix tokens or count positions in some way that they would miss: on symbols for
+every size, and then on the numbers of a short made-up text.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from accel import check
 from accel.calling import same_random_streams
 from accel.capture.call import Entry, forward
 from accel.errors import UnsupportedError, summarise
-from accel.language import steps
+from accel.language import steps, symbolic
 from accel.language.answer import answer
 from accel.language.request import SWITCHES, Request
 
@@ -36,7 +37,7 @@ class Findings:
 
 
 def trial(model: Any, form: tuple[str, ...]) -> Findings:
-    """`form` names the arguments to try it with."""
+    """`form` names the arguments to try it with. Capture the steps first: they must be pure."""
     windows: list[int | None] = []
 
     def stepwise(copied: Any, **arguments: Any) -> Any:
@@ -48,9 +49,12 @@ def trial(model: Any, form: tuple[str, ...]) -> Findings:
         return answer(copied, Request(copied, (), arguments), run, _CHUNK)
 
     try:
-        with check.in_fp32(model.get_input_embeddings().weight.device), same_random_streams():
-            names, results = _converse(stepwise, steps.copy_tree(model, _private), form)
-            expected = _converse(forward, steps.copy_tree(model, _private), form)
+        with same_random_streams():
+            # First, since it stops before a branch that only the made-up text would take.
+            symbolic.require_tokenwise(steps.copy_tree(model, _private), form)
+            with check.in_fp32(model.get_input_embeddings().weight.device):
+                names, results = _converse(stepwise, steps.copy_tree(model, _private), form)
+                expected = _converse(forward, steps.copy_tree(model, _private), form)
     except UnsupportedError as error:
         return Findings(str(error))
     except (MemoryError, torch.OutOfMemoryError):
@@ -63,7 +67,7 @@ def trial(model: Any, form: tuple[str, ...]) -> Findings:
 
 
 def _private(value: Any) -> Any:
-    """So that a model which counts or records its calls never sees the made-up ones."""
+    """A step gets no mask and no real cache, so its capture misses what a layer notes of those."""
     if isinstance(value, Tensor):
         return value.clone() if value.numel() <= _STATE_SIZE else value
     return copy.copy(value) if isinstance(value, list | dict | set | deque) else value

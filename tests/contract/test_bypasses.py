@@ -244,13 +244,13 @@ def lora():
 class Chat(nn.Module):
     def __init__(self, inner):
         super().__init__()
-        self.inner = inner
+        self.model = inner
 
-    def forward(self, input_ids):
-        return self.inner(input_ids)
+    def forward(self, text):
+        return self.model(text)
 
     def generate(self, **arguments):
-        return self.inner.generate(**arguments)
+        return self.model.generate(**arguments)
 
 
 class Tuned(peft.PeftModelForCausalLM):
@@ -284,6 +284,12 @@ def test_a_wrapped_language_model_is_compiled(wrap):
         same(write(fast), write(plain))
         same(fast(IDS).logits, plain(IDS).logits)
         same(write(fast), write(plain))
+
+
+def test_an_example_goes_through_the_wrapper():
+    model = accel.compile(Chat(models.language_model()), "eager", example={"text": IDS})
+    record = accel.report(model)["model"]
+    assert (record.builds + record.cache_hits, counts(model)) == (1, (0, 0))
 
 
 def test_a_forward_that_was_taken_before_compiling_is_counted():
