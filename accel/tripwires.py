@@ -8,6 +8,7 @@ layer gets a table of backward hooks that reports being looked at, which every c
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -25,12 +26,14 @@ _COUNTED = ("accel.swap", "accel.jobs")
 
 
 class _Tripwire(OrderedDict[int, Any]):
-    component: nn.Module
-    count: Callable[[str], None] | None = None
+    # Both are weak, so that a layer that outlives its component does not keep it and its builds.
+    component: Callable[[], nn.Module | None]
+    count: Callable[[], Callable[[str], None] | None]
 
     def __bool__(self) -> bool:
-        if self.count and (method := _bypassing_method(self.component, sys._getframe(1))):
-            self.count(f"{method} runs its layers without going through accel")
+        component, count = (self.component(), self.count()) if vars(self) else (None, None)
+        if component is not None and count and (method := _bypassing(component, sys._getframe(1))):
+            count(f"{method} runs its layers without going through accel")
         return len(self) > 0
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -45,13 +48,13 @@ def lay(component: nn.Module, count: Callable[[str], None]) -> None:
         if type(table) is OrderedDict and not table:  # A hook's handle refers to its table.
             table = vars(layer)[_TABLE] = _Tripwire()
         if isinstance(table, _Tripwire):
-            table.component, table.count = component, count
+            table.component, table.count = weakref.ref(component), weakref.WeakMethod(count)
 
 
 def lift(component: nn.Module) -> None:
     for layer in component.modules():
         table = vars(layer).get(_TABLE)
-        if isinstance(table, _Tripwire) and vars(table).get("component") is component:
+        if isinstance(table, _Tripwire) and vars(table) and table.component() is component:
             vars(table).clear()
             if not table:
                 vars(layer)[_TABLE] = OrderedDict()
@@ -64,7 +67,7 @@ def _watched(component: nn.Module) -> Iterator[nn.Module]:
             yield from layer.children()
 
 
-def _bypassing_method(component: nn.Module, call: FrameType) -> str | None:
+def _bypassing(component: nn.Module, call: FrameType) -> str | None:
     """The method of the component, or of what holds it, that a layer's call comes from.
 
     Any other caller, such as a shallow copy that shares the layer, is not using the component.

@@ -36,7 +36,7 @@ def require_tokenwise(model: Any, form: tuple[str, ...]) -> None:
     for masked in (False, True):
         sizes = _Sizes()
         try:
-            with torch.inference_mode(False), torch.no_grad(), _Operators(sizes):
+            with torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher():
                 _run(model, form, sizes, masked)
         except (_Stop, Exception):
             if not sizes.refusal:
@@ -52,7 +52,7 @@ def _run(model: Any, form: tuple[str, ...], sizes: _Sizes, masked: bool) -> None
     rows, tokens, length = sizes.rows, sizes.tokens, sizes.past + sizes.tokens
 
     def fake(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        with flow.fakes:
+        with _Operators(sizes), flow.fakes:
             return torch.empty(shape, dtype=dtype, device=table.device)
 
     cache, inputs = _Cache(sizes, flow), {"position_ids": fake(rows, tokens)}
@@ -64,7 +64,7 @@ def _run(model: Any, form: tuple[str, ...], sizes: _Sizes, masked: bool) -> None
         cache.mask = fake(rows, 1, tokens, length, dtype=torch.bool)
         inputs["attention_mask"] = fake(rows, length)
         flow.taint([cache.mask, inputs["attention_mask"]], "a layer uses the attention mask")
-    with flow:
+    with _Operators(sizes), flow:
         output = cache.run(model, inputs | {"output_hidden_states": "output_hidden_states" in form})
     flow.require_untainted(output.to_tuple())
 
@@ -108,6 +108,8 @@ class _Operators(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is Tensor.data_ptr and stock.is_routing():  # It asks about alignment.
+            return 0
         earlier, self._sizes.in_operator = self._sizes.in_operator, True
         try:
             return function(*args, **kwargs or {})

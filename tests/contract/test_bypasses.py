@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import gc
 import pickle
 import warnings
+import weakref
 
 import accelerate
 import diffusers
@@ -330,6 +332,15 @@ def test_other_uses_of_its_layers_are_not_the_components():
         same(features(pickle.loads(pickled)), expected)
         same(model.text_projection(model.text_model(IDS).pooler_output), expected)
     same(features(accel.restore(model)), expected)
+
+
+def test_a_layer_that_is_kept_does_not_keep_its_model():
+    model = accel.compile(two_towers(), "eager")
+    tower, reference = model.text_model, weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+    same(tower(IDS).pooler_output, two_towers().text_model(IDS).pooler_output)
 
 
 def test_backward_hooks_and_checkpointing_work_and_count_once():
