@@ -32,7 +32,7 @@ class Interceptor:
     # `functools.wraps` copies whatever is in `__dict__` into each wrapper.
     __slots__ = (
         *("__dict__", "__weakref__", "module", "patch", "key"),
-        *("handler", "counter", "calls", "was_traced"),
+        *("handler", "counter", "calls", "was_traced", "successor"),
     )
 
     def __init__(self, module: nn.Module, patch: Callable[..., Any] | None) -> None:
@@ -40,6 +40,7 @@ class Interceptor:
         self.handler: Handler | None = None
         self.counter: Callable[[str], None] | None = None
         self.calls, self.was_traced = 0, False
+        self.successor: Interceptor | None = None
         self.__name__, self.__doc__ = "forward", self.__wrapped__.__doc__
         interceptors[self.key] = self
 
@@ -54,6 +55,8 @@ class Interceptor:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (handler := self.handler) is None:
+            if self.successor and not torch.compiler.is_dynamo_compiling():
+                self.successor.count_eager()
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             from accel.under_dynamo import note
@@ -76,18 +79,18 @@ class Interceptor:
         if self.counter:
             self.counter("`torch.compile` or another `forward` has taken accel's place")
 
-    def reinstate(self) -> Interceptor:
+    def reinstate(self, anew: bool = False) -> Interceptor:
         """Return to a module whose `forward` is plain again, as after `del module.forward`."""
         state, slot = vars(self.module), _slot(self.module)
         if not _is_plain(self.module, state.get(slot)):
             return self
-        successor = self
-        if self.patch:  # Whoever has kept this one still expects the patch.
-            successor = Interceptor(self.module, None)
-            successor.handler, successor.counter = self.handler, self.counter
-            self.hand_to(None)
-            state.pop("_call_impl", None)
-        state[slot] = successor
+        if not (anew or self.patch):  # Whoever has kept this one still expects its patch.
+            state[slot] = self
+            return self
+        self.successor = state[slot] = successor = Interceptor(self.module, None)
+        successor.handler, successor.counter = self.handler, self.counter
+        self.hand_to(None)
+        self.equip()
         successor.equip()
         return successor
 
@@ -181,7 +184,7 @@ def intercept(module: nn.Module, handler: Handler | None) -> None:
             return
         interceptor = state[slot] = Interceptor(module, None if _is_plain(module, found) else found)
     elif handler is not None:
-        interceptor = interceptor.reinstate()
+        interceptor = interceptor.reinstate(anew=True)
     if interceptor.counter:
         tripwires.lift(module)
     interceptor.hand_to(handler)

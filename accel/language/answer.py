@@ -33,13 +33,13 @@ class _Phase(NamedTuple):
 def first_steps(model: Any, request: Request) -> list[tuple[Entry, dict[str, Any]]]:
     """One step of each kind that `answer` would run."""
     rows = np.unique(request.leaders())
-    phases = _phases(request, chunk_size(model.get_input_embeddings().weight.device))
+    phases = _phases(request, chunk_size(_embeddings(model).device))
     return [(x.entry, next(_inputs(request, rows, x))) for x in phases if x.start < x.stop]
 
 
 def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> Any:
     """What `forward` would return. The cache is changed last, once nothing can fail."""
-    like, leaders = model.get_input_embeddings().weight, request.leaders()
+    like, leaders = _embeddings(model), request.leaders()
     rows, order = np.unique(leaders, return_inverse=True)
     sequences = _sequences(request, order, like).extended(request.count, leaders)
     _fill_mask(sequences, request.seen)
@@ -77,6 +77,13 @@ def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> 
         caches.hold(request.cache, replace(sequences, dtypes=dtypes))
     output = type(outputs[0])(**fields, cache=request.cache)
     return output if request.as_dict else output.to_tuple()
+
+
+def _embeddings(model: Any) -> Tensor:
+    try:
+        return model.get_input_embeddings().weight
+    except (AttributeError, NotImplementedError):
+        raise UnsupportedError("steps need one table of embeddings, which it lacks") from None
 
 
 def _sequences(request: Request, families: np.ndarray, like: Tensor) -> Sequences:

@@ -141,6 +141,15 @@ def test_a_forward_that_is_put_back_is_compiled():
         same(small.run(model), small.run(small.make()))
 
 
+def test_a_forward_that_was_kept_keeps_its_patch_and_is_counted():
+    model = small.make()
+    replace(model)
+    kept = accel.compile(model, "eager").forward
+    del model.forward
+    with counted(model, compiled=1, eager=1):
+        same(small.run(model), -small.run(kept))
+
+
 def test_a_call_inside_a_larger_graph_is_counted_and_does_not_break_it():
     for wrap in (lambda model: model, lambda model: lambda x: model(x)):
         model = accel.compile(small.make(), "eager")
