@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from accel import rehearsal, swap
@@ -21,7 +20,7 @@ from accel.forking import CallLock
 from accel.guard.current import Guard
 from accel.guard.side_effects import SideEffects
 from accel.guard.snapshot import Snapshot
-from accel.jobs import open_job, require_capturable, within_job
+from accel.jobs import Job, open_job, require_capturable, within_job
 from accel.records import Record
 
 
@@ -49,7 +48,7 @@ class Runner:
         return self.choices == other.choices and self._executor.key == other._executor.key
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() or within_job.get():
+        if within_job.get():
             return original(*args, **kwargs)
         if (under_way := rehearsal.current.get()) is not None:
             run = functools.partial(self._dispatch, original, args, kwargs, under_way)
@@ -79,12 +78,7 @@ class Runner:
                 after_eager_call = self._side_effects.before_eager_call(error, snapshot)
             if not rehearsing:
                 self._require_hardware()
-            if self.choices.strict:
-                self.record.reason = reason
-                raise UnsupportedError(
-                    f"{self.choices.name} cannot run compiled: {reason}. Without strict=True it "
-                    "would run eagerly."
-                ) from error
+            self._require_lenient(reason, error)
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         result = None if rehearsing and rehearsing.bare else original(*args, **kwargs)
         with self._lock:
@@ -92,6 +86,22 @@ class Runner:
             self.record.eager_calls += not rehearsing
             self._warn_once(reason)
         return result
+
+    def count_eager(self, reason: str) -> None:
+        """Note a call that has gone round this runner."""
+        if not within_job.get():
+            self._require_lenient(reason, None)
+            with self._lock:
+                self.record.eager_calls += rehearsal.current.get() is None
+                self._warn_once(reason)
+
+    def _require_lenient(self, reason: str, cause: Exception | None) -> None:
+        if self.choices.strict:
+            self.record.reason = reason
+            raise UnsupportedError(
+                f"{self.choices.name} cannot run compiled: {reason}. Without strict=True it "
+                "would run eagerly."
+            ) from cause
 
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
@@ -106,11 +116,14 @@ class Runner:
         args: tuple,
         kwargs: dict[str, Any],
         rehearsing: bool,
+        vet: Callable[[Job], None] | None = None,
     ) -> Any:
         name, store, start = self.choices.name, self.choices.store, time.perf_counter()
         with open_job(name, store, self._guard, snapshot, args, kwargs, entry) as job:
             self.record.guard_seconds += time.perf_counter() - start
             self.record.guard_seconds += self._builds.captures.find(job)
+            if vet:
+                vet(job)
             outputs = self._executor.outputs(job, rehearsing)
         return job.finish(outputs)
 

@@ -17,7 +17,7 @@ from accel.capture.numbers import Expression, Symbol, fixed, value_of
 from accel.capture.observer import Observer
 from accel.capture.operators import Operators
 from accel.capture.structure import Flattener, class_names, items_of, unflatten
-from accel.capture.twin import Twin
+from accel.capture.twin import Twin, unchanging
 from accel.errors import UnsupportedError
 from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
@@ -60,9 +60,8 @@ class Replay:
         if observer:
             observer.has_symbols = any(type(leaf) is Symbol for leaf in leaves)
             observing = observer.observing(_classes_of(self._call.structure))
-        with observing, self.operators:
+        with unchanging(twin.root), observing, self.operators:
             result = self._call.entry(twin.root, *args, **kwargs)
-        twin.require_unchanged()
         if not np.allclose(_strengths(scales), strengths):  # Scaling and unscaling is rounded.
             raise UnsupportedError("a call leaves an adapter's scale changed")
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from accel import swap
 from accel.guard import modules
 from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Layer, Snapshot
@@ -24,15 +26,6 @@ class Twin:
         self._scales = dict(zip(snapshot.scaled_layers, scales, strict=True))
         self._copies: dict[Layer, nn.Module] = {}
         self.root = self._copy(snapshot.root)
-        self._initial = {layer: _state(module) for layer, module in self._copies.items()}
-
-    def require_unchanged(self) -> None:
-        for layer, module in self._copies.items():
-            before, after = self._initial[layer], _state(module)
-            for name in before | after:
-                if before.get(name) is not after.get(name):
-                    owner = type(module).__name__
-                    raise SideEffectError(f"a call sets the attribute {owner}.{name}")
 
     def _copy(self, layer: Layer) -> nn.Module:
         if layer in self._copies:
@@ -49,13 +42,25 @@ class Twin:
         return module
 
 
+@contextlib.contextmanager
+def unchanging(root: nn.Module) -> Iterator[None]:
+    """What a call sets on a copy of a layer would be lost."""
+    states = [(module, _state(module)) for module in root.modules()]
+    yield
+    for module, before in states:
+        after = _state(module)
+        for name in before | after:
+            if before.get(name) is not after.get(name):
+                raise SideEffectError(f"a call sets the attribute {type(module).__name__}.{name}")
+
+
 def shallow_copy(module: nn.Module) -> nn.Module:
     """An uncompiled module with the same contents, in tables of its own."""
     copied = object.__new__(type(module))
     for name, value in vars(module).items():
         if name in modules.TABLES or name.startswith("_forward_hooks"):
             vars(copied)[name] = copy.copy(value)
-        elif name not in ("forward", "_compiled_call_impl", "__getstate__", "__deepcopy__"):
+        elif name not in ("forward", "_compiled_call_impl", *swap.ADDED):
             vars(copied)[name] = value
     return copied
 

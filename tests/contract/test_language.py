@@ -298,6 +298,23 @@ def test_the_trial_leaves_no_mark():
         same_on_the_reference_backend(models.language_model, function)
 
 
+class Stepping(torch.nn.Module):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return x
+
+
+def test_a_layer_that_counts_its_calls_in_an_attribute():
+    def function(model):
+        stepping = model.model.layers[0].mlp = Stepping()
+        return write(model), stepping.steps
+
+    with pytest.warns(FallbackWarning, match="Stepping.steps"):
+        same_on_the_reference_backend(models.language_model, function)
+
+
 class Truncating(transformers.LlamaForCausalLM):
     def forward(self, input_ids, **rest):
         return super().forward(input_ids[:, -60:], **rest)
