@@ -82,6 +82,12 @@ def test_attention_with_rows_that_are_masked_throughout(planner):
     assert "Attention" in check(planner, module, q, k, v, mask).steps
 
 
+def test_causal_attention_with_a_mask(planner):
+    module = Lambda(lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True))
+    inputs = *(halves(2, 2, 19, 16) for _ in range(3)), torch.rand(2, 1, 1, 19) > 0.4
+    assert "Attention" in check(planner, module, *inputs).steps
+
+
 def test_statistics_hold_when_the_mean_dwarfs_the_spread(planner):
     groups, rows, rms = nn.GroupNorm(3, 12), nn.LayerNorm(12), nn.RMSNorm(12, eps=1e-6)
     for parameter in (*groups.parameters(), *rows.parameters()):

@@ -109,6 +109,11 @@ def test_a_row_that_is_all_padding_survives_bf16(backend):
     assert compiled.count(SDPA) == 1
 
 
+def test_causal_attention_with_a_mask(backend):
+    net = Net(lambda _, *x: functional.scaled_dot_product_attention(*x, is_causal=True))
+    exact(backend, net, *noise(3, 1, 2, 9, 8), noise(1, 1, 9, 9) > 0)
+
+
 def test_layers_of_other_ranks_are_left_alone(backend):
     def unbatched(net, x):
         first, second = net.conv.weight[:2, :, 0, 0]

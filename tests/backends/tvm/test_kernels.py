@@ -155,6 +155,16 @@ def test_causal_attention_and_its_scale(harness: Harness, scale: float | None) -
     assert "Attention" in built.steps
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 1, 70), (1, 3, 70, 70), (70, 70)])
+def test_causal_attention_with_a_mask(harness: Harness, shape: tuple[int, ...]) -> None:
+    def attend(q, k, v, *masks):
+        return [functional.scaled_dot_product_attention(q, k, v, m, is_causal=True) for m in masks]
+
+    q, k, v = torch.randn(3, 2, 3, 70, 16)
+    built = harness.check(Lambda(attend), q, k, v, torch.rand(shape) > 0.5, torch.randn(shape))
+    assert built.steps.count("Attention") == 2
+
+
 def test_row_norms(harness: Harness) -> None:
     pick = random.Random(3).randint
     sizes = [(pick(1, 3), pick(1, 40), pick(2, 200)) for _ in range(6)] + [(2, 5, 64)] * 2

@@ -2,10 +2,14 @@
 
 import math
 
-from ..ir import Node
+from ..ir import Emitter, Node
 from .table import Call, Table
 
 TABLE = Table()
+
+
+def _additive(emit: Emitter, mask: Node) -> Node:
+    return emit.packed("additive_mask", [mask], {}, mask.shape) if mask.dtype == "bool" else mask
 
 
 @TABLE.converts("scaled_dot_product_attention")
@@ -13,12 +17,11 @@ def _attention(call: Call) -> Node | None:
     emit, (q, k, v) = call.emit, (call[name] for name in ("query", "key", "value"))
     if call["dropout_p"] or len(q.shape) != 4 or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return None
-    mask = call["attn_mask"]
+    mask = call["attn_mask"] and _additive(emit, call["attn_mask"])
     if call["is_causal"]:
         size = q.shape[2], k.shape[2]
-        mask = emit.packed("causal_mask", [], {"shape": size}, size, "bool")
-    if mask is not None and mask.dtype == "bool":
-        mask = emit.packed("additive_mask", [mask], {}, mask.shape)
+        causal = _additive(emit, emit.packed("causal_mask", [], {"shape": size}, size, "bool"))
+        mask = emit("add", mask, causal) if mask else causal
     args = [emit.permute(tensor, [0, 2, 1, 3]) for tensor in (q, k, v)]
     if mask is not None:
         shape = (1,) * (4 - len(mask.shape)) + mask.shape
