@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,6 +13,8 @@ from torch.utils._pytree import tree_map
 
 from accel.capture.replay import flatten_result
 from accel.jobs import HALVES, Job, without_autocast_or_gradients
+from accel.journal import Journal
+from accel.outline import Outline, reaches
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
 from accel.timing import timed
@@ -24,6 +25,8 @@ TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 ROUNDING_ALLOWANCE = 8
 # Comparing takes many times the memory of what is compared, so it goes a piece at a time.
 _PIECE = 2**20
+# A check that passes vouches for inputs that are this many doublings harder than its own.
+_LEAST_HARDER, _MOST_HARDER = 1.0, 2.0
 
 
 def tolerance(job: Job, precision: Precision, compiler: Compiler | None = None) -> float:
@@ -132,44 +135,86 @@ def _widen(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
-@dataclass
-class Verdict:
-    """What the checks found for one checkpoint, Python state and form of call, at any size."""
+class Finding(TypedDict):
+    """One comparison with eager."""
 
-    key: object
-    allowed: float
-    error: float | None = None  # The worst so far.
-    checked: set[frozenset[str]] = field(default_factory=set)
-    has_infinities: bool = False  # Whether eager gives them too, as for masked logits.
+    kernels: list[str]
+    inputs: Outline
+    error: float
+
+
+class Verdict:
+    """What the checks found for one checkpoint, Python state and form of call, at any size.
+
+    A check that passes vouches for its kernels, and for inputs like its own. One that fails
+    condemns inputs like its own, and harder ones.
+    """
+
+    def __init__(self, journal: Journal, allowed: float) -> None:
+        self.allowed = allowed
+        self.has_infinities = False  # Whether eager gives them too, as for masked logits.
+        self.error: float | None = None  # The worst that has passed.
+        self._journal, self._read = journal, 0
+        self._passes: list[Finding] = []
+        self._failures: list[Finding] = []
+        self._kernels: set[str] = set()
+        self._covered: set[frozenset[str]] = set()
+        self._digest()
 
     @property
-    def failed(self) -> bool:
-        return self.error is not None and self.error > self.allowed
+    def only_failed(self) -> bool:
+        return bool(self._failures) and not self._passes
 
     def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
         if self.has_infinities:
             return not any(tensor.isnan().any() for tensor in outputs)
         return is_finite(outputs)
 
-    def covers(self, job: Job, executable: Executable) -> bool:
-        """Whether all of a build's kernels have been checked, by this process or another."""
-        kernels = executable.kernels
-        if kernels not in self.checked:
-            if (error := job.store.recall("checks", [self.key, sorted(kernels)])) is not None:
-                self._note(kernels, error)
-            elif self.error is not None and kernels <= frozenset().union(*self.checked):
-                self.add(job, executable, self.error)
-        return kernels in self.checked
+    def failure_for(self, inputs: Outline) -> float | None:
+        """The error of a check that condemns these inputs, if there is one."""
+        for failure in self._failures:
+            # A pass keeps its own inputs, unless it is just for those that a build has failed.
+            if reaches(inputs, failure["inputs"], _MOST_HARDER) and not any(
+                self._vouches(each, inputs) and not self._vouches(each, failure["inputs"])
+                for each in self._passes
+            ):
+                return failure["error"]
+        return None
 
-    def add(self, job: Job, executable: Executable, error: float) -> None:
-        self._note(executable.kernels, error)
-        key = [self.key, sorted(executable.kernels)]
-        with contextlib.suppress(OSError):  # Then the next process checks again.
-            job.store.remember("checks", key, lambda: error, job.description)
+    def covers(self, executable: Executable, inputs: Outline) -> bool:
+        """Whether checks, by this process or another, vouch for these kernels and inputs."""
+        if not self._covers(executable.kernels, inputs):
+            self._journal.catch_up()
+            self._digest()
+            return self._covers(executable.kernels, inputs)
+        return True
 
-    def _note(self, kernels: frozenset[str], error: float) -> None:
-        self.checked.add(kernels)
-        self.error = max(error, self.error or 0.0)
+    def add(self, job: Job, executable: Executable, inputs: Outline, error: float) -> None:
+        kernels = sorted(executable.kernels - self._kernels)
+        self._journal.append(Finding(kernels=kernels, inputs=inputs, error=error), job.description)
+        self._digest()
+
+    def _covers(self, kernels: frozenset[str], inputs: Outline) -> bool:
+        if kernels not in self._covered:
+            if not kernels <= self._kernels:
+                return False
+            self._covered.add(kernels)
+        return any(self._vouches(each, inputs) for each in self._passes)
+
+    def _vouches(self, passed: Finding, inputs: Outline) -> bool:
+        """The error grows with the inputs' hardness, so the closer a pass, the less it covers."""
+        spare = math.log2(self.allowed / passed["error"]) if passed["error"] else _MOST_HARDER
+        return reaches(passed["inputs"], inputs, min(max(spare, _LEAST_HARDER), _MOST_HARDER))
+
+    def _digest(self) -> None:
+        for finding in self._journal.entries[self._read :]:
+            if finding["error"] > self.allowed:
+                self._failures.append(finding)
+            else:
+                self._passes.append(finding)
+                self._kernels.update(finding["kernels"])
+                self.error = max(finding["error"], self.error or 0.0)
+        self._read = len(self._journal.entries)
 
 
 class Verdicts:
@@ -182,5 +227,5 @@ class Verdicts:
         return self._verdicts.fetch((subject, compiler), self._new, job, compiler, subject)
 
     def _new(self, job: Job, compiler: Compiler, subject: object) -> Verdict:
-        key = [self._backend, compiler.key, repr(subject)]
-        return Verdict(key, tolerance(job, self._precision, compiler))
+        journal = Journal(job.store, [self._backend, compiler.key, repr(subject)])
+        return Verdict(journal, tolerance(job, self._precision, compiler))

@@ -122,6 +122,30 @@ class Executable(Protocol):
         """
 
 
+class InexactError(Exception):
+    """A `Movable` raises this when it cannot vouch for a call's `outputs`.
+
+    `moves` maps the layers that are over its error bound, by their modules' names, to more exact
+    forms. accel then has them moved, and calls again. With no `moves`, as when a value on the way
+    was not finite, it compares the outputs with eager's.
+    """
+
+    def __init__(self, outputs: list[torch.Tensor], moves: Mapping[str, str]) -> None:
+        super().__init__(f"over the error bound: {', '.join(moves) or 'a value is not finite'}")
+        self.outputs, self.moves = outputs, moves
+
+
+class Movable(Executable, Protocol):
+    """An `Executable` that bounds its own error on every call. A backend need not have one."""
+
+    def move(self, context: Context, forms: Mapping[str, str]) -> None:
+        """From now on compute these layers in these forms, and the others as they were built.
+
+        `forms` has what `InexactError` has asked for on this checkpoint, in any build or process.
+        It comes before each call, so it must be quick if nothing changes.
+        """
+
+
 @dataclass(frozen=True)
 class KernelNote:
     """What `torch.profiler`, and so `accel.profile`, learns of a kernel that is not PyTorch's.

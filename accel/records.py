@@ -23,6 +23,7 @@ class Record:
     library_share: float | None = None
     guard_seconds: float = 0.0
     artifacts: list[Path] = field(default_factory=list)
+    moved: dict[str, str] = field(default_factory=dict)
 
 
 _COLUMNS = {
@@ -36,6 +37,7 @@ _COLUMNS = {
     "library_share": ".1%",
     "reason": "",
 }
+_MOST_NAMED = 8
 
 
 class Report(dict[str, Record]):
@@ -54,5 +56,12 @@ class Report(dict[str, Record]):
             [name, *(cell(getattr(record, column), spec) for column, spec in _COLUMNS.items())]
             for name, record in self.items()
         ]
-        notes = [f"Not compiled: {', '.join(self.plain)}."] if self.plain else []
+        notes = [_moved(name, record.moved) for name, record in self.items() if record.moved]
+        notes += [f"Not compiled: {', '.join(self.plain)}."] if self.plain else []
         return Table(["component", *_COLUMNS], rows, notes=notes)
+
+
+def _moved(component: str, moved: dict[str, str]) -> str:
+    layers = [f"{layer or 'itself'} to {form}" for layer, form in moved.items()]
+    more = f", and {len(layers) - _MOST_NAMED} more" * (len(layers) > _MOST_NAMED)
+    return f"Moved in {component}: {', '.join(layers[:_MOST_NAMED])}{more}."

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import tvm
 
 from accel.errors import AccelError
 from accel.machine import source_digest
@@ -24,8 +28,9 @@ from .kernels.generated import Generated
 from .kernels.launch import Launch
 from .passes import plan_memory
 from .passes.job import Job
-from .pipeline import optimise
+from .pipeline import FORM_PASSES, FUSION_PASSES, optimise, run_passes
 from .runtime.memory import Keeper
+from .runtime.movable import MovableProgram
 from .runtime.plan import Plan
 from .runtime.program import Program
 from .runtime.weights import PreparedWeights
@@ -38,6 +43,8 @@ if TYPE_CHECKING:
 
 OPTIONS = ("dump_ir",)
 PLAN, LIBRARY, OBJECT = "plan.json", "kernels.so", "kernel.o"
+# The module before its products have their forms, from which a move starts.
+FUSED = "fused.json.zlib"
 MAX_COMPILERS = 8
 
 
@@ -115,8 +122,25 @@ class TvmCompiler:
         self.missing_hardware = f"a processor with {', '.join(missing)}" if missing else None
 
     def build(self, context: Context, folder: Path) -> None:
-        job, dump = Job(self._isa, self._precision, self._choices.choose), dump_folder(self._dump)
-        plan = plan_memory.run(optimise(module_of(context), job, dump))
+        job, dump = self._job({}), dump_folder(self._dump)
+        module = optimise(module_of(context), job, dump, FUSION_PASSES)
+        plan = self._finish(context, module, job, folder, dump)
+        if plan.movable:
+            (folder / FUSED).write_bytes(zlib.compress(tvm.ir.save_json(module).encode(), 1))
+
+    def load(self, context: Context, folder: Path) -> MovableProgram:
+        # It is read now, since the folder may be pruned before a layer moves.
+        fused = (folder / FUSED).read_bytes() if (folder / FUSED).exists() else b""
+        return MovableProgram(self._program(folder), functools.partial(self._replan, fused))
+
+    def _job(self, moved: Mapping[str, str]) -> Job:
+        return Job(self._isa, self._precision, self._choices.choose, moved)
+
+    def _finish(
+        self, context: Context, module: tvm.IRModule, job: Job, folder: Path, dump: Path | None
+    ) -> Plan:
+        """Write the plan and the kernels of a module whose operators are fused."""
+        plan = plan_memory.run(run_passes(FORM_PASSES * job.has_kernels, module, job, dump))
         plan.save(folder / PLAN)
         if dump:
             shutil.copy(folder / PLAN, dump / PLAN)
@@ -127,9 +151,18 @@ class TvmCompiler:
             with tempfile.TemporaryDirectory() as staging:
                 objects.append(driver.write(templates, Path(staging, OBJECT)))
                 codegen.link(objects, folder / LIBRARY)
+        return plan
 
-    def load(self, context: Context, folder: Path) -> Program:
+    def _program(self, folder: Path) -> Program:
         return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights, self._keeper)
+
+    def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
+        def make(folder: Path) -> None:
+            module = tvm.ir.load_json(zlib.decompress(fused).decode())
+            self._finish(context, module, self._job(moved), folder, None)
+
+        key = [self.key, hashlib.sha256(fused).hexdigest(), dict(moved)]
+        return self._program(context.cached("builds", key, make))
 
     def export(self, context: Context, file: Path) -> None:
         export_module(context, file)

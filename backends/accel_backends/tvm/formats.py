@@ -11,6 +11,7 @@ the words, and the last two, to a norm whose product with the other operand's fi
 A row is its words and then its scales. Weights are stored as [panel][point][word][column]. A panel
 holds the columns of one register tile, and a point is one of Winograd's products. After the last
 word comes a row of scales or, in int8, after each group a row of scales and one of offsets.
+Winograd's fp32 weights are not scaled, but keep int16's scales, from which their noise follows.
 """
 
 from typing import Literal, NamedTuple
@@ -25,8 +26,8 @@ class Bounds(NamedTuple):
 
 VALUES_PER_WORD: dict[Arithmetic, int] = {"int8": 4, "int16": 2, "fp32": 1}
 NORM = 32000.0
-# Added to each sum of squares, so that zeros and squares that underflow get a safe scale.
-SQUARES_FLOOR = 1e-32
+# No scale is smaller, so that its inverse is finite. Only zeros have a scale of 0.
+LEAST_SCALE = 2.0**-126
 
 GROUP_WORDS, GROUP_EXTRA_ROWS = 32, 2
 # Rounding 64 values adds at most 4 to a norm, and 199 * 164 < 2**15. Weights stop at 64, since

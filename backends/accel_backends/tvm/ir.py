@@ -137,6 +137,8 @@ class Emitter:
     def __init__(self, builder: relax.BlockBuilder) -> None:
         self._builder = builder
         self.renewed: dict[Node, Node] = {}
+        # What nothing reads, but must be computed. These follow the function's own outputs.
+        self.kept: list[Node] = []
 
     def __getitem__(self, node: Node) -> Node:
         return self.renewed.get(node, node)
@@ -214,6 +216,6 @@ def rewrite(function: Function, rule: Callable[[Emitter, Node], Node | None]) ->
     def body(emit: Emitter) -> list[Node]:
         for node in function.nodes:
             emit.renewed[node] = rule(emit, node) or emit.like(node)
-        return [emit[output] for output in function.outputs]
+        return [*(emit[output] for output in function.outputs), *emit.kept]
 
     return relax.transform.DeadCodeElimination()(write(function.params, function.attrs, body))

@@ -10,12 +10,14 @@ from .passes import (
     choose_kernels,
     combine_parallel_dense,
     common_subexpressions,
+    find_decisions,
     fuse,
     mixed_precision,
     nhwc,
     recognise,
     simplify,
     split_norms,
+    watch,
 )
 
 # A pass takes the module and its target's job.
@@ -33,12 +35,15 @@ GRAPH_PASSES: Passes = (
 FUSION_PASSES: Passes = (
     ("split_norms", split_norms.run),
     ("fuse", fuse.run),
+    ("find_decisions", find_decisions.run),
 )
-KERNEL_PASSES: Passes = (
-    *FUSION_PASSES,
+# These are run again when a layer moves to a more exact form.
+FORM_PASSES: Passes = (
     ("mixed_precision", mixed_precision.run),
+    ("watch", watch.run),
     ("choose_kernels", choose_kernels.run),
 )
+KERNEL_PASSES = FUSION_PASSES + FORM_PASSES
 
 
 def optimise(
@@ -46,8 +51,15 @@ def optimise(
 ) -> tvm.IRModule:
     """Run the passes that come before memory planning, writing the IR after each to `dump`."""
     passes = GRAPH_PASSES + kernel_passes if job.has_kernels else GRAPH_PASSES
-    for number, (name, run) in enumerate((("imported", lambda module, _: module), *passes)):
+    return run_passes((("imported", lambda module, _: module), *passes), module, job, dump)
+
+
+def run_passes(
+    passes: Passes, module: tvm.IRModule, job: Any, dump: Path | None = None
+) -> tvm.IRModule:
+    for name, run in passes:
         module = run(module, job)
         if dump:
+            number = len(list(dump.iterdir()))
             (dump / f"{number}_{name}.py").write_text(module.script(), encoding="utf-8")
     return module

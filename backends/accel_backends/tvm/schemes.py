@@ -26,6 +26,16 @@ class Scheme:
     def outputs(self) -> int:
         return self.output_transform.shape[0]
 
+    @property
+    def filter_gains(self) -> np.ndarray:
+        """How much larger than its taps a filter is at each point, if they are unrelated."""
+        return np.linalg.norm(self.filter_transform, axis=1)
+
+    @property
+    def noise_shares(self) -> np.ndarray:
+        """What each point's squared noise adds to an average output's, for taps of size 1."""
+        return (self.output_transform**2).mean(axis=0) * self.filter_gains**2
+
 
 def _toom_cook(points: list[float], upsampled: bool = False) -> Scheme:
     size = len(points) + 1

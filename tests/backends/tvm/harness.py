@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves
 
-from accel.protocol import Graph, Precision, Settings
+from accel.protocol import Graph, InexactError, Precision, Settings
 
 NO_TEMPLATES = "llvm -mcpu=x86-64"
 # Relative L2 against eager fp32, for one layer. Eager bf16 is near 3e-3.
@@ -77,13 +77,33 @@ class BuildContext:
 
 @dataclass
 class Built:
-    program: Program
+    """Layers move as they ask. `doubted` says whether the last call asked for a check instead."""
+
+    executable: Any
     weights: dict[str, StoredWeight]
     context: BuildContext
     folder: Path
+    moved: dict[str, str] = field(default_factory=dict)
+    doubted: bool = False
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return self.program(self.weights, inputs)
+        self.doubted = False
+        try:
+            return self.executable(self.weights, inputs)
+        except InexactError as inexact:
+            if not inexact.moves:
+                self.doubted = True
+                return inexact.outputs
+            self.move(self.moved | inexact.moves)
+        return self(*inputs)
+
+    def move(self, forms: dict[str, str]) -> None:
+        self.moved = forms
+        self.executable.move(self.context, forms)
+
+    @property
+    def program(self) -> Program:
+        return getattr(self.executable, "program", self.executable)
 
     @property
     def steps(self) -> list[str]:
@@ -146,9 +166,10 @@ class Harness:
     def check(
         self, module: nn.Module, *inputs: Tensor, precision: Precision = "fp32", **settings: Any
     ) -> Built:
-        """Build, and hold the results to eager's values, dtypes and shapes."""
+        """Build, and hold the results to eager's values, dtypes and shapes, with no move."""
         built = self.build(module, *inputs, precision=precision, **settings)
         for actual, expected in zip(built(*inputs), eager(module, *inputs), strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
             assert error(actual, expected) <= TOLERANCE[precision]
+        assert not built.moved and not built.doubted
         return built

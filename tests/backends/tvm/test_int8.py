@@ -11,6 +11,7 @@ from accel_backends.tvm.passes import mixed_precision
 from torch import nn
 from torch.nn import functional
 
+from accel.protocol import InexactError
 from tests.backends.tvm.harness import TOLERANCE, Built, Harness, Lambda, compiler_for, eager, error
 from tests.backends.tvm.test_kernels import side_by_side
 from tests.backends.tvm.test_targets import innermost_loops
@@ -74,19 +75,23 @@ def test_rows_parallel_to_the_weights_do_not_overflow(any_width: Harness, channe
 def test_an_outlier_costs_only_its_own_group(harness: Harness) -> None:
     linear, x = nn.Linear(1024, 128, bias=False), torch.randn(8, 1024)
     x[:, 5], linear.weight.data[:, :128] = 1e4, 0
-    harness.check(linear, x, precision="int8")
+    built = harness.build(linear, x, precision="int8")
+    # The bound does not know that the group's weights are zeros.
+    with pytest.raises(InexactError) as inexact:
+        built.executable(built.weights, [x])
+    assert error(inexact.value.outputs[0], eager(linear, x)[0]) < TOLERANCE["int8"]
 
 
 def test_extreme_values(harness: Harness) -> None:
     linear, x = nn.Linear(131, 131), torch.randn(9, 131)
     built = harness.build(linear, x, precision="int8")
-    for scale in (0.0, 1e-12, 1e12):
+    for scale in (0.0, 1e-30, 1e-12, 1e12, 1e30):
         assert error(built(x * scale)[0], eager(linear, x * scale)[0]) < TOLERANCE["int8"]
-    for value in (math.nan, math.inf, -math.inf, 1e30):
+    for value in (math.nan, math.inf, -math.inf):
         for channel in (0, 1, 2, 3, 130):
             spoiled = x.clone()
             spoiled[4, channel] = value
-            assert not built(spoiled)[0][4].isfinite().any()
+            assert not built(spoiled)[0][4].isfinite().any() and built.doubted
     for channel in (0, 2):
         linear.weight.data[channel, channel] = math.nan
     assert harness.build(linear, x, precision="int8")(x)[0][:, [0, 2]].isnan().all()

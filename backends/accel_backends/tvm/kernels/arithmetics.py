@@ -12,5 +12,5 @@ _PRODUCTS: dict[Arithmetic, type[Product]] = {
 }
 
 
-def product_in(worker: Worker, arithmetic: Arithmetic) -> Product:
-    return _PRODUCTS[arithmetic](worker, arithmetic)
+def product_in(worker: Worker, arithmetic: Arithmetic, measured: bool = False) -> Product:
+    return _PRODUCTS[arithmetic](worker, arithmetic, measured)

@@ -11,17 +11,18 @@ head * channel). `pack_keys` runs first. Only the scores are ever computed in in
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 from tvm import tirx
 
-from ..formats import NORM, Arithmetic, ceil_div, panel_rows, round_up
+from ..formats import LEAST_SCALE, NORM, Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
 from .arithmetics import product_in
-from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop
-from .functions import LOG2_E, exp2
-from .launch import Launch
+from .attention_judge import AttentionJudge, Rounding
+from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
+from .functions import LOG2_E, at_least, exp2
+from .launch import TALLY, Launch
 from .pack_keys import Layout, PackKeys
 from .product import Product
 
@@ -45,6 +46,7 @@ class _Queries:
     scale: Pointer
     maximum: Pointer
     total: Pointer
+    rounding: Pointer
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,12 @@ class Attention:
 
     def emit(self, worker: Worker) -> None:
         n, width = worker.sizes, worker.isa.panel
-        query_blocks = chunks(n.queries, n.query_block)
+        query_blocks, product = (
+            chunks(n.queries, n.query_block),
+            product_in(worker, self.arithmetic),
+        )
+        layout = self.layout(worker.isa)
+        judge = AttentionJudge(worker, layout, product.noise) if product.scaled else None
         with loop(*worker.share(n.batch * n.heads * query_blocks)) as task:
             sequence, query_block = divide(task, query_blocks)
             batch, head = divide(sequence, n.heads)
@@ -77,18 +84,18 @@ class Attention:
                 self._add_values(worker, queries, packed, words)
             with loop(0, count, width) as at:
                 self._finish(worker, self._queries(worker, at), batch, head, first + at)
+            if judge:
+                judge.note_steps(sequence)
+                self._judge(worker, judge, count)
+        if judge:
+            judge.tally.close()
 
     def layout(self, isa: InstructionSet) -> Layout:
         return Layout(isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
 
     def state_rows(self, isa: InstructionSet) -> list[int]:
-        return [
-            panel_rows(self.arithmetic, self.layout(isa).used_key_words),
-            self.value_size,
-            1,
-            1,
-            1,
-        ]
+        packed = panel_rows(self.arithmetic, self.layout(isa).used_key_words)
+        return [packed, self.value_size, 1, 1, 1, len(fields(Rounding))]
 
     def _value_product(self, worker: Worker) -> Product:
         return Product(worker, self.layout(worker.isa).value_arithmetic)
@@ -114,9 +121,12 @@ class Attention:
         with loop(0, isa.panel, isa.lanes) as lane:
             packed = queries.packed + lane
             product.pack_panel(lambda row: (staged + row * isa.panel + lane).load(), words, packed)
-            (queries.scale + lane).store((packed + words * isa.panel).load() * LOG2_E)
+            # A scale of 0 would turn a score of -inf into NaN.
+            scale = at_least(worker, LEAST_SCALE, (packed + words * isa.panel).load())
+            (queries.scale + lane).store(scale * LOG2_E)
             (queries.maximum + lane).store(worker.splat(LOWEST))
             (queries.total + lane).store(worker.splat(0.0))
+            Rounding.at(queries.rounding + lane, isa.panel).clear(worker)
         with loop(0, self.value_size * isa.panel, isa.lanes) as at:
             (queries.sums + at).store(worker.splat(0.0))
 
@@ -159,6 +169,7 @@ class Attention:
             (scratch["scores"] + at).store(worker.splat(-math.inf))
         for lane, maximum in zip(range(0, isa.panel, isa.lanes), maxima, strict=True):
             scale, total = let((queries.scale + lane).load()), Register(worker.splat(0.0))
+            rounded = Register(worker.splat(0, "int32"))
             with loop(words) as word:
                 scores = scratch["scores"] + word * (product.per_word * isa.panel) + lane
                 weights = [
@@ -166,7 +177,10 @@ class Attention:
                     for i in range(product.per_word)
                 ]
                 total.value += sum(weights[1:], weights[0])
-                (scratch["weights"] + word * isa.panel + lane).store(product.word(weights))
+                packed = let(product.word(weights))
+                (scratch["weights"] + word * isa.panel + lane).store(packed)
+                if product.scaled:
+                    rounded.value = product.add_halves(rounded.value, packed)
             earlier = let((queries.maximum + lane).load())
             running = let(tirx.max(earlier, maximum))
             old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
@@ -174,6 +188,10 @@ class Attention:
             (queries.total + lane).store((queries.total + lane).load() * old + total.value * new)
             (scratch["old"] + lane).store(old)
             (scratch["new"] + lane).store(new)
+            if product.scaled:
+                peak = exp2(worker, worker.splat(0.0), degree, top)
+                rounding = Rounding.at(queries.rounding + lane, isa.panel)
+                rounding.add_block(total.value, single(rounded.value), peak, old, new)
         return words
 
     def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, words: Expr) -> None:
@@ -197,6 +215,19 @@ class Attention:
         if whole < self.value_size:
             add(whole, self.value_size - whole)
 
+    def _judge(self, worker: Worker, judge: AttentionJudge, count: Expr) -> None:
+        isa = worker.isa
+        with loop(0, count, isa.panel) as at:
+            queries = self._queries(worker, at)
+            with loop(0, least(isa.panel, count - at), isa.lanes) as lane:
+                judge.judge(
+                    Rounding.at(queries.rounding + lane, isa.panel),
+                    let((queries.scale + lane).load() * (1 / LOG2_E)),
+                    let((queries.total + lane).load()),
+                    queries.sums + lane,
+                    least(isa.lanes, count - at - lane),
+                )
+
     def _finish(
         self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
     ) -> None:
@@ -218,6 +249,7 @@ def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) 
         weights=kernel.key_block * isa.panel,
         old=isa.panel,
         new=isa.panel,
+        steps=round_up(kernel.value_size, isa.lanes) + isa.lanes,
     )
 
 
@@ -227,6 +259,7 @@ def attention(
     shape: tuple[int, int, int, int],
     mask_rows: tuple[int, int] = (1, 1),
     query_block: int = QUERY_BLOCK,
+    margin: int = 0,
 ) -> tuple[Launch, Launch]:
     """`shape` is (batch, heads, queries, keys). `mask_rows` is the mask's heads and queries."""
     batch, heads, queries, keys = shape
@@ -243,13 +276,15 @@ def attention(
         dict(row=padded, centre=padded),
     )
     mask_heads, mask_queries = mask_rows
+    inputs = ("packed", "q", "mask") if kernel.masked else ("packed", "q")
     attend = Launch(
         kernel,
-        ("packed", "q", "mask") if kernel.masked else ("packed", "q"),
+        inputs if kernel.arithmetic == "fp32" else (TALLY, *inputs),
         (batch, queries, heads * kernel.value_size),
         sizes
         | dict(
             query_block=query_block,
+            margin=margin,
             mask_head_rows=mask_queries * (mask_heads > 1),
             mask_query_rows=int(mask_queries > 1),
         ),

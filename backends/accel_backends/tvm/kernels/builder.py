@@ -64,6 +64,27 @@ def as_float(value: Expr) -> Expr:
     return tirx.reinterpret(f"float32x{lanes_of(value) * value.ty.dtype.bits // 32}", value)
 
 
+def _converted(dtype: str, value: Expr) -> Expr:
+    if isinstance(value, int | float):
+        return tirx.const(value, dtype)
+    lanes = lanes_of(value)
+    return tirx.Cast(f"{dtype}x{lanes}" if lanes > 1 else dtype, value)
+
+
+def double(value: Expr) -> Expr:
+    return _converted("float64", value)
+
+
+def single(value: Expr) -> Expr:
+    return _converted("float32", value)
+
+
+def like(value: Expr, number: float) -> Expr:
+    """A constant with the lanes and the dtype of a float `value`."""
+    scalar, lanes = tirx.const(number, f"float{value.ty.dtype.bits}"), lanes_of(value)
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
 def intrinsic(dtype: str, name: str, *args: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, name, *args)
 
@@ -78,6 +99,11 @@ def across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
 
 def lane_sum(vector: Expr) -> Expr:
     return across_lanes(operator.add, vector)
+
+
+def lane_count(mask: Expr) -> Expr:
+    """LLVM makes this a count of bits, on the scalar units."""
+    return intrinsic("int32", "llvm.vector.reduce.add", _converted("int32", mask))
 
 
 def lane_sums(vectors: Sequence[Expr]) -> Expr:

@@ -5,7 +5,6 @@ rows goes through the prologue and is packed; it is multiplied by a strip of wei
 and the strip goes through the epilogue to memory. In between, all stays in one thread's cache.
 """
 
-import functools
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -16,7 +15,8 @@ from .arithmetics import product_in
 from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
 from .builder import Expr, Pointer, Register, Worker, divide, index, let, loop, when
 from .formula import Formula
-from .launch import Launch
+from .judge import Finisher, Judge, judge_scratch
+from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
 
@@ -37,19 +37,27 @@ class Gemm:
 
     def emit(self, worker: Worker) -> None:
         n, product = worker.sizes, product_in(worker, self.arithmetic)
-        pack_block = functools.partial(self._pack, worker, product)
+        kind = Judge if product.scaled else Finisher
+        finisher = kind(product, self.epilogue, self.ragged_out)
+
+        def pack_block(first: Expr, count: Expr) -> None:
+            with loop(count) as row:
+                squares = self._gather(worker, *divide(first + row, n.pixels))
+                packed = (worker.scratch["packed"] + row * n.row_stride).fixed()
+                [step] = product.pack_rows([worker.scratch["row"]], [squares], [packed], n.words)
+                finisher.note_row(row, step)
+
+        def column_steps(panel: Expr, part: int, lane: Expr) -> Expr:
+            return product.column_steps(worker.tensors["weights"].row(panel, part) + lane)
+
         with blocks_and_strips(worker, n.batch * n.pixels, pack_block) as task:
             first, count, start, stop = task
             self._multiply(worker, product, count, start, stop)
-            with loop(count) as row:
-                self._finish(worker, row, *divide(first + row, n.pixels), start, stop)
-
-    def _pack(self, worker: Worker, product: Product, first: Expr, count: Expr) -> None:
-        n = worker.sizes
-        with loop(count) as row:
-            squares = self._gather(worker, *divide(first + row, n.pixels))
-            packed = (worker.scratch["packed"] + row * n.row_stride).fixed()
-            product.pack_rows([worker.scratch["row"]], [squares], [packed], n.words)
+            with finisher.strip(start, stop, column_steps), loop(count) as row:
+                sums = (worker.scratch["sums"] + (row * n.sums_stride - start)).fixed()
+                parts = [sums + part * n.strip for part in range(self.parts)]
+                finisher.finish(row, *divide(first + row, n.pixels), parts)
+        finisher.close()
 
     def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:
         """Fill the "row" scratch with one output pixel's inputs, and return their squares."""
@@ -76,6 +84,7 @@ class Gemm:
         with loop(n.window_y) as tap_y, loop(0, n.window_x, run) as tap_x:
             y, x = let(top + tap_y * n.dilation_y), let(left + tap_x * n.dilation_x)
             target = (row + (tap_y * n.window_x + tap_x) * n.channels).fixed()
+            y, x = let(y >> n.doublings), let(x >> n.doublings)
             inside = let(tirx.all(y >= 0, y < n.in_size_y, x >= 0, x < n.in_size_x))
             count = let(run * n.channels)
             with when(inside):
@@ -90,7 +99,7 @@ class Gemm:
         if len(self.prologue.steps) > 1 or not self.prologue.streams:
             return 1
         n, source = worker.sizes, worker.tensors[self.prologue.streams[0]]
-        adjacent = tirx.all(source.row_stride == n.channels, n.dilation_x == 1)
+        adjacent = tirx.all(source.row_stride == n.channels, n.dilation_x == 1, n.doublings == 0)
         whole = tirx.all(adjacent, left >= 0, left + n.window_x <= n.in_size_x)
         return let(tirx.Select(whole, n.window_x, index(1)))
 
@@ -104,19 +113,10 @@ class Gemm:
             upcoming = panel + n.panel_rows * width
             product.block(worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride)
 
-    def _finish(
-        self, worker: Worker, row: Expr, batch: Expr, pixel: Expr, start: Expr, stop: Expr
-    ) -> None:
-        n = worker.sizes
-        sums = (worker.scratch["sums"] + (row * n.sums_stride - start)).fixed()
-        evaluate = self.epilogue.on_row(worker, batch, pixel)
-        out = worker.tensors["out"].row(batch, pixel)
-        with worker.columns(start, stop, self.ragged_out) as (column, mask):
-            products = [(sums + part * n.strip + column).load() for part in range(self.parts)]
-            (out + column).store(evaluate(column, mask, *products), mask)
 
-
-def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> Launch:
+def gemm(
+    isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0, upsampled: bool = False
+) -> Launch:
     """`block` is the most rows in a block, and `strip` each part's columns. 0 is the default."""
     values = layer.taps * layer.channels
     packed = packed_sizes(isa, layer.arithmetic, values)
@@ -134,7 +134,9 @@ def gemm(isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0) -> L
         ragged_in=layer.channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
     )
-    sizes = layer.sizes | packed
+    sizes = layer.sizes | packed | dict(doublings=int(upsampled))
     sizes |= dict(pixels=layer.pixels, block=block, strip=strip, sums_stride=sums_stride)
     scratch = dict(row=values + isa.lanes, packed=block * stride, sums=block * sums_stride)
-    return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)
+    scratch |= judge_scratch(block, strip * layer.parts)
+    inputs = layer.inputs if layer.arithmetic == "fp32" else (TALLY, *layer.inputs)
+    return Launch(kernel, inputs, layer.shape, sizes, scratch, layer.flops)

@@ -7,6 +7,7 @@ halves, which may wrap round on the way, since only their final values must fit.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,8 +17,8 @@ from ..formats import (
     COLUMN_BOUNDS,
     GROUP_EXTRA_ROWS,
     GROUP_WORDS,
+    LEAST_SCALE,
     ROW_BOUNDS,
-    SQUARES_FLOOR,
     Bounds,
 )
 from .builder import (
@@ -28,14 +29,16 @@ from .builder import (
     as_float,
     as_int,
     chunks,
+    double,
     lane_sum,
     lanes_of,
     least,
     let,
     loop,
+    single,
 )
 from .functions import ROUNDER
-from .product import Product
+from .product import Product, at_least_unless_zero, inverse, is_out_of_range
 
 _UNSIGNED = 128
 
@@ -49,39 +52,59 @@ def _groups(words: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
 
 
 def _scale(halves: Sequence[Expr], largest: Expr, bounds: Bounds) -> Expr:
-    """From the sum of squares in each half of the words, and the largest square."""
-    needed = tirx.max(tirx.max(*halves) * bounds.norm**-2, largest * bounds.largest**-2)
+    """From the sum of squares in each half of the words, and the largest size."""
+    total = let(halves[0] + halves[1])
+    needed = tirx.max(tirx.max(*halves) * bounds.norm**-2, largest * largest * bounds.largest**-2)
     # `max` may drop a NaN, so a trace of the sum carries it.
-    trace = (halves[0] + halves[1]) * 1e-12
-    return let(tirx.sqrt(needed + trace + SQUARES_FLOOR * bounds.norm**-2))
+    usual = tirx.sqrt(needed + total * 1e-12)
+    # As if all of a half's values were the largest, which needs no squares.
+    safe = at_least_unless_zero(LEAST_SCALE, largest * (math.sqrt(2 * GROUP_WORDS) / bounds.norm))
+    return let(tirx.Select(is_out_of_range(total), safe, usual))
 
 
 class Int8Product(Product):
+    @property
+    def noise(self) -> float:
+        """Of one group, whose two halves each have the norm of their bounds at most."""
+        return math.hypot(ROW_BOUNDS.norm, COLUMN_BOUNDS.norm) / math.sqrt(6)
+
     def pack_rows(
         self,
         sources: Sequence[Pointer],
         squares: Sequence[Expr],
         rows: Sequence[Pointer],
         words: Expr,
-    ) -> None:
+    ) -> list[Expr]:
         lanes, splat = self.worker.isa.lanes, self.worker.splat
-        for source, row in zip(sources, rows, strict=True):
+        steps = [Register(double(0)) for _ in rows]
+        for source, row, step in zip(sources, rows, steps, strict=True):
             with _groups(words) as (group, first, count):
                 total, largest = Register(splat(0.0)), Register(splat(0.0))
                 with loop(first, first + count, lanes // self.per_word) as word:
                     value = let((source + word * self.per_word).load())
-                    square = let(value * value)
-                    total.value += square
-                    largest.value = tirx.max(largest.value, square)
+                    total.value = value * value + total.value
+                    largest.value = tirx.max(largest.value, tirx.abs(value))
                 halves = [_sum_of_half(let(total.value), half) for half in (0, 1)]
                 scale = _scale(halves, across_lanes(tirx.max, largest.value), ROW_BOUNDS)
                 (row + words + group).store(scale)
+                step.value += double(scale) * double(scale)
             with _groups(words) as (group, first, count):
-                factor = let(splat(1.0 / (row + words + group).scalar()))
+                factor = let(splat(inverse(let((row + words + group).scalar()))))
                 with loop(first, first + count, lanes // self.per_word) as word:
                     value = (source + word * self.per_word).load()
                     rounded = as_int(value * factor + (ROUNDER + _UNSIGNED))
                     (row + word).store(as_float(tirx.Cast(f"int8x{lanes}", rounded)))
+        return [let(step.value) for step in steps]
+
+    def column_steps(self, panel: Pointer) -> Expr:
+        """The root mean square of their groups' scales."""
+        words, squares = self.worker.sizes.words, Register(double(self.worker.splat(0.0)))
+        with _groups(words) as (group, first, count):
+            scales = panel + (first + group * GROUP_EXTRA_ROWS + count) * self.worker.isa.panel
+            scale = let(double(scales.load()))
+            squares.value = scale * scale + squares.value
+        groups = self.worker.splat(double(chunks(words, GROUP_WORDS)))
+        return single(tirx.sqrt(squares.value / groups))
 
     def pack_panel(self, read: Callable[[Expr], Expr], words: Expr, panel: Pointer) -> None:
         splat, width = self.worker.splat, self.worker.isa.panel
@@ -91,9 +114,9 @@ class Int8Product(Product):
                 for i in range(self.per_word):
                     value = let(read(word * self.per_word + i))
                     halves[i // 2].value += value * value
-                    largest.value = tirx.max(largest.value, value * value)
+                    largest.value = tirx.max(largest.value, tirx.abs(value))
             scale = _scale([half.value for half in halves], largest.value, COLUMN_BOUNDS)
-            factor, added = let(splat(1.0) / scale), Register(self._sums(splat(0.0)))
+            factor, added = inverse(scale), Register(self._sums(splat(0.0)))
             target = (panel + (first + group * GROUP_EXTRA_ROWS) * width).fixed()
             all_128 = as_float(splat(-0x7F7F7F80, "int32"))
             with loop(count) as word:
@@ -142,10 +165,8 @@ class Int8Product(Product):
         return self._dot(self.worker.isa.byte_dot, total, as_int(left, 8), as_int(right, 8))
 
     def _as_float(self, total: Expr) -> Expr:
-        isa, splat = self.worker.isa, self.worker.splat
-        if not isa.dot_accumulates:
-            ones = as_int(splat(0x00010001, "int32"), 16)
-            total = self._dot(isa.dot, splat(0, "int32"), total, ones)
+        if not self.worker.isa.dot_accumulates:
+            total = self.add_halves(self.worker.splat(0, "int32"), as_float(total))
         return super()._as_float(total)
 
 

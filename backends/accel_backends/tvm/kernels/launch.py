@@ -15,6 +15,9 @@ from ..native import Library
 from .builder import Pointer, Tensor, Worker, index, let
 
 CACHE_LINE_WORDS = 16
+# A kernel that enforces the error bound takes this tensor first. The runtime passes it.
+TALLY = "tally"
+_DTYPES = {TALLY: "float64", "numbers": "int64"}
 _ANY_LENGTH = index(2**48)
 _SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block")
 
@@ -63,7 +66,8 @@ class Launch:
     @property
     def pointers(self) -> dict[str, str]:
         """The dtype of each array that the kernel takes."""
-        return dict.fromkeys((*self.inputs, "out", "scratch"), "float32") | {"numbers": "int64"}
+        names = *self.inputs, "out", "scratch", "numbers"
+        return {name: _DTYPES.get(name, "float32") for name in names}
 
     def emit(self, library: Library, isa: InstructionSet) -> None:
         """Write `symbol(*inputs, out, scratch, numbers, worker, workers)`, one thread's share."""

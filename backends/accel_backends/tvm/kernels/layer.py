@@ -6,6 +6,7 @@ from ..formats import Arithmetic
 from .formula import Formula
 
 Pair = tuple[int, int]
+GEOMETRY = ("in_size", "out_size", "window", "stride", "padding", "dilation")
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Layer:
     """out = epilogue(prologue * weights). A linear layer is a 1x1 convolution of one line.
 
     With two `parts`, the epilogue gets two products for each output column, as in GEGLU.
-    `padding` is the top and left one; the rest follows from the sizes.
+    `padding` is the top and left one; the rest follows from the sizes. `bound` explains `margin`.
     """
 
     arithmetic: Arithmetic
@@ -29,6 +30,7 @@ class Layer:
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
+    margin: int = 0
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -58,6 +60,7 @@ class Layer:
     @property
     def sizes(self) -> dict[str, int]:
         sizes = dict(batch=self.batch, channels=self.channels, columns=self.columns)
-        for name in ("in_size", "out_size", "window", "stride", "padding", "dilation"):
+        sizes["margin"] = self.margin
+        for name in GEOMETRY:
             sizes[f"{name}_y"], sizes[f"{name}_x"] = getattr(self, name)
         return sizes

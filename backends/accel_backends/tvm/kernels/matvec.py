@@ -8,12 +8,11 @@ import functools
 from dataclasses import dataclass, replace
 
 from ..isa import InstructionSet
-from .arithmetics import product_in
-from .blocks import blocks_and_strips
 from .builder import Expr, Pointer, Worker, divide, let, loop
 from .gemm import Gemm, gemm
 from .launch import CACHE_LINE_WORDS, Launch
 from .layer import Layer
+from .product import Product
 
 WORDS_AHEAD = 256
 
@@ -22,19 +21,17 @@ WORDS_AHEAD = 256
 class MatVec(Gemm):
     rows: int
 
-    def emit(self, worker: Worker) -> None:
-        n, width, product = worker.sizes, worker.isa.panel, product_in(worker, self.arithmetic)
+    def _multiply(
+        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+    ) -> None:
+        n, width = worker.sizes, worker.isa.panel
         rows = [(worker.scratch["packed"] + i * n.row_stride).fixed() for i in range(self.rows)]
         sums = [(worker.scratch["sums"] + i * n.sums_stride).fixed() for i in range(self.rows)]
-        pack_block = functools.partial(self._pack, worker, product)
-        with blocks_and_strips(worker, self.rows, pack_block) as (_, _, start, stop):
-            with loop(start, stop, width) as column, loop(self.parts) as part:
-                panel = worker.tensors["weights"].row(divide(column, width)[0], part)
-                prefetch = functools.partial(_prefetch, panel + WORDS_AHEAD, width)
-                offset = let(part * n.strip + column - start)
-                product.store_tile(rows, panel, prefetch, [row + offset for row in sums])
-            with loop(self.rows) as row:
-                self._finish(worker, row, *divide(row, n.pixels), start, stop)
+        with loop(start, stop, width) as column, loop(self.parts) as part:
+            panel = worker.tensors["weights"].row(divide(column, width)[0], part)
+            prefetch = functools.partial(_prefetch, panel + WORDS_AHEAD, width)
+            offset = let(part * n.strip + column - start)
+            product.store_tile(rows, panel, prefetch, [row + offset for row in sums])
 
 
 def _prefetch(start: Pointer, width: int, word: Expr) -> None:

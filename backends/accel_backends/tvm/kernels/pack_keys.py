@@ -6,11 +6,13 @@ keys have in common, so the mean of a sample of them is taken away first.
 
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import row_words
-from .builder import Expr, Pointer, Register, Worker, divide, least, let, loop
+from .builder import Expr, Pointer, Register, Worker, divide, double, least, let, loop, single
 from .product import Product
 
 SAMPLED_KEYS = 32
@@ -18,7 +20,7 @@ SAMPLED_KEYS = 32
 
 @dataclass(frozen=True)
 class Layout:
-    """One packed block: K as [key][word, scale], then V as [word, scale][channel]."""
+    """One packed block: K as [key][word, scale], V as [word, scale][channel], K's largest scale."""
 
     isa: InstructionSet
     arithmetic: Arithmetic
@@ -57,8 +59,12 @@ class Layout:
         return self.values + words * self.value_stride
 
     @property
-    def size(self) -> int:
+    def key_step(self) -> int:
         return self.value_scales + self.value_stride
+
+    @property
+    def size(self) -> int:
+        return self.key_step + self.isa.lanes
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class PackKeys:
 
             if keys.scaled:
                 self._find_centre(worker, batch, head)
+            coarsest = Register(double(0))
             with loop(self.key_block) as key:
                 source, staged = token("k", key, self.key_size), worker.scratch["row"]
                 squares = Register(worker.splat(0.0))
@@ -92,7 +99,9 @@ class PackKeys:
                     (staged + at).store(value)
                     squares.value = value * value + squares.value
                 row = out + key * layout.key_stride
-                keys.pack_rows([staged], [squares.value], [row], layout.key_words)
+                [step] = keys.pack_rows([staged], [squares.value], [row], layout.key_words)
+                coarsest.value = tirx.max(coarsest.value, step)
+            (out + layout.key_step).store(single(tirx.sqrt(coarsest.value)))
             with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
                 scales = values.pack_columns(
                     lambda key: (token("v", key, self.value_size) + at).load(mask),

@@ -72,7 +72,7 @@ class PackWeights:
     def _pack(self, worker: Worker, source: Pointer, target: Pointer) -> None:
         words, width = worker.sizes.words, worker.isa.panel
         with loop(0, width, worker.isa.lanes) as lane:
-            product_in(worker, self.arithmetic).pack_panel(
+            product_in(worker, self.arithmetic, measured=bool(self.scheme)).pack_panel(
                 lambda row: (source + row * width + lane).load(), words, target + lane
             )
 

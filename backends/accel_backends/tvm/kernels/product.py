@@ -7,17 +7,13 @@ which lie along the vector lanes. `formats` describes both.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..formats import (
-    NORM,
-    SQUARES_FLOOR,
-    VALUES_PER_WORD,
-    Arithmetic,
-)
+from ..formats import LEAST_SCALE, NORM, VALUES_PER_WORD, Arithmetic
 from .builder import (
     Expr,
     Pointer,
@@ -27,22 +23,60 @@ from .builder import (
     as_int,
     chunks,
     divide,
+    double,
     index,
     intrinsic,
     lane_sum,
     let,
+    like,
     loop,
+    single,
+    when,
 )
 from .functions import ROUNDER
 
 TAIL_ROWS = 2
 STEPS_AHEAD = 8
+# The noise of a sum in fp32, over the norms of its row and its column.
+_FP32_NOISE = 4e-8
+
+
+def at_least_unless_zero(floor: float, value: Expr) -> Expr:
+    """In this order of operands a NaN stays a NaN."""
+    value = let(value)
+    zero = like(value, 0)
+    return let(tirx.max(tirx.Select(value > zero, like(value, floor), zero), value))
+
+
+def inverse(scale: Expr) -> Expr:
+    """It is finite for the scale of zeros too."""
+    return let(like(scale, 1) / tirx.max(like(scale, LEAST_SCALE), scale))
+
+
+def is_out_of_range(squares: Expr) -> Expr:
+    """Whether a sum of squares in fp32 may have underflowed or overflowed."""
+    return tirx.Or(squares < like(squares, 1e-30), squares > like(squares, 1e38))
+
+
+def _squared_scale(squares: Expr) -> Expr:
+    return at_least_unless_zero(LEAST_SCALE**2, squares * like(squares, NORM**-2))
 
 
 @dataclass(frozen=True)
 class Product:
+    """A row's or a column's *step* is the unit to which it is rounded, which is its scale.
+
+    fp32 has none, but if it is `measured` it works out those that int16 would have.
+    """
+
     worker: Worker
     arithmetic: Arithmetic
+    measured: bool = False
+
+    @property
+    def noise(self) -> float:
+        """The deviation of a sum's rounding error, over its row's step and its column's."""
+        return NORM / math.sqrt(6) if self.scaled else _FP32_NOISE * NORM**2
 
     @property
     def per_word(self) -> int:
@@ -62,21 +96,32 @@ class Product:
             word = (word << splat(bits)) | (rounded & splat(2**bits - 1))
         return as_float(word)
 
+    def add_halves(self, total: Expr, words: Expr) -> Expr:
+        """Add both int16 values of each word to its lane of `total`."""
+        ones = as_int(self.worker.splat(0x00010001, "int32"), 16)
+        return self._dot(self.worker.isa.dot, total, as_int(words, 16), ones)
+
     def pack_rows(
         self,
         sources: Sequence[Pointer],
         squares: Sequence[Expr],
         rows: Sequence[Pointer],
         words: Expr,
-    ) -> None:
-        """Pack rows of floats, given each one's squares summed lane by lane."""
-        lanes = self.worker.isa.lanes
-        factors = []
+    ) -> list[Expr]:
+        """Pack rows of floats, given each one's squares summed lane by lane.
+
+        Returns their squared steps, in float64.
+        """
+        lanes, factors = self.worker.isa.lanes, []
+        steps = [
+            self._squared_step(source, total, words)
+            for source, total in zip(sources, squares, strict=True)
+        ]
         if self.scaled:
-            for row, total in zip(rows, squares, strict=True):
-                scale = let(tirx.sqrt(lane_sum(total) + SQUARES_FLOOR) * (1 / NORM))
+            for row, squared in zip(rows, steps, strict=True):
+                scale = let(single(tirx.sqrt(squared)))
                 (row + words).store(scale)
-                factors.append(let(self.worker.splat(1.0 / scale)))
+                factors.append(let(self.worker.splat(inverse(scale))))
         with loop(0, words, lanes // self.per_word) as word:
             for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
                 value = (source + word * self.per_word).load()
@@ -84,23 +129,44 @@ class Product:
                     rounded = as_int(value * factors[i] + ROUNDER)
                     value = as_float(tirx.Cast(f"int16x{lanes}", rounded))
                 (row + word).store(value)
+        return steps
+
+    def _squared_step(self, source: Pointer, squares: Expr, words: Expr) -> Expr:
+        if not (self.scaled or self.measured):
+            return double(0)
+        quick = lane_sum(squares)
+        total = Register(double(quick))
+        with when(is_out_of_range(quick)):
+            lanes = self.worker.isa.lanes
+            count = divide(words * self.per_word, lanes)[0]
+            total.value = lane_sum(self._wide_squares(lambda i: (source + i * lanes).load(), count))
+        return _squared_scale(let(total.value))
+
+    def _wide_squares(self, read: Callable[[Expr], Expr], count: Expr) -> Expr:
+        """Summed lane by lane in float64, which no square of an fp32 value can leave."""
+        squares = Register(double(self.worker.splat(0.0)))
+        with loop(count) as i:
+            value = let(double(read(i)))
+            squares.value = value * value + squares.value
+        return let(squares.value)
 
     def pack_columns(
         self, read: Callable[[Expr], Expr], words: Expr, panel: Pointer, stride: Expr
     ) -> Expr:
         """Pack one vector of columns, whose rows `read` gives, and return their scales."""
-        scale = self.worker.splat(1.0)
-        if self.scaled:
-            squares = Register(self.worker.splat(SQUARES_FLOOR))
-            with loop(words * self.per_word) as row:
-                value = let(read(row))
-                squares.value = value * value + squares.value
-            scale = let(tirx.sqrt(squares.value) * (1 / NORM))
-        factor = let(self.worker.splat(1.0) / scale)
+        scale = factor = self.worker.splat(1.0)
+        if self.scaled or self.measured:
+            squares = self._wide_squares(read, words * self.per_word)
+            scale = let(single(tirx.sqrt(_squared_scale(squares))))
+            factor = inverse(scale) if self.scaled else factor
         with loop(words) as word:
             values = [read(word * self.per_word + i) * factor for i in range(self.per_word)]
             (panel + word * stride).store(self.word(values))
         return scale
+
+    def column_steps(self, panel: Pointer) -> Expr:
+        """Those of one vector of a panel of weights."""
+        return (panel + self.worker.sizes.words * self.worker.isa.panel).load()
 
     def pack_panel(self, read: Callable[[Expr], Expr], words: Expr, panel: Pointer) -> None:
         """Pack one vector of a panel of weights, scales and all."""

@@ -4,8 +4,12 @@ The picture is cut into tiles. For a block of tiles, one thread transforms the i
 it as [point][tile][channel]; does one matrix product for each point and strip of output channels;
 and transforms the strip back. The prologue runs as pixels are read and the epilogue as they are
 written, so each activation crosses memory once.
+
+A tile's pixels share its noise, so a bright one drowns the rest, in fp32 too.
 """
 
+import functools
+import operator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -23,13 +27,15 @@ from .builder import (
     as_float,
     as_int,
     divide,
+    double,
     index,
     least,
     let,
     loop,
 )
 from .formula import Formula
-from .launch import Launch
+from .judge import Judge, judge_scratch
+from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
 
@@ -53,7 +59,9 @@ class Winograd:
     strip: int
 
     def emit(self, worker: Worker) -> None:
-        n, product, scheme = worker.sizes, product_in(worker, self.arithmetic), SCHEMES[self.scheme]
+        n, scheme = worker.sizes, SCHEMES[self.scheme]
+        product = product_in(worker, self.arithmetic, measured=True)
+        judge = Judge(product, self.epilogue, self.ragged_out)
 
         def locate(tile: Expr) -> tuple[Expr, Expr, Expr]:
             line, tile_x = divide(tile, n.tiles_x)
@@ -67,15 +75,27 @@ class Winograd:
                 known = tirx.Select(tirx.any(tile == 0, tile_x == 0), index(0), overlap)
                 with loop(left + known, left + scheme.span) as x:
                     self._transform_column(worker, batch, tile_y * scheme.step, x)
+                squared_step = Register(double(0))
                 with loop(scheme.points) as point_y:
-                    self._transform_row(worker, product, tile, left, point_y)
+                    squared_step.value += self._transform_row(worker, product, tile, left, point_y)
+                judge.note_row(tile, squared_step.value)
+
+        def column_steps(panel: Expr, part: int, lane: Expr) -> Expr:
+            """As of one tap. Each point's is about that times the point's gain."""
+            total = Register(worker.splat(0.0))
+            with loop(scheme.points**2) as point:
+                total.value += product.column_steps(
+                    worker.tensors["weights"].row(panel, point) + lane
+                )
+            return total.value * float(scheme.filter_gains.sum() ** -2)
 
         with blocks_and_strips(worker, n.batch * n.tiles_y * n.tiles_x, pack_block) as task:
             first, count, start, stop = task
             self._multiply(worker, product, count, start, stop)
-            with loop(count) as tile:
+            with judge.strip(start, stop, column_steps), loop(count) as tile:
                 self._transform_back(worker, tile, stop - start)
-                self._finish(worker, *locate(first + tile), start, stop)
+                self._finish(worker, judge, tile, *locate(first + tile))
+        judge.close()
 
     def _ring(self, worker: Worker, x: Expr, point_y: Expr) -> Pointer:
         slot = (x & index(RING - 1)) * SCHEMES[self.scheme].points + point_y
@@ -112,8 +132,8 @@ class Winograd:
 
     def _transform_row(
         self, worker: Worker, product: Product, tile: Expr, left: Expr, point_y: Expr
-    ) -> None:
-        """(Bᵀ d) B for one row of a tile, packed."""
+    ) -> Expr:
+        """(Bᵀ d) B for one row of a tile, packed. Returns its share of the tile's squared step."""
         n, scheme = worker.sizes, SCHEMES[self.scheme]
         sources = [self._ring(worker, left + x, point_y) for x in range(scheme.span)]
         points = range(scheme.points)
@@ -129,7 +149,12 @@ class Winograd:
             (self._packed(worker, point_y * scheme.points + point) + tile * n.row_stride).fixed()
             for point in points
         ]
-        product.pack_rows(staged, [total.value for total in squares], packed, n.words)
+        steps = product.pack_rows(staged, [total.value for total in squares], packed, n.words)
+        shares = [double(share) for share in scheme.noise_shares.tolist()]
+        along_y = shares[0]
+        for point in points[1:]:
+            along_y = tirx.Select(point_y == point, shares[point], along_y)
+        return along_y * functools.reduce(operator.add, map(operator.mul, shares, steps))
 
     def _packed(self, worker: Worker, point: Expr) -> Pointer:
         return worker.scratch["packed"] + point * worker.sizes.point_stride
@@ -168,7 +193,7 @@ class Winograd:
                     target.store(worker.mix(weights, row))
 
     def _finish(
-        self, worker: Worker, batch: Expr, tile_y: Expr, tile_x: Expr, start: Expr, stop: Expr
+        self, worker: Worker, judge: Judge, tile: Expr, batch: Expr, tile_y: Expr, tile_x: Expr
     ) -> None:
         n, size = worker.sizes, SCHEMES[self.scheme].outputs
         top, left = let(tile_y * size), let(tile_x * size)
@@ -177,16 +202,11 @@ class Winograd:
             loop(least(size, n.out_size_x - left)) as x,
         ):
             pixel = let((top + y) * n.out_size_x + left + x)
-            evaluate = self.epilogue.on_row(worker, batch, pixel)
-            out = worker.tensors["out"].row(batch, pixel)
-            sums = (worker.scratch["tile"] + ((y * size + x) * self.strip - start)).fixed()
+            sums = (worker.scratch["tile"] + ((y * size + x) * self.strip - judge.start)).fixed()
             # A strip is too short for the processor to fetch the next tile's by itself.
             streams = ("out", *self.epilogue.streams)
             upcoming = [worker.tensors[name].row(batch, pixel + size) for name in streams]
-            with worker.columns(start, stop, self.ragged_out) as (column, mask):
-                for stream in upcoming:
-                    (stream + column).prefetch()
-                (out + column).store(evaluate(column, mask, (sums + column).load()), mask)
+            judge.finish(tile, batch, pixel, [sums], upcoming)
 
 
 def winograd(
@@ -229,4 +249,5 @@ def winograd(
         sums=block * row_stride(scheme.points**2 * strip),
         tile=scheme.outputs**2 * strip,
     )
-    return Launch(kernel, layer.inputs, layer.shape, sizes, scratch, layer.flops)
+    scratch |= judge_scratch(block, strip)
+    return Launch(kernel, (TALLY, *layer.inputs), layer.shape, sizes, scratch, layer.flops)

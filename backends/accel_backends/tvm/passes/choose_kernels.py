@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 
+from ..bound import FORMS, arithmetic_of, margin
 from ..ir import Emitter, Function, Node, rewrite
 from ..kernels.attention import Attention, attention
 from ..kernels.cache_append import CacheAppend, cache_append
 from ..kernels.decode_attention import DecodeAttention, decode_attention
 from ..kernels.formula import Formula
 from ..kernels.generated import Anchor, generated
-from ..kernels.launch import Launch
-from ..kernels.layer import Layer
+from ..kernels.launch import TALLY, Launch
+from ..kernels.layer import GEOMETRY, Layer
 from ..kernels.pack_weights import pack_weights
 from ..kernels.pointwise import pointwise
 from ..kernels.prefill_attention import PrefillAttention, prefill_attention
@@ -23,7 +25,7 @@ from ..kernels.statistics import group_statistics, row_statistics
 from ..tuning.cpu.sites import AttentionSite, LayerSite
 from ..tuning.interface import GENERATED, canonical
 from .job import Job
-from .patterns import as_rows, to_rows
+from .patterns import as_rows, suits_winograd, to_rows
 
 # Work this small is done sooner than other threads can be woken.
 MAX_SERIAL_VALUES, MAX_SERIAL_FLOPS = 2**15, 2**21
@@ -33,6 +35,7 @@ MAX_SERIAL_VALUES, MAX_SERIAL_FLOPS = 2**15, 2**21
 class _Chooser:
     emit: Emitter
     job: Job
+    moves: dict[str, str]  # What the operator's tally moves, if its kernel keeps one.
 
     def register(self, launch: Launch, args: Sequence[Node]) -> dict[str, object]:
         """Have the kernel built, and return what the runtime needs to call it."""
@@ -53,17 +56,16 @@ class _Chooser:
     ) -> Node:
         rows = [to_rows(self.emit, arg) for arg in args]
         attrs = self.register(launch, args) | attrs
+        if TALLY in launch.inputs:
+            attrs["moves"] = self.moves
         if tuned:
             attrs["schedule"] = f"tuned: {launch.schedule}"
         return self.emit.packed("kernel", rows, attrs, launch.shape)
 
     def layer(self, node: Node, weight: Node, *operands: Node) -> Node:
-        isa, attrs = self.job.isa, dict(node.attrs)
-        arithmetic, parts = attrs.pop("arithmetic"), attrs.pop("parts")
-        upsampled = attrs.pop("upsampled", False)
-        prologue, epilogue = (
-            Formula.from_json(name, attrs.pop(name)) for name in ("prologue", "epilogue")
-        )
+        isa, attrs = self.job.isa, node.attrs
+        arithmetic, parts = arithmetic_of(attrs["form"]), attrs["parts"]
+        prologue, epilogue = (Formula.from_json(x, attrs[x]) for x in ("prologue", "epilogue"))
         layer = Layer(
             arithmetic,
             prologue,
@@ -72,10 +74,13 @@ class _Chooser:
             channels=weight.shape[1],
             columns=node.shape[2],
             parts=parts,
-            **{name: tuple(pair) for name, pair in attrs.items()},
+            margin=margin(self.job.precision),
+            **{name: tuple(attrs[name]) for name in GEOMETRY if name in attrs},
         )
-        site = LayerSite(isa, layer, upsampled, node)
-        choice = self.job.choose(site)
+        direct = attrs["form"] == FORMS[-1] and suits_winograd(node)
+        site = LayerSite(isa, layer, attrs.get("upsampled", False), node, direct)
+        # The task's records may be for Winograd's method.
+        choice = None if direct else self.job.choose(site)
         if choice and choice["kernel"] == GENERATED:
             return self.generated(site, canonical(choice["trace"]), weight, operands)
         launch, scheme = site.template(choice)
@@ -107,14 +112,15 @@ class _Chooser:
 
     def attention(self, node: Node, q: Node, k: Node, v: Node, mask: Node | None = None) -> Node:
         batch, queries, heads, key_size = q.shape
-        kernel = Attention(
-            node.attrs["arithmetic"], key_size, v.shape[3], node.attrs["scale"], mask is not None
-        )
+        arithmetic = arithmetic_of(node.attrs["form"])
+        kernel = Attention(arithmetic, key_size, v.shape[3], node.attrs["scale"], mask is not None)
         mask_rows = (mask.shape[1], mask.shape[2]) if mask else (1, 1)
         shape = batch, heads, queries, k.shape[1]
         site = AttentionSite(self.job.isa, kernel, shape, node)
         kernel, query_block = site.template(choice := self.job.choose(site))
-        pack, attend = attention(self.job.isa, kernel, shape, mask_rows, query_block)
+        pack, attend = attention(
+            self.job.isa, kernel, shape, mask_rows, query_block, margin(self.job.precision)
+        )
         q, k, v = (self.emit.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (q, k, v))
         return self.launch(
             attend, [self.launch(pack, [k, v]), q, *([mask] if mask else [])], tuned=bool(choice)
@@ -146,11 +152,15 @@ class _Chooser:
         return self.launch(pointwise(self.job.isa, formula, as_rows(node.shape)), operands)
 
     def row_statistics(self, node: Node, x: Node) -> Node:
-        return self.launch(row_statistics(self.job.isa, as_rows(x.shape), **node.attrs), [x])
+        return self.launch(row_statistics(self.job.isa, as_rows(x.shape), **_settings(node)), [x])
 
     def group_statistics(self, node: Node, x: Node, *affine: Node) -> Node:
-        moments, join = group_statistics(self.job.isa, as_rows(x.shape), **node.attrs)
+        moments, join = group_statistics(self.job.isa, as_rows(x.shape), **_settings(node))
         return self.launch(join, [self.launch(moments, [x]), *affine])
+
+
+def _settings(statistics: Node) -> dict[str, Any]:
+    return {name: value for name, value in statistics.attrs.items() if name != "moves"}
 
 
 _CHOICES: dict[str, Callable[..., Node]] = {
@@ -167,7 +177,11 @@ def run(module: tvm.IRModule, job: Job) -> tvm.IRModule:
     def rule(emit: Emitter, node: Node) -> Node | None:
         if node.op not in _CHOICES:
             return None
-        result = _CHOICES[node.op](_Chooser(emit, job), node, *(emit[arg] for arg in node.args))
+        result = _CHOICES[node.op](
+            _Chooser(emit, job, node.attrs.get("moves", {})),
+            node,
+            *(emit[arg] for arg in node.args),
+        )
         return emit.reshape(result, node.shape)
 
     return rewrite(Function(module), rule)

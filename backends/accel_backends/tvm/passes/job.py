@@ -1,5 +1,6 @@
 """What the passes of one build share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from accel.protocol import Precision
@@ -14,6 +15,8 @@ class Job:
     templates: InstructionSet | None
     precision: Precision
     choose: Choose = lambda site: None
+    # The form that each of these layers has moved to.
+    moved: Mapping[str, str] = field(default_factory=dict)
     # One launch of each kernel that the module calls, by symbol.
     launches: dict[str, Launch] = field(default_factory=dict)
 

@@ -1,13 +1,16 @@
-"""Choose each product's arithmetic. Activations, sums and everything pointwise stay in fp32."""
+"""Choose each product's form. Activations, sums and everything pointwise stay in fp32."""
 
 import math
 
 import tvm
 
-from ..formats import GROUP_WORDS, VALUES_PER_WORD, Arithmetic
+from ..bound import FORMS, Form
+from ..formats import GROUP_WORDS, VALUES_PER_WORD
 from ..ir import Emitter, Function, Node, rewrite
 from ..kernels.winograd_tiles import fits
 from .job import Job
+from .names import name_products
+from .patterns import suits_winograd
 
 # Text attends mostly to its first token, which leaves the other weights few of int16's steps.
 # Attention over this few keys is cheap anyway.
@@ -27,19 +30,29 @@ def _suits_int8(node: Node) -> bool:
     if node.op == "attention":
         return node.args[0].shape[3] <= GROUP_WORDS * VALUES_PER_WORD["int8"]
     columns, channels, *window = node.args[0].shape
-    if (window, node.attrs.get("stride"), node.attrs.get("dilation")) == ([3, 3], [1, 1], [1, 1]):
+    if suits_winograd(node):
         # F(4,3) is too inexact in int8, and as fast in int16 as F(2,3) is in int8.
         return not fits("f4", "int16", channels * columns, node.attrs["upsampled"])
     return min(columns, channels * math.prod(window)) >= MIN_INT8_WIDTH
 
 
-def run(module: tvm.IRModule, job: Job) -> tvm.IRModule:
-    def rule(emit: Emitter, node: Node) -> Node | None:
-        if node.op not in ("layer", "attention"):
-            return None
-        arithmetic: Arithmetic = "fp32"
-        if job.precision != "fp32" and _suits_int16(node):
-            arithmetic = "int8" if job.precision == "int8" and _suits_int8(node) else "int16"
-        return emit.like(node, arithmetic=arithmetic)
+def _first_form(node: Node, job: Job) -> Form:
+    if node.attrs.get("decides"):
+        return FORMS[-1]
+    if job.precision == "fp32" or not _suits_int16(node):
+        return "fp32"
+    return "int8" if job.precision == "int8" and _suits_int8(node) else "int16"
 
-    return rewrite(Function(module), rule)
+
+def run(module: tvm.IRModule, job: Job) -> tvm.IRModule:
+    function = Function(module)
+    names = name_products(function)
+
+    def rule(emit: Emitter, node: Node) -> Node | None:
+        if node not in names:
+            return None
+        moved = (job.moved[name] for name in names[node] if name in job.moved)
+        form = max([_first_form(node, job), *moved], key=FORMS.index)
+        return emit.like(node, form=form, names=names[node])
+
+    return rewrite(function, rule)

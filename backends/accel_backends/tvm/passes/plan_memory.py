@@ -73,10 +73,10 @@ class _Planner:
         for node in live:
             self.views[node] = self.place(node)
         layouts = json.loads(str(self.function.attrs["outputs"]))
-        outputs = [
-            self.output(node, **layout)
-            for node, layout in zip(self.function.outputs, layouts, strict=True)
-        ]
+        results = iter(self.function.outputs)
+        outputs = [self.output(next(results), **layout) for layout in layouts]
+        for kept in results:
+            self.read(kept)  # One that depends only on weights has no step, and gets its recipe.
         share = self.flops["library"] / max(sum(self.flops.values()), 1)
         return Plan(self.buffers, self.steps, outputs, self.assign_offsets(), share)
 

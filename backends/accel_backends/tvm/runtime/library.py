@@ -18,6 +18,7 @@ from torch.nn import functional
 from accel import kv_cache
 from accel.errors import UnsupportedError
 
+from . import cancellation
 from .dtypes import torch_dtype, widened
 
 
@@ -137,4 +138,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "strided_slice": lambda x, axes, begin, end: x.narrow(axes[0], begin[0], end[0] - begin[0]),
     "subtract": torch.sub,
     "torch": _aten,
+    "watch_centring": cancellation.centring,
+    "watch_difference": cancellation.difference,
+    "watch_stored": cancellation.stored,
 }

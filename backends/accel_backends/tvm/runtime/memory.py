@@ -14,10 +14,10 @@ SMALL_BYTES, MOST_KEPT_BYTES = 32 * 2**20, 256 * 2**20
 class Memory:
     """Bytes whose pages can go back to the system while views of them stay valid."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
         self.size = size
         self._mapping = mmap.mmap(-1, max(size, 8), access=mmap.ACCESS_COPY)
-        if size >= HUGE_PAGE:
+        if huge_pages and size >= HUGE_PAGE:
             self._advise("MADV_HUGEPAGE")
         self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
 

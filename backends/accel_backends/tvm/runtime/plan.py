@@ -90,6 +90,13 @@ class Plan:
         weights = [op.attrs["name"] for recipe in recipes for op in recipe if op.op == "weight"]
         return f"{name}:{hashlib.sha256(repr(weights).encode()).hexdigest()[:8]}"
 
+    @property
+    def movable(self) -> frozenset[str]:
+        """The layers that some tally can move."""
+        recipes = (buffer.recipe[-1] for buffer in self.buffers if buffer.recipe)
+        attrs = [each.attrs for each in self.steps] + [each.attrs for each in recipes]
+        return frozenset(name for each in attrs for name in each.get("moves", ()))
+
     def is_steady(self, step: Step) -> bool:
         """Whether a step's memory is the same in every call."""
         views = (*step.args, step.out)

@@ -20,6 +20,7 @@ from .notes import note
 from .packing import Packer
 from .places import Places
 from .plan import Plan, Step
+from .tallies import MOST_THREADS, Tallies
 from .templates import Templates, is_template, runs
 from .weights import Prepared, PreparedWeights
 
@@ -40,8 +41,9 @@ class Program:
         with shared.lock, torch.inference_mode(False):
             self._prepared = shared.of(plan)
             self._places = Places(plan, self._prepared)
+            self._tallies = Tallies(plan, self._prepared)
             if self._library and any(map(is_template, plan.steps)):
-                self._templates = Templates(plan, self._places, self._library.entry)
+                self._templates = Templates(plan, self._places, self._tallies, self._library.entry)
 
     @property
     def working_bytes(self) -> int:
@@ -67,13 +69,14 @@ class Program:
     def _run(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        workers = torch.get_num_threads()
+        workers = min(torch.get_num_threads(), MOST_THREADS)
         self._refresh(weights, workers)
         if workers != self._workers:
             self._bind(workers)
         self._keeper.before_call(self._places.arena, self._scratch)
         try:
             outputs = self._places.take(inputs)
+            self._tallies.clear()
             if self._templates:
                 self._templates.aim()
             if torch.autograd._profiler_enabled():
@@ -83,6 +86,7 @@ class Program:
             else:
                 for call in self._calls:
                     call() if callable(call) else self._run_alone(call)
+            self._tallies.enforce(outputs)
             return outputs
         finally:
             self._places.passing.clear()
@@ -98,6 +102,7 @@ class Program:
             packer = Packer(self._library, workers) if self._library else None
             self._shared.refresh(list(self._prepared.values()), weights, packer)
             self._aliases = [value for value in self._prepared.values() if value.is_alias]
+            self._tallies.prepare(workers)
             self._generation = generation
         elif self._aliases:
             self._shared.refresh(self._aliases, weights, None)
@@ -105,6 +110,7 @@ class Program:
     def _bind(self, workers: int) -> None:
         self._workers, self._scratch = 0, Memory(self._scratch_bytes * workers)
         self._calls = [self._call(steps, workers) for steps in runs(self.plan)]
+        self._tallies.prepare(workers)
         self._single_calls, self._workers = [], workers
 
     def _one_by_one(self) -> list[Callable[[], object] | Step]:
@@ -123,6 +129,7 @@ class Program:
         *args, out = map(self._places.tensor, (*step.args, step.out))
         if step.op != "kernel":
             out.copy_(OPERATORS[step.op](*args, **step.attrs))
+            self._tallies.note(step, out)
         elif self._library:
             self._library.run_generated(step.attrs, [each.view(-1) for each in (*args, out)])
 

@@ -11,14 +11,15 @@ from ..kernels.cache_append import CACHE
 from .places import Places
 from .plan import Plan, Step
 from .table import Operand, Table
+from .tallies import Tallies
 
 # Python answers Ctrl-C only between native calls, so each ends after about this much work.
 FLOPS_PER_CALL = 2**35
 
 
 class Templates:
-    def __init__(self, plan: Plan, places: Places, entry: int) -> None:
-        self._steps, self._places = plan.steps, places
+    def __init__(self, plan: Plan, places: Places, tallies: Tallies, entry: int) -> None:
+        self._steps, self._places, self._tallies = plan.steps, places, tallies
         numbers = [number for number, step in enumerate(plan.steps) if is_template(step)]
         self._rows = {number: row for row, number in enumerate(numbers)}
         self._cache_steps = [number for number in numbers if "cache" in plan.steps[number].attrs]
@@ -43,18 +44,22 @@ class Templates:
 
     def _fill_table(self, entry: int) -> None:
         steps = self._steps
-        firsts = {n: len(CACHE) * ("cache" in steps[n].attrs) for n in self._rows}
+        firsts = {
+            n: len(CACHE if "cache" in steps[n].attrs else self._tallies.operands(steps[n]))
+            for n in self._rows
+        }
         calls = [(steps[n].attrs, firsts[n] + len(steps[n].args) + 1) for n in self._rows]
         self._table = Table(entry, calls)
         for number, row in self._rows.items():
-            if not firsts[number]:
+            if "cache" not in steps[number].attrs:
                 self._table.write(row, self._operands(number))
             for at, view in enumerate((*steps[number].args, steps[number].out), firsts[number]):
                 if self._places.is_passing(view):
                     self._patches.append((view.buffer, self._table.cell(row, at), 4 * view.offset))
 
     def _operands(self, number: int, pool: kv_cache.Pool | None = None) -> list[Operand]:
-        step, operands = self._steps[number], []
+        step = self._steps[number]
+        operands = self._tallies.operands(step)
         if pool:
             tensors = *pool.layer(*step.attrs["cache"]), pool.mask[None], pool.tokens[None]
             operands = [(tensor.data_ptr(), tensor.stride()[:2]) for tensor in tensors]

@@ -12,16 +12,9 @@ from collections.abc import Iterator
 import tvm
 
 from ...ir import Emitter, Function, Node, rewrite
-from ...passes.patterns import VIEWS
+from ...passes.patterns import PRODUCTS, STATISTICS, VIEWS, origin
 from ..job import CudaJob
 from ..kernels.tensor_cores import Arithmetic
-
-_STATISTICS = ("row_statistics", "group_statistics")
-_PRODUCTS = ("layer", "attention")
-
-
-def _origin(node: Node) -> Node:
-    return _origin(node.args[0]) if node.op in VIEWS else node
 
 
 def _readers(node: Node) -> Iterator[tuple[Node, int]]:
@@ -35,9 +28,9 @@ def _readers(node: Node) -> Iterator[tuple[Node, int]]:
 
 def _is_bounded(node: Node) -> bool:
     """Whether a normalisation, with no residual added since, limits the size of the values."""
-    node = _origin(node)
+    node = origin(node)
     if node.op == "pointwise":
-        return any(_origin(arg).op in _STATISTICS for arg in node.args)
+        return any(origin(arg).op in STATISTICS for arg in node.args)
     if node.op == "layer":
         return all(arg.fixed for arg in node.args[2:]) and _is_bounded(node.args[1])
     return node.op == "attention"
@@ -51,7 +44,7 @@ class _Policy:
         self._halves: set[Node] = set()
 
     def arithmetic(self, node: Node) -> Arithmetic:
-        if not self._reduced:
+        if not self._reduced or (node.attrs.get("decides") and not self.fits_fp16):
             return "fp32"
         safe = self.fits_fp16 or node.op == "attention" or _is_bounded(node.args[1])
         return "fp16" if safe else "tf32"
@@ -62,7 +55,7 @@ class _Policy:
         half = bool(readers) and all(self._multiplies_in_fp16(*reader) for reader in readers)
         if self.fits_fp16 and all(self._takes_fp16(*reader) for reader in readers):
             # Eager may work out a formula in fp32, as it does the angles of a timestep.
-            half |= node.op in _PRODUCTS or any(_origin(arg) in self._halves for arg in node.args)
+            half |= node.op in PRODUCTS or any(origin(arg) in self._halves for arg in node.args)
         if half:
             self._halves.add(node)
         return "float16" if half else "float32"
@@ -72,7 +65,7 @@ class _Policy:
         return operand and self.arithmetic(user) == "fp16"
 
     def _takes_fp16(self, user: Node, at: int) -> bool:
-        return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *_STATISTICS)
+        return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *STATISTICS)
 
 
 def run(module: tvm.IRModule, job: CudaJob) -> tvm.IRModule:
@@ -82,7 +75,7 @@ def run(module: tvm.IRModule, job: CudaJob) -> tvm.IRModule:
     def rule(emit: Emitter, node: Node) -> Node | None:
         if node.op == "pointwise":
             return emit.like(node, stored=policy.stored(node))
-        if node.op not in _PRODUCTS:
+        if node.op not in PRODUCTS:
             return None
         arithmetic, stored = policy.arithmetic(node), policy.stored(node)
         # PyTorch rounds a product to its operands' dtype, and decides for itself about TF32.

@@ -38,7 +38,9 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     if node.op == "layer":
         return _layer(emit, node, *args)
     if node.op == "attention" and not supports(args[0].shape[3], args[2].shape[3]):
-        return emit("nn.attention_bias" if args[3:] else "nn.attention", *args, **node.attrs)
+        return emit(
+            "nn.attention_bias" if args[3:] else "nn.attention", *args, scale=node.attrs["scale"]
+        )
     return None
 
 

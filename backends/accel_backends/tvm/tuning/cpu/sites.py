@@ -52,6 +52,7 @@ class LayerSite:
     layer: Layer
     upsampled: bool
     node: Node = field(compare=False)
+    direct: bool = False  # Whether Winograd's method is ruled out.
 
     @property
     def task(self) -> Task:
@@ -89,7 +90,7 @@ class LayerSite:
 
     @property
     def schemes(self) -> list[str | None]:
-        return usable_schemes(self.layer, self.upsampled)
+        return [None] if self.direct else usable_schemes(self.layer, self.upsampled)
 
     def template(self, choice: Choice | None) -> tuple[Launch, str | None]:
         """The launch, and the scheme that its weights are packed for."""
@@ -103,7 +104,7 @@ class LayerSite:
     def _launch(self, scheme: str | None, **sizes: int) -> Launch:
         if scheme:
             return winograd(self.isa, self.layer, scheme, **sizes)
-        return gemm(self.isa, self.layer, **sizes)
+        return gemm(self.isa, self.layer, upsampled=self.upsampled, **sizes)
 
     def _choice(self, scheme: str | None, **sizes: int) -> Choice:
         """With the sizes that the kernel ends up with, so that equal kernels are equal choices."""

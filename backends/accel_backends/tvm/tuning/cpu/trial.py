@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from tvm import relax
 
 from ... import ir
+from ...bound import TALLY_SIZE
 from ...ir import Function, Node
 from ...layout import dense_strides
 from ...passes import choose_kernels
@@ -53,8 +54,11 @@ def describe(node: Node, job: Job) -> Trial:
         return {"tensor": next(i for i, known in enumerate(tensors) if known is tensor)}
 
     def call(step: Node, shapes: Sequence[Sequence[int]]) -> Call:
-        numbers = step.attrs["numbers"] + [stride for shape in shapes for stride in _steps(shape)]
         operands = [values[operand] for operand in (*step.args, step)]
+        if "moves" in step.attrs:  # Nothing reads its tally.
+            operands.insert(0, Tensor(shape=[TALLY_SIZE], dtype="float64"))
+            shapes = [(1, 1, TALLY_SIZE), *shapes]
+        numbers = step.attrs["numbers"] + [stride for shape in shapes for stride in _steps(shape)]
         scratch = Tensor(shape=[step.attrs["scratch"] or 1], dtype="float32", per_thread=True)
         integers = Tensor(shape=[len(numbers)], dtype="int64", values=numbers)
         args = [argument(tensor) for tensor in (*operands, scratch, integers)]

@@ -1,0 +1,60 @@
+"""Keeps the layers that a backend's error bound has moved to more exact forms, by checkpoint."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import torch
+
+from accel.errors import UnsupportedError, summarise
+from accel.jobs import Job
+from accel.journal import Journal
+from accel.protocol import Compiler, Executable, InexactError, Movable
+from accel.recent import Recent
+
+
+class Moves:
+    """For all sizes and forms of call. `forms` maps each layer's name to its form."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.forms = self._latest()
+
+    def apply(self, job: Job, executable: Executable) -> None:
+        if not hasattr(executable, "move"):
+            return
+        try:
+            cast(Movable, executable).move(job, self.forms)
+        except OSError as error:
+            raise UnsupportedError(job.store.cannot_write(error)) from error
+        except Exception as error:
+            raise UnsupportedError(f"moving a layer failed ({summarise(error)})") from error
+
+    def run(self, job: Job, executable: Executable) -> tuple[list[torch.Tensor], bool]:
+        """Move layers until none asks to. Return the outputs, and whether they are in doubt."""
+        while True:
+            try:
+                return job.run(executable), False
+            except InexactError as inexact:
+                if inexact.moves.items() <= self.forms.items():
+                    return inexact.outputs, True
+                self._journal.append(dict(inexact.moves), job.description)
+            self.forms = self._latest()
+            self.apply(job, executable)
+
+    def _latest(self) -> dict[str, str]:
+        return {name: form for entry in self._journal.entries for name, form in entry.items()}
+
+
+class MovesByCheckpoint:
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._moves: Recent[Moves] = Recent(64)
+
+    def of(self, job: Job, compiler: Compiler, is_flat: bool) -> Moves:
+        """Flat inputs have moves of their own, so that a warm-up slows no real call."""
+        subject = job.state.checkpoint, is_flat
+        return self._moves.fetch((subject, compiler), self._new, job, compiler, subject)
+
+    def _new(self, job: Job, compiler: Compiler, subject: object) -> Moves:
+        return Moves(Journal(job.store, ["moves", self._backend, compiler.key, subject]))

@@ -1,0 +1,45 @@
+"""Tallies for the cancellations that no kernel of ours computes. `bound` says what a tally is.
+
+Each takes `most_magnified`: how many times larger than what is left a value may be.
+"""
+
+import torch
+from torch import Tensor
+
+from ..bound import DROWNED_EIGHTHS, ONE_IN, QUANTILE
+
+_SAMPLE = 4096
+
+
+def difference(a: Tensor, b: Tensor, most_magnified: int, **_: object) -> Tensor:
+    a, b = torch.broadcast_tensors(a, b)
+    # Steps of a large prime fall in step with no axis.
+    places = torch.arange(min(a.numel(), _SAMPLE), device="cpu") * 1_000_003 % a.numel()
+    a, b = a.take(places), b.take(places)
+    faint = (a - b).abs() * (most_magnified / QUANTILE) < a.abs()
+    return faint.sum() * ONE_IN - len(places)
+
+
+def centring(
+    x: Tensor, axes: list[int], epsilon: float, most_magnified: int, groups: int = 0, **_: object
+) -> Tensor:
+    x = x.reshape(len(x), groups, -1) if groups else x
+    mean = x.mean(axes)
+    # Far quicker than `var`. Where it is inexact, the variance is much too small anyway.
+    squares = torch.linalg.vector_norm(x, dim=axes).square() * (mean.numel() / x.numel())
+    shares = _shares(mean, (squares - mean.square()).clamp_min(0) + epsilon, most_magnified)
+    return torch.where(shares.max() * 8 > DROWNED_EIGHTHS, torch.inf, _tally(shares))
+
+
+def stored(mean: Tensor, variance: Tensor, most_magnified: int, **_: object) -> Tensor:
+    """A batch norm's dead channels have no variance either, so no single one decides."""
+    return _tally(_shares(mean, variance, most_magnified))
+
+
+def _shares(mean: Tensor, variance: Tensor, most_magnified: int) -> Tensor:
+    """How many of the results would be faint."""
+    return (mean.abs() / (variance.sqrt() * (most_magnified * ONE_IN))).nan_to_num().clamp_max(1)
+
+
+def _tally(shares: Tensor) -> Tensor:
+    return (shares * ONE_IN - 1).sum()

@@ -1,0 +1,45 @@
+"""A loaded build whose layers can move to more exact forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from accel.protocol import Context, Weight
+
+from .program import Program
+
+Replan = Callable[[Context, Mapping[str, str]], Program]
+
+
+class MovableProgram:
+    """Stands for one `Program` at a time. The next takes over the other layers' packed weights."""
+
+    def __init__(self, program: Program, replan: Replan) -> None:
+        self.program, self._replan = program, replan
+        self._movable = program.plan.movable
+        self._moved: Mapping[str, str] = {}
+
+    @property
+    def kernels(self) -> frozenset[str]:
+        return self.program.kernels
+
+    @property
+    def library_share(self) -> float:
+        return self.program.library_share
+
+    @property
+    def working_bytes(self) -> int:
+        return self.program.working_bytes
+
+    def __call__(
+        self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        return self.program(weights, inputs)
+
+    def move(self, context: Context, forms: Mapping[str, str]) -> None:
+        moved = {name: form for name, form in forms.items() if name in self._movable}
+        if moved != self._moved:
+            self.program, self._moved = self._replan(context, moved), moved
+            self._movable |= self.program.plan.movable
