@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -155,7 +155,7 @@ class Verdict:
         self.has_infinities = False  # Whether eager gives them too, as for masked logits.
         self.error: float | None = None  # The worst that has passed.
         self._journal, self._read = journal, 0
-        self._passes: list[Finding] = []
+        self._passes: list[Callable[[Outline], bool]] = []  # Whether each vouches for inputs.
         self._failures: list[Finding] = []
         self._kernels: set[str] = set()
         self._covered: set[frozenset[str]] = set()
@@ -175,8 +175,7 @@ class Verdict:
         for failure in self._failures:
             # A pass keeps its own inputs, unless it is just for those that a build has failed.
             if reaches(inputs, failure["inputs"], _MOST_HARDER) and not any(
-                self._vouches(each, inputs) and not self._vouches(each, failure["inputs"])
-                for each in self._passes
+                vouches(inputs) and not vouches(failure["inputs"]) for vouches in self._passes
             ):
                 return failure["error"]
         return None
@@ -199,19 +198,20 @@ class Verdict:
             if not kernels <= self._kernels:
                 return False
             self._covered.add(kernels)
-        return any(self._vouches(each, inputs) for each in self._passes)
+        return any(vouches(inputs) for vouches in self._passes)
 
-    def _vouches(self, passed: Finding, inputs: Outline) -> bool:
+    def _vouching(self, passed: Finding) -> Callable[[Outline], bool]:
         """The error grows with the inputs' hardness, so the closer a pass, the less it covers."""
         spare = math.log2(self.allowed / passed["error"]) if passed["error"] else _MOST_HARDER
-        return reaches(passed["inputs"], inputs, min(max(spare, _LEAST_HARDER), _MOST_HARDER))
+        harder_by = min(max(spare, _LEAST_HARDER), _MOST_HARDER)
+        return lambda inputs: reaches(passed["inputs"], inputs, harder_by)
 
     def _digest(self) -> None:
         for finding in self._journal.entries[self._read :]:
             if finding["error"] > self.allowed:
                 self._failures.append(finding)
             else:
-                self._passes.append(finding)
+                self._passes.append(self._vouching(finding))
                 self._kernels.update(finding["kernels"])
                 self.error = max(finding["error"], self.error or 0.0)
         self._read = len(self._journal.entries)

@@ -23,6 +23,7 @@ _SAMPLE = 96
 _FEW = 16
 # From a sample of values, of their neighbours in a row and of those in a column, to differences.
 _DIFFERENCES = np.array([[1.0, 0, 0], [1, -1, 0], [1, 0, -1]])
+_ONES = np.ones(_SAMPLE)
 # These hold pictures and sounds. Wider integers hold indices, whose size means nothing.
 _QUANTITIES = (torch.uint8, torch.int8, torch.int16)
 _INDICES = (torch.int32, torch.int64)
@@ -72,7 +73,8 @@ def _traits(x: torch.Tensor) -> Traits:
         return _ZEROS if is_quantity else _EQUAL_INDICES
     if x.itemsize == 1 and x.is_floating_point():  # PyTorch only converts these.
         x = x.float()
-    low, high = (each.item() for each in torch.aminmax(x))
+    extremes = torch.aminmax(x)
+    low, high = extremes[0].item(), extremes[1].item()
     if not is_quantity:
         return _EQUAL_INDICES if low == high else _ANY_INDICES
     if not math.isfinite(low + high):
@@ -82,13 +84,17 @@ def _traits(x: torch.Tensor) -> Traits:
     peak = max(-low, high)
     if count < _FEW:
         return Traits(math.log2(peak))
-    sample = x.take(_places(x.shape, x.device)).to("cpu", torch.float64).numpy()
-    sizes = np.abs(_DIFFERENCES @ sample)
+    sample = x.take(_places(x.shape, x.device))
+    if sample.dtype is torch.bfloat16:  # NumPy lacks it.
+        sample = sample.float()
+    sizes = np.abs(_DIFFERENCES.dot(sample.numpy(force=True)))
     # Zeros are exact, and would make every mask and every padded input seem hard.
-    totals, counts = np.add.reduce(sizes, 1).tolist(), np.add.reduce(sizes > 0, 1).tolist()
-    usual, in_row, in_column = (t / n if n else peak for t, n in zip(totals, counts, strict=True))
-    ratios = peak / usual / _ORDINARY_CREST, usual / in_row, usual / in_column
-    return Traits(math.log2(peak), *[math.log2(ratio) if ratio > 1 else 0.0 for ratio in ratios])
+    totals, counts = sizes.dot(_ONES).tolist(), np.sign(sizes).dot(_ONES).tolist()
+    usual, in_row, in_column = [totals[i] / counts[i] if counts[i] else peak for i in range(3)]
+    crest, log2 = peak / usual / _ORDINARY_CREST, math.log2
+    return Traits(
+        log2(peak), log2(max(crest, 1)), log2(max(usual / in_row, 1)), log2(max(usual / in_column, 1))
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,8 +17,9 @@ from .tuning import traces
 
 
 def llvm_target(isa: InstructionSet, cores: int = 1) -> tvm.target.Target:
-    # Without this tuning flag LLVM splits each vpdpwssd into a multiplication and an addition.
-    features = [f"+{feature}" for feature in (*sorted(isa.features), "fast-dpwssd")]
+    # Every processor with AVX2 has popcnt. Without the tuning flag LLVM splits each vpdpwssd into a
+    # multiplication and an addition.
+    features = [f"+{feature}" for feature in (*sorted(isa.features), "popcnt", "fast-dpwssd")]
     description = {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64", "mattr": features}
     return tvm.target.Target({"kind": "llvm", "num-cores": cores, **description})
 

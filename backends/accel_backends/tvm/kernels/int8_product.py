@@ -76,8 +76,8 @@ class Int8Product(Product):
         words: Expr,
     ) -> list[Expr]:
         lanes, splat = self.worker.isa.lanes, self.worker.splat
-        steps = [Register(double(0)) for _ in rows]
-        for source, row, step in zip(sources, rows, steps, strict=True):
+        squared = [Register(double(0)) for _ in rows]
+        for source, row, squared_step in zip(sources, rows, squared, strict=True):
             with _groups(words) as (group, first, count):
                 total, largest = Register(splat(0.0)), Register(splat(0.0))
                 with loop(first, first + count, lanes // self.per_word) as word:
@@ -87,14 +87,14 @@ class Int8Product(Product):
                 halves = [_sum_of_half(let(total.value), half) for half in (0, 1)]
                 scale = _scale(halves, across_lanes(tirx.max, largest.value), ROW_BOUNDS)
                 (row + words + group).store(scale)
-                step.value += double(scale) * double(scale)
+                squared_step.value += double(scale) * double(scale)
             with _groups(words) as (group, first, count):
                 factor = let(splat(inverse(let((row + words + group).scalar()))))
                 with loop(first, first + count, lanes // self.per_word) as word:
                     value = (source + word * self.per_word).load()
                     rounded = as_int(value * factor + (ROUNDER + _UNSIGNED))
                     (row + word).store(as_float(tirx.Cast(f"int8x{lanes}", rounded)))
-        return [let(step.value) for step in steps]
+        return [let(single(tirx.sqrt(total.value))) for total in squared]
 
     def column_steps(self, panel: Pointer) -> Expr:
         """The root mean square of their groups' scales."""

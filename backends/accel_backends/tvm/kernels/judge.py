@@ -82,7 +82,7 @@ class Finisher:
     def __init__(self, product: Product, epilogue: Formula, ragged: bool) -> None:
         self.worker, self.epilogue, self.ragged = product.worker, epilogue, ragged
 
-    def note_row(self, row: Expr, squared_step: Expr) -> None:
+    def note_row(self, row: Expr, step: Expr) -> None:
         """Say how coarsely a row of the block was rounded."""
 
     @contextmanager
@@ -130,8 +130,8 @@ class Judge(Finisher):
         self._tally, self._parts = Tally(product.worker), range(epilogue.parts)
         self._faint_below = let(single(product.worker.sizes.margin) * product.noise)
 
-    def note_row(self, row: Expr, squared_step: Expr) -> None:
-        (self.worker.scratch["row_steps"] + row).store(single(tirx.sqrt(squared_step)))
+    def note_row(self, row: Expr, step: Expr) -> None:
+        (self.worker.scratch["row_steps"] + row).store(step)
 
     @contextmanager
     def strip(

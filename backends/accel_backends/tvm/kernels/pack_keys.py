@@ -12,7 +12,7 @@ from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import row_words
-from .builder import Expr, Pointer, Register, Worker, divide, double, least, let, loop, single
+from .builder import Expr, Pointer, Register, Worker, divide, least, let, loop, single
 from .product import Product
 
 SAMPLED_KEYS = 32
@@ -89,7 +89,7 @@ class PackKeys:
 
             if keys.scaled:
                 self._find_centre(worker, batch, head)
-            coarsest = Register(double(0))
+            coarsest = Register(single(0))
             with loop(self.key_block) as key:
                 source, staged = token("k", key, self.key_size), worker.scratch["row"]
                 squares = Register(worker.splat(0.0))
@@ -101,7 +101,7 @@ class PackKeys:
                 row = out + key * layout.key_stride
                 [step] = keys.pack_rows([staged], [squares.value], [row], layout.key_words)
                 coarsest.value = tirx.max(coarsest.value, step)
-            (out + layout.key_step).store(single(tirx.sqrt(coarsest.value)))
+            (out + layout.key_step).store(coarsest.value)
             with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
                 scales = values.pack_columns(
                     lambda key: (token("v", key, self.value_size) + at).load(mask),

@@ -58,8 +58,10 @@ def is_out_of_range(squares: Expr) -> Expr:
     return tirx.Or(squares < like(squares, 1e-30), squares > like(squares, 1e38))
 
 
-def _squared_scale(squares: Expr) -> Expr:
-    return at_least_unless_zero(LEAST_SCALE**2, squares * like(squares, NORM**-2))
+def _scale_of(wide_squares: Expr) -> Expr:
+    """For a sum of squares in float64."""
+    scale = tirx.sqrt(wide_squares) * like(wide_squares, 1 / NORM)
+    return let(single(at_least_unless_zero(LEAST_SCALE, scale)))
 
 
 @dataclass(frozen=True)
@@ -108,20 +110,16 @@ class Product:
         rows: Sequence[Pointer],
         words: Expr,
     ) -> list[Expr]:
-        """Pack rows of floats, given each one's squares summed lane by lane.
-
-        Returns their squared steps, in float64.
-        """
+        """Pack rows of floats, given each one's squares summed lane by lane. Return their steps."""
         lanes, factors = self.worker.isa.lanes, []
         steps = [
-            self._squared_step(source, total, words)
+            self._row_step(source, total, words)
             for source, total in zip(sources, squares, strict=True)
         ]
         if self.scaled:
-            for row, squared in zip(rows, steps, strict=True):
-                scale = let(single(tirx.sqrt(squared)))
-                (row + words).store(scale)
-                factors.append(let(self.worker.splat(inverse(scale))))
+            for row, step in zip(rows, steps, strict=True):
+                (row + words).store(step)
+                factors.append(let(self.worker.splat(inverse(step))))
         with loop(0, words, lanes // self.per_word) as word:
             for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
                 value = (source + word * self.per_word).load()
@@ -131,16 +129,16 @@ class Product:
                 (row + word).store(value)
         return steps
 
-    def _squared_step(self, source: Pointer, squares: Expr, words: Expr) -> Expr:
+    def _row_step(self, source: Pointer, squares: Expr, words: Expr) -> Expr:
         if not (self.scaled or self.measured):
-            return double(0)
-        quick = lane_sum(squares)
-        total = Register(double(quick))
-        with when(is_out_of_range(quick)):
-            lanes = self.worker.isa.lanes
+            return single(0)
+        total, lanes = lane_sum(squares), self.worker.isa.lanes
+        step = Register(tirx.sqrt(total) * (1 / NORM))
+        with when(is_out_of_range(total)):
             count = divide(words * self.per_word, lanes)[0]
-            total.value = lane_sum(self._wide_squares(lambda i: (source + i * lanes).load(), count))
-        return _squared_scale(let(total.value))
+            wide = self._wide_squares(lambda i: (source + i * lanes).load(), count)
+            step.value = _scale_of(lane_sum(wide))
+        return let(step.value)
 
     def _wide_squares(self, read: Callable[[Expr], Expr], count: Expr) -> Expr:
         """Summed lane by lane in float64, which no square of an fp32 value can leave."""
@@ -156,8 +154,7 @@ class Product:
         """Pack one vector of columns, whose rows `read` gives, and return their scales."""
         scale = factor = self.worker.splat(1.0)
         if self.scaled or self.measured:
-            squares = self._wide_squares(read, words * self.per_word)
-            scale = let(single(tirx.sqrt(_squared_scale(squares))))
+            scale = _scale_of(self._wide_squares(read, words * self.per_word))
             factor = inverse(scale) if self.scaled else factor
         with loop(words) as word:
             values = [read(word * self.per_word + i) * factor for i in range(self.per_word)]

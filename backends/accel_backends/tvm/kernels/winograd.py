@@ -8,8 +8,6 @@ written, so each activation crosses memory once.
 A tile's pixels share its noise, so a bright one drowns the rest, in fp32 too.
 """
 
-import functools
-import operator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -32,6 +30,7 @@ from .builder import (
     least,
     let,
     loop,
+    single,
 )
 from .formula import Formula
 from .judge import Judge, judge_scratch
@@ -78,7 +77,7 @@ class Winograd:
                 squared_step = Register(double(0))
                 with loop(scheme.points) as point_y:
                     squared_step.value += self._transform_row(worker, product, tile, left, point_y)
-                judge.note_row(tile, squared_step.value)
+                judge.note_row(tile, single(tirx.sqrt(squared_step.value)))
 
         def column_steps(panel: Expr, part: int, lane: Expr) -> Expr:
             """As of one tap. Each point's is about that times the point's gain."""
@@ -154,7 +153,8 @@ class Winograd:
         along_y = shares[0]
         for point in points[1:]:
             along_y = tirx.Select(point_y == point, shares[point], along_y)
-        return along_y * functools.reduce(operator.add, map(operator.mul, shares, steps))
+        terms = [share * double(step) * double(step) for share, step in zip(shares, steps, strict=True)]
+        return along_y * sum(terms[1:], terms[0])
 
     def _packed(self, worker: Worker, point: Expr) -> Pointer:
         return worker.scratch["packed"] + point * worker.sizes.point_stride

@@ -57,7 +57,8 @@ class Tallies:
 
     def enforce(self, outputs: list[torch.Tensor]) -> None:
         totals = np.add.reduce(self._in_use)
-        if (worst := np.maximum.reduce(totals)) <= 0:
+        # This is quicker than `max`, and finds a NaN first too.
+        if (worst := totals.item(totals.argmax())) <= 0:
             return
         if math.isnan(worst):  # What follows such a value says nothing about any layer.
             raise InexactError(outputs, {})
