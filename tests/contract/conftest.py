@@ -35,7 +35,11 @@ def same_default_on_every_processor(request, monkeypatch):
 
 @pytest.fixture
 def pair(request, backend):
-    """Make pairs that are strict if the docs say "compiled", and assert that compiled code ran."""
+    """Make pairs that are strict if the docs say "compiled", and assert that compiled code ran.
+
+    It must have run in the precision that was asked for, and with no layer moved. Broken kernels
+    would otherwise pass, since the check and the error bound replace them with fp32 ones.
+    """
     marker = request.node.get_closest_marker("row")
     strict = marker is None or DOCUMENTED[marker.args[0]] == "compiled"
     made = []
@@ -46,9 +50,12 @@ def pair(request, backend):
 
     yield make
     for each in made:
-        if accel.report(each.fast):
+        if records := accel.report(each.fast):
             assert each.count("compiled_calls") > 0
             assert (each.count("eager_calls") == 0) == strict
+            for name, record in records.items():
+                precision = each.stepped_up.get(name, each.precision)
+                assert (name, record.precision, record.moved) == (name, precision, {})
 
 
 @pytest.fixture

@@ -66,6 +66,8 @@ class Pair:
         self.plain, self.run, self.backend = make(), run, backend
         self.fast = accel.compile(make(), backend, **settings)
         self.last = None
+        self.precision = settings.get("precision", "auto")
+        self.stepped_up = {}  # By component, where a test expects a higher precision.
 
     def do(self, action):
         for model in (self.plain, self.fast):

@@ -73,7 +73,7 @@ def test_inputs_of_any_magnitude(pair, factor):
 
 @row("Pass zeros, huge values or values that overflow fp16")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_activations_that_overflow_fp16(pair, dtype):
+def test_activations_that_overflow_fp16(pair, backend, dtype):
     def make():
         vae = models.vae()
         vae.decoder.conv_in.weight.data *= 1e5
@@ -83,7 +83,10 @@ def test_activations_that_overflow_fp16(pair, dtype):
     with torch.no_grad():
         exact = make().float().decoder(latents.float())
         assert make().float().decoder.conv_in(latents.float()).abs().max() > 65504
-        result = pair(make, None).fast.decoder(latents.to(dtype))
+        vaes = pair(make, None)
+        result = vaes.fast.decoder(latents.to(dtype))
+    if (backend, dtype) == ("eager", torch.float16):  # The others compute in fp32 anyway.
+        vaes.stepped_up["decoder"] = "fp32"
     assert distance(result.float(), exact) < TOLERANCE
 
 
