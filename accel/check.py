@@ -182,10 +182,10 @@ class Verdict:
 
     def covers(self, executable: Executable, inputs: Outline) -> bool:
         """Whether checks, by this process or another, vouch for these kernels and inputs."""
-        if not self._covers(executable.kernels, inputs):
+        if not self._covers(executable, inputs):
             self._journal.catch_up()
             self._digest()
-            return self._covers(executable.kernels, inputs)
+            return self._covers(executable, inputs)
         return True
 
     def add(self, job: Job, executable: Executable, inputs: Outline, error: float) -> None:
@@ -193,12 +193,15 @@ class Verdict:
         self._journal.append(Finding(kernels=kernels, inputs=inputs, error=error), job.description)
         self._digest()
 
-    def _covers(self, kernels: frozenset[str], inputs: Outline) -> bool:
-        if kernels not in self._covered:
-            if not kernels <= self._kernels:
-                return False
+    def knows(self, executable: Executable) -> bool:
+        """Whether all its kernels have passed a check, on any inputs."""
+        kernels = executable.kernels
+        if kernels not in self._covered and kernels <= self._kernels:
             self._covered.add(kernels)
-        return any(vouches(inputs) for vouches in self._passes)
+        return kernels in self._covered
+
+    def _covers(self, executable: Executable, inputs: Outline) -> bool:
+        return self.knows(executable) and any(vouches(inputs) for vouches in self._passes)
 
     def _vouching(self, passed: Finding) -> Callable[[Outline], bool]:
         """The error grows with the inputs' hardness, so the closer a pass, the less it covers."""

@@ -14,7 +14,7 @@ from accel.capture.call import forward
 from accel.choices import Choices
 from accel.errors import AccelError, UnsupportedError, summarise
 from accel.jobs import Job
-from accel.moves import Moves, MovesByCheckpoint
+from accel.moves import Moves, MovesByCheckpoint, is_movable
 from accel.outline import Outline, is_flat, outline
 from accel.protocol import Compiler, Executable, Precision
 from accel.race import Races
@@ -127,8 +127,10 @@ class _Attempt:
         """None if the result is off."""
         verdict, expected, forms = self.verdict, self.expected, self.moves.forms
         trusted = verdict.covers(executable, self.inputs)
-        if verdict.failure_for(self.inputs) is not None:  # Another process has just found it.
-            return None
+        if not trusted:
+            if verdict.failure_for(self.inputs) is not None:  # Another process has just found it.
+                return None
+            trusted = self._rests_on_its_bound(job, executable)
         (room.require_to_run if trusted else room.require_to_check)(job, executable)
         try:
             if not trusted:
@@ -136,7 +138,7 @@ class _Attempt:
             outputs, in_doubt = run()
             if trusted:
                 # What has drowned one layer may have harmed those before it too.
-                trusted = self.moves.forms is forms
+                trusted = self.moves.forms is forms or self._rests_on_its_bound(job, executable)
                 if trusted and not in_doubt and verdict.looks_sound(outputs):
                     return outputs
                 room.require_to_check(job, executable)
@@ -153,3 +155,14 @@ class _Attempt:
         if not trusted and (error > verdict.allowed or not check.is_blank(outputs)):
             verdict.add(job, executable, self.inputs, error)
         return outputs if error <= verdict.allowed else None
+
+    def _rests_on_its_bound(self, job: Job, executable: Executable) -> bool:
+        """A checked build that bounds its own error goes on where a second check has no room."""
+        has_moved = bool(self.moves.forms) and self.verdict.error is not None
+        if not (is_movable(executable) and (has_moved or self.verdict.knows(executable))):
+            return False
+        try:
+            room.require_to_check(job, executable)
+        except AccelError:
+            return True
+        return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import TypeGuard
 
 import torch
 
@@ -13,6 +13,10 @@ from accel.protocol import Compiler, Executable, InexactError, Movable
 from accel.recent import Recent
 
 
+def is_movable(executable: Executable) -> TypeGuard[Movable]:
+    return hasattr(executable, "move")
+
+
 class Moves:
     """For all sizes and forms of call. `forms` maps each layer's name to its form."""
 
@@ -21,10 +25,10 @@ class Moves:
         self.forms = self._latest()
 
     def apply(self, job: Job, executable: Executable) -> None:
-        if not hasattr(executable, "move"):
+        if not is_movable(executable):
             return
         try:
-            cast(Movable, executable).move(job, self.forms)
+            executable.move(job, self.forms)
         except OSError as error:
             raise UnsupportedError(job.store.cannot_write(error)) from error
         except Exception as error:

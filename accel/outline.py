@@ -68,9 +68,11 @@ def is_flat(inputs: Outline) -> bool:
 
 
 def _traits(x: torch.Tensor) -> Traits:
-    count, is_quantity = x.numel(), x.is_floating_point() or x.dtype in _QUANTITIES
-    if count < 2 or not (is_quantity or x.dtype in _INDICES):
+    is_quantity = x.is_floating_point() or x.dtype in _QUANTITIES
+    if x.numel() < 2 or not (is_quantity or x.dtype in _INDICES):
         return _ZEROS if is_quantity else _EQUAL_INDICES
+    if not x.is_contiguous():  # An expanded one may be far larger than its memory.
+        x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
     if x.itemsize == 1 and x.is_floating_point():  # PyTorch only converts these.
         x = x.float()
     extremes = torch.aminmax(x)
@@ -82,7 +84,7 @@ def _traits(x: torch.Tensor) -> Traits:
     if low == high:  # A list of equal values is often a timestep, which changes with each call.
         return _CONSTANT if low and x.ndim > 1 else _ZEROS
     peak = max(-low, high)
-    if count < _FEW:
+    if x.numel() < _FEW:
         return Traits(math.log2(peak))
     sample = x.take(_places(x.shape, x.device))
     if sample.dtype is torch.bfloat16:  # NumPy lacks it.
@@ -93,7 +95,10 @@ def _traits(x: torch.Tensor) -> Traits:
     usual, in_row, in_column = [totals[i] / counts[i] if counts[i] else peak for i in range(3)]
     crest, log2 = peak / usual / _ORDINARY_CREST, math.log2
     return Traits(
-        log2(peak), log2(max(crest, 1)), log2(max(usual / in_row, 1)), log2(max(usual / in_column, 1))
+        log2(peak),
+        log2(max(crest, 1)),
+        log2(max(usual / in_row, 1)),
+        log2(max(usual / in_column, 1)),
     )
 
 

@@ -10,8 +10,10 @@ from accel_backends.eager import EagerBackend, EagerCompiler, EagerExecutable
 
 import accel
 from accel.check import relative_error
+from accel.outline import outline, reaches
 from tests import models
 from tests.contract import small
+from tests.contract.pairs import draw
 
 FAULTS = {}  # By precision: what it does to a result.
 
@@ -103,6 +105,110 @@ def test_a_result_of_zeros_passes_no_check(compiled):
     with torch.no_grad():
         assert not model(torch.zeros(40, 48)).any()
     assert torch.equal(small.run(model), small.run(accel.restore(model)))
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """Grows by one with each eager run that a check makes."""
+    made, reference = [], accel.check.reference
+    monkeypatch.setattr(accel.check, "reference", lambda job: made.append(1) or reference(job))
+    return made
+
+
+def noise(seed=0, rows=40):
+    return torch.randn(rows, 48, generator=torch.Generator().manual_seed(seed))
+
+
+def with_value(x, place, value):
+    x[place] = value
+    return x
+
+
+UNLIKE = {
+    "noise after zeros": (torch.zeros(40, 48), noise()),
+    "noise after a constant": (torch.ones(40, 48), noise()),
+    "a constant after zeros": (torch.zeros(40, 48), torch.ones(40, 48)),
+    "an outlier": (noise(), with_value(noise(), (7, 7), 1e3) / 200),
+    "an offset": (noise(), 3 + noise() / 100),
+    "an offset for each channel": (noise(), noise(1)[0] + noise() / 100),
+    "a smooth picture": (noise(), torch.linspace(0, 9, 40 * 48).sin().view(40, 48)),
+    "a large scale": (noise(), noise() * 100),
+    "a small scale": (noise(), noise() * 1e-30),
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+@torch.no_grad()
+def test_a_check_vouches_for_no_input_unlike_its_own(compiled, checks, name):
+    """Nor does the failure on that input condemn the first, here or in a later run."""
+    easy, hard = UNLIKE[name]
+    compiled(strict=True)(easy)
+    for new_checks in (1, 0):
+        model, before = compiled(strict=True), len(checks)
+        FAULTS["auto"] = lambda result: result * 1.05
+        assert torch.equal(model(hard), small.make()(hard))
+        assert record(model).precision == "fp32"
+        FAULTS.clear()
+        model(easy)
+        assert (record(model).precision, record(model).error) == ("auto", 0)
+        assert len(checks) == before + new_checks
+
+
+@torch.no_grad()
+def test_a_hard_first_input_does_not_condemn_an_easy_one(compiled):
+    model, FAULTS["auto"] = compiled(strict=True), torch.neg
+    model(3 + noise() / 100)
+    FAULTS.clear()
+    model(noise())
+    assert record(model).precision == "auto"
+
+
+@torch.no_grad()
+def test_like_and_easier_inputs_are_not_checked_again(compiled, checks):
+    model = compiled(strict=True)
+    model(noise().cumsum(0).cumsum(1) / 20)
+    for seed in range(50):
+        model(noise(seed, rows=(40, 1, 7)[seed % 3]) * (1 + seed / 10))
+    assert len(checks) == 1
+
+
+def test_pictures_after_an_example_are_not_checked_again(checks, tmp_path):
+    pipe = models.stable_diffusion()
+    accel.compile(pipe, "eager", work_dir=tmp_path, example={"guidance_scale": 3.0})
+    before = len(checks)
+    for prompt in ("a cat", "a photograph of a tall mountain"):
+        draw(pipe, prompt=prompt, num_inference_steps=20)
+    assert len(checks) == before == len(accel.report(pipe)) - 1  # Nothing is encoded.
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.tensor(999.0 - 111 * n),
+        lambda n: torch.full((32,), 999.0 - 111 * n),
+        lambda n: torch.where(torch.arange(77) > 7 * n, -1e4, 0.0).expand(2, 1, 77, 77),
+        lambda n: torch.where(torch.arange(77) > 7 * n, -math.inf, 0.0),
+        lambda n: torch.arange(48).clamp_max(9 - n) + 1000 * n,
+    ],
+    ids=["timestep", "timesteps", "mask", "infinite mask", "tokens"],
+)
+def test_what_changes_with_each_call_is_not_checked_again(make):
+    first = outline([make(0)])
+    assert all(reaches(first, outline([make(n)]), 0.1) for n in range(10))
+
+
+def test_equal_tokens_vouch_for_no_others():
+    assert not reaches(*(outline([torch.arange(9) * step]) for step in (0, 1)), 2)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float64, torch.bfloat16, torch.float8_e5m2, torch.uint8, torch.bool, torch.complex64],
+)
+def test_any_input_has_an_outline(dtype):
+    x = (noise().abs() * 9).to(dtype)
+    tensors = [x, x.T, x[::3, 5], x[:0], x[0, 0], x[:1, :2].expand(9, -1), x.view(2, 1, 20, 48)]
+    assert all(math.isfinite(number) for traits in outline(tensors) for number in traits)
 
 
 def test_a_later_result_that_is_not_finite_is_redone(compiled):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import fx
 
 from accel.errors import UnsupportedError
 
+from .decisions import is_decision
 from .nodes import (
     ATTENTION,
     CAST,
@@ -55,12 +57,29 @@ def widen(graph: fx.Graph) -> None:
 def narrow(graph: fx.Graph, dtype: torch.dtype) -> None:
     """Autocast, spelt out: products in `dtype`, and sums such as the residual stream in fp32."""
     wide = {node for node in graph.nodes if _dtype(node) == torch.float32}
+    deciding = _deciding(graph)
     for node in calls(graph):
         if not is_fixed(node):
             for source in filter(wide.__contains__, node.all_input_nodes):
-                if wanted := _wanted(node, source, dtype):
+                if wanted := _wanted(node, source, torch.float32 if node in deciding else dtype):
                     node.replace_input_with(source, cast(node, source, wanted))
             infer(node)
+
+
+def _deciding(graph: fx.Graph) -> set[fx.Node]:
+    """What a comparison, a rounding or an index reads, back to the nearest products."""
+    found: set[fx.Node] = set()
+    for node in reversed(list(calls(graph))):
+        source = node.args[0] if node.target is operator.getitem else node
+        name, mode = str(getattr(source, "target", "")), node.kwargs.get("rounding_mode")
+        decides = (dtype := _dtype(node)) and is_decision(name, _is_float(dtype), mode)
+        if decides or (node in found and node.target not in _PRODUCTS):
+            found.update(x for x in node.all_input_nodes if _is_float(_dtype(x) or torch.float32))
+    return found
+
+
+def _is_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _wanted(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> torch.dtype | None:

@@ -114,6 +114,23 @@ def test_causal_attention_with_a_mask(backend):
     exact(backend, net, *noise(3, 1, 2, 9, 8), noise(1, 1, 9, 9) > 0)
 
 
+def test_a_product_that_feeds_a_decision_is_not_narrowed(backend):
+    def decide(net, x):
+        return net.k(x).argmax(-1), net.v(x).topk(2).indices, (net.q(x) * 100).floor()
+
+    compiled = Compiled(backend, Net(decide, projections), options={"dtype": "bf16"})
+    assert compiled.error(noise(40, 16)) == 0
+
+
+@pytest.mark.parametrize("scale", [0, 1], ids=["zeros", "noise"])
+def test_a_warm_up_vouches_for_no_offset(backend, scale):
+    net = Net(lambda net, x: net.q(x), projections)
+    net.q.weight.data -= net.q.weight.data.mean(1, keepdim=True)
+    compiled = Compiled(backend, net)
+    assert compiled.error(noise(40, 16) * scale) < 1e-2
+    assert compiled.error(noise(40, 16) / 10 + 10) < 1e-2
+
+
 def test_layers_of_other_ranks_are_left_alone(backend):
     def unbatched(net, x):
         first, second = net.conv.weight[:2, :, 0, 0]

@@ -97,6 +97,13 @@ class Built:
             self.move(self.moved | inexact.moves)
         return self(*inputs)
 
+    def unmoved(self, *inputs: Tensor) -> list[Tensor]:
+        """What the kernels give as they are, whatever the bound makes of it."""
+        try:
+            return self.executable(self.weights, inputs)
+        except InexactError as inexact:
+            return inexact.outputs
+
     def move(self, forms: dict[str, str]) -> None:
         self.moved = forms
         self.executable.move(self.context, forms)

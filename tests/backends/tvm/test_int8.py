@@ -11,7 +11,6 @@ from accel_backends.tvm.passes import mixed_precision
 from torch import nn
 from torch.nn import functional
 
-from accel.protocol import InexactError
 from tests.backends.tvm.harness import TOLERANCE, Built, Harness, Lambda, compiler_for, eager, error
 from tests.backends.tvm.test_kernels import side_by_side
 from tests.backends.tvm.test_targets import innermost_loops
@@ -69,17 +68,14 @@ def test_rows_parallel_to_the_weights_do_not_overflow(any_width: Harness, channe
     built = any_width.build(linear, x, precision="int8")
     assert arithmetics(built) == ["int8"]
     # Equal values all round the same way, by up to half a step in 24 and in 20.
-    torch.testing.assert_close(built(x)[0], x @ x.T, rtol=0.5 / 24 + 0.5 / 20, atol=1.0)
+    torch.testing.assert_close(built.unmoved(x)[0], x @ x.T, rtol=0.5 / 24 + 0.5 / 20, atol=1.0)
 
 
 def test_an_outlier_costs_only_its_own_group(harness: Harness) -> None:
     linear, x = nn.Linear(1024, 128, bias=False), torch.randn(8, 1024)
     x[:, 5], linear.weight.data[:, :128] = 1e4, 0
     built = harness.build(linear, x, precision="int8")
-    # The bound does not know that the group's weights are zeros.
-    with pytest.raises(InexactError) as inexact:
-        built.executable(built.weights, [x])
-    assert error(inexact.value.outputs[0], eager(linear, x)[0]) < TOLERANCE["int8"]
+    assert error(built.unmoved(x)[0], eager(linear, x)[0]) < TOLERANCE["int8"]
 
 
 def test_extreme_values(harness: Harness) -> None:

@@ -53,10 +53,7 @@ def test_values_whose_squares_leave_fp32(harness: Harness, scale: float, scaled:
     linear, x = nn.Linear(19, 21, bias=False), torch.randn(2, 18, 19)
     (x if scaled == "input" else linear.weight.data).mul_(scale)
     actual, expected = harness.build(linear, x, precision="auto")(x)[0], eager(linear, x)[0]
-    if scale > 1:
-        assert_never_silently_wrong(actual, expected)
-    else:
-        torch.testing.assert_close(actual, expected, rtol=0, atol=max(2e-3 * scale, 1e-19))
+    assert error(actual, expected) < 2e-3
 
 
 @pytest.mark.parametrize("operand", range(3))
@@ -91,7 +88,7 @@ def test_rows_parallel_to_the_weights_do_not_overflow(harness: Harness, channels
     x = torch.cat([rows, -rows])
     linear = nn.Linear(channels, len(x), bias=False)
     linear.weight.data.copy_(x)
-    actual = harness.build(linear, x, precision="auto")(x)[0]
+    actual = harness.build(linear, x, precision="auto").unmoved(x)[0]
     # Each of n equal values is rounded the same way, by up to sqrt(n) / 64000 of itself.
     torch.testing.assert_close(actual, x @ x.T, rtol=math.sqrt(channels) / 32000 + 1e-6, atol=0.02)
 

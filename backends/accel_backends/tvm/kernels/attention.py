@@ -19,7 +19,7 @@ from tvm import tirx
 from ..formats import LEAST_SCALE, NORM, Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
 from .arithmetics import product_in
-from .attention_judge import AttentionJudge, Rounding
+from .attention_judge import JUDGED_ROWS, AttentionJudge, Rounding
 from .builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
 from .functions import LOG2_E, at_least, exp2
 from .launch import TALLY, Launch
@@ -250,6 +250,7 @@ def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) 
         old=isa.panel,
         new=isa.panel,
         steps=round_up(kernel.value_size, isa.lanes) + isa.lanes,
+        judged=JUDGED_ROWS * isa.lanes,
     )
 
 

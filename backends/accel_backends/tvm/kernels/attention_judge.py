@@ -14,7 +14,7 @@ from tvm import tirx
 
 from ..bound import QUANTILE
 from ..formats import NORM
-from .builder import Expr, Pointer, Register, Worker, let, loop, single
+from .builder import Expr, Pointer, Register, Worker, double, let, loop, single
 from .functions import LOG2_E, exp2
 from .judge import Tally
 from .pack_keys import Layout
@@ -23,6 +23,8 @@ from .pack_keys import Layout
 _DEVIATIONS = 3
 # A smaller share of the weight can hide in the rounding of the total.
 _UNSEEN_SHARE = 1e-6
+# Vectors of scratch memory.
+JUDGED_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -70,19 +72,28 @@ class AttentionJudge:
         """Judge the first `count` of one vector of queries, each as a span."""
         worker, steps, size = self._worker, self._worker.scratch["steps"], self._layout.value_size
         below = let(self._noise(rounding, step, total) * worker.splat(single(worker.sizes.margin)))
-        faint, live = Register(worker.splat(0.0)), Register(tirx.const(0, "int32"))
-        everything = Register(below)
+        faint, sizes = Register(worker.splat(0.0)), Register(worker.splat(0.0))
+        live, all_steps = Register(tirx.const(0, "int32")), Register(single(0))
         with loop(size) as channel:
             result = let(tirx.abs((sums + channel * worker.isa.panel).load()))
-            faint.value += single(result < below * (steps + channel).splat())
-            live.value += tirx.Cast("int32", (steps + channel).scalar() > 0.0)
-            everything.value += result
-        counts, sizes = worker.scratch["old"], worker.scratch["new"]
-        counts.store(faint.value)
-        sizes.store(everything.value)
+            value_step = let((steps + channel).scalar())
+            faint.value += single(result < below * worker.splat(value_step))
+            sizes.value += result
+            live.value += tirx.Cast("int32", value_step > 0.0)
+            all_steps.value += value_step
+        limits = below * worker.splat(all_steps.value)
+        staged = [worker.scratch["judged"] + i * worker.isa.lanes for i in range(JUDGED_ROWS)]
+        for row, vector in zip(
+            staged, (faint.value, sizes.value / total, limits / total), strict=True
+        ):
+            row.store(vector)
         with loop(count) as query:
-            self.tally.count((counts + query).scalar(), live.value)
-            self.tally.require((sizes + query).scalar() < math.inf)
+            faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged)
+            self.tally.count(faint_count, live.value)
+            self.tally.weigh(
+                double(limit) * double(limit), double(size_of_all) * double(size_of_all)
+            )
+            self.tally.require(size_of_all + limit < math.inf)
 
     def _noise(self, rounding: Rounding, step: Expr, total: Expr) -> Expr:
         worker, layout, splat = self._worker, self._layout, self._worker.splat

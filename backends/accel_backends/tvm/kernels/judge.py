@@ -1,10 +1,10 @@
 """Keeps a kernel's tally, as `bound` describes it.
 
 The first number counts faint results, less the share that is allowed. It is infinite if most of
-one span of results is faint, and NaN if a value may not be finite. The second is the products'
-squared noise, less what their own size allows.
+one span of results is faint, and NaN if a value may not be finite. The second holds the sum of
+the squared noise against that of the squared results, which finds what is too rare to count.
 
-A span is a row's part of one panel, so neither number depends on how threads share the work.
+A span is a row's part of one panel, so the count does not depend on how threads share the work.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from .builder import (
     let,
     loop,
     single,
+    when,
 )
 from .formula import Formula
 from .launch import TALLY
@@ -49,7 +50,7 @@ class Tally:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._faint, self._worst = Register(index(0)), Register(index(0))
-        self._doubt, self.noise = Register(double(0)), Register(double(0))
+        self._doubt, self._noise = Register(double(0)), Register(double(0))
 
     def count(self, faint: Expr, among: Expr) -> None:
         """Add one span."""
@@ -65,6 +66,10 @@ class Tally:
         self.count(share * _NORM_SPAN, index(_NORM_SPAN))
         self.require(deviation < math.inf)
 
+    def weigh(self, squared_limit: Expr, squared_size: Expr) -> None:
+        """Add the squares of some results, and of the size under which they would be faint."""
+        self._noise.value += squared_limit * double(QUANTILE**-2) - squared_size
+
     def require(self, is_finite: Expr) -> None:
         self._doubt.value = tirx.Select(is_finite, self._doubt.value, double(math.nan))
 
@@ -73,7 +78,7 @@ class Tally:
         drowned = self._worst.value >= _BEYOND_CHANCE * 8
         faint = tirx.Select(drowned, double(math.inf), double(self._faint.value))
         cells.store(faint + self._doubt.value)
-        (cells + 1).store(self.noise.value)
+        (cells + 1).store(self._noise.value)
 
 
 class Finisher:
@@ -145,11 +150,9 @@ class Judge(Finisher):
         self._tally.require(
             (rows + double(1)) * columns < double((_LARGEST_PRODUCT / NORM**2) ** 2)
         )
-        allowed = let(double(self._faint_below * (1 / QUANTILE)))
-        needed = let(rows * columns * allowed * allowed)
-        self._tally.noise.value += tirx.Select(
-            needed > double(_LEAST_SQUARE), needed - squares, double(0)
-        )
+        limit = let(rows * columns * double(self._faint_below) * double(self._faint_below))
+        with when(limit > double(_LEAST_SQUARE)):
+            self._tally.weigh(limit, squares)
 
     def close(self) -> None:
         self._tally.close()

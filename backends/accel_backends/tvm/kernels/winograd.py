@@ -153,7 +153,9 @@ class Winograd:
         along_y = shares[0]
         for point in points[1:]:
             along_y = tirx.Select(point_y == point, shares[point], along_y)
-        terms = [share * double(step) * double(step) for share, step in zip(shares, steps, strict=True)]
+        terms = [
+            share * double(step) * double(step) for share, step in zip(shares, steps, strict=True)
+        ]
         return along_y * sum(terms[1:], terms[0])
 
     def _packed(self, worker: Worker, point: Expr) -> Pointer:

@@ -50,6 +50,8 @@ def _differences(node: Node) -> Iterator[Sequence[Node]]:
 
 def _centring(node: Node) -> dict[str, Any] | None:
     """How one of PyTorch's operators takes a mean away, if it does."""
+    if not node.args or node.args[0].dtype != "float32" or 0 in node.args[0].shape:
+        return None
     name, args, rank = node.attrs["op"].split(".")[1], node.attrs["args"], len(node.args[0].shape)
     if name in _VARIANCES:
         axes = args[1] if args[1:] and isinstance(args[1], list) else []
@@ -58,7 +60,7 @@ def _centring(node: Node) -> dict[str, Any] | None:
         return None
     # Each of these has its epsilon as its last float, and leaves out one that is the default.
     floats = [arg for arg in args if isinstance(arg, float)]
-    form = {"epsilon": min(floats, default=1e-5)}
+    form = {"epsilon": floats[-1] if floats else 1e-5}
     if "layer_norm" in name:
         return form | {"axes": list(range(rank - len(args[1]), rank))}
     if "instance_norm" in name:
@@ -71,7 +73,7 @@ def _centring(node: Node) -> dict[str, Any] | None:
 def _cancellations(node: Node) -> Iterator[_Cancellation]:
     if node.op in STATISTICS and node.attrs.get("centred", True):
         yield _Cancellation(node.op, [origin(node.args[0])])
-    if node.op == "torch" and node.args and (how := _centring(node)):
+    if node.op == "torch" and (how := _centring(node)):
         x = node.args[0]
         yield _Cancellation(node.attrs["op"], [origin(x)], "watch_centring", [x], how)
     for pair in _differences(node):

@@ -26,8 +26,8 @@ def centring(
     x = x.reshape(len(x), groups, -1) if groups else x
     mean = x.mean(axes)
     # Far quicker than `var`. Where it is inexact, the variance is much too small anyway.
-    squares = torch.linalg.vector_norm(x, dim=axes).square() * (mean.numel() / x.numel())
-    shares = _shares(mean, (squares - mean.square()).clamp_min(0) + epsilon, most_magnified)
+    variance = (x.square().mean(axes) - mean.square()).clamp_min(0)
+    shares = _shares(mean, variance + epsilon, most_magnified)
     return torch.where(shares.max() * 8 > DROWNED_EIGHTHS, torch.inf, _tally(shares))
 
 
