@@ -88,6 +88,13 @@ def test_causal_attention_with_a_mask(planner):
     assert "Attention" in check(planner, module, *inputs).steps
 
 
+def test_a_product_that_feeds_a_decision_is_exact(planner):
+    weight, x = (torch.randint(-3000, 3000, shape).float() for shape in ((16, 8), (9, 16)))
+    module = Lambda(lambda weight, x: (x @ weight).long(), weight.sign())
+    built = check(planner, module, x)
+    assert torch.equal(built(x)[0], module(x))
+
+
 def test_statistics_hold_when_the_mean_dwarfs_the_spread(planner):
     groups, rows, rms = nn.GroupNorm(3, 12), nn.LayerNorm(12), nn.RMSNorm(12, eps=1e-6)
     for parameter in (*groups.parameters(), *rows.parameters()):

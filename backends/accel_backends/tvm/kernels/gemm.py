@@ -23,6 +23,7 @@ from .product import Product
 BLOCK_WORDS = 48 * 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192
 STRIP = 128
+ROWS_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Gemm:
             with finisher.strip(start, stop, column_steps), loop(count) as row:
                 sums = (worker.scratch["sums"] + (row * n.sums_stride - start)).fixed()
                 parts = [sums + part * n.strip for part in range(self.parts)]
-                finisher.finish(row, *divide(first + row, n.pixels), parts)
+                finisher.finish(row, *divide(first + row, n.pixels), parts, ROWS_AHEAD)
         finisher.close()
 
     def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:

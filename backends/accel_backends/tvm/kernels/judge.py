@@ -99,16 +99,15 @@ class Finisher:
         yield
 
     def finish(
-        self,
-        row: Expr,
-        batch: Expr,
-        pixel: Expr,
-        sums: Sequence[Pointer],
-        upcoming: Sequence[Pointer] = (),
+        self, row: Expr, batch: Expr, pixel: Expr, sums: Sequence[Pointer], ahead: int
     ) -> None:
-        """`sums` has each part's products, and `upcoming` rows to fetch, all from column 0."""
+        """`sums` has each part's products, as if from column 0."""
+        tensors = self.worker.tensors
         evaluate = self.epilogue.on_row(self.worker, batch, pixel)
-        out = self.worker.tensors["out"].row(batch, pixel)
+        out = tensors["out"].row(batch, pixel)
+        # A strip is too short for the processor to fetch the pixels `ahead` by itself.
+        streams = ("out", *self.epilogue.streams)
+        upcoming = [tensors[name].row(batch, pixel + ahead) for name in streams]
         with self._columns(row) as (column, mask, inspect):
             for stream in upcoming:
                 (stream + column).prefetch()

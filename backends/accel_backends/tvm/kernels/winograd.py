@@ -205,10 +205,7 @@ class Winograd:
         ):
             pixel = let((top + y) * n.out_size_x + left + x)
             sums = (worker.scratch["tile"] + ((y * size + x) * self.strip - judge.start)).fixed()
-            # A strip is too short for the processor to fetch the next tile's by itself.
-            streams = ("out", *self.epilogue.streams)
-            upcoming = [worker.tensors[name].row(batch, pixel + size) for name in streams]
-            judge.finish(tile, batch, pixel, [sums], upcoming)
+            judge.finish(tile, batch, pixel, [sums], ahead=size)
 
 
 def winograd(
