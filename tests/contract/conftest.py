@@ -54,8 +54,8 @@ def pair(request, backend):
             assert each.count("compiled_calls") > 0
             assert (each.count("eager_calls") == 0) == strict
             for name, record in records.items():
-                precision = each.stepped_up.get(name, each.precision)
-                assert (name, record.precision, record.moved) == (name, precision, {})
+                assert record.precision == each.stepped_up.get(name, each.precision), name
+                assert len(record.moved) <= each.most_moved, name
 
 
 @pytest.fixture

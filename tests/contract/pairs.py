@@ -68,6 +68,7 @@ class Pair:
         self.last = None
         self.precision = settings.get("precision", "auto")
         self.stepped_up = {}  # By component, where a test expects a higher precision.
+        self.most_moved = 0
 
     def do(self, action):
         for model in (self.plain, self.fast):
