@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypedDict
 
 import torch
 
 from accel.capture.rounding import HALVES, Widening
 from accel.jobs import Job, without_autocast_or_gradients
+from accel.journal import Journal
+from accel.outline import Outline, reaches
 from accel.protocol import Compiler, Executable, Precision
 from accel.recent import Recent
 from accel.timing import timed
@@ -21,6 +23,8 @@ TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 ROUNDING_ALLOWANCE = 8
 # Comparing takes many times the memory of what is compared, so it goes a piece at a time.
 _PIECE = 2**20
+# A check that passes vouches for inputs that are this many doublings harder than its own.
+_LEAST_HARDER, _MOST_HARDER = 1.0, 2.0
 
 
 def tolerance(job: Job, precision: Precision, compiler: Compiler | None = None) -> float:
@@ -112,44 +116,89 @@ def _without_tf32(device: torch.device) -> Iterator[None]:
             setattr(each, name, earlier)
 
 
-@dataclass
-class Verdict:
-    """What the checks found for one checkpoint, Python state and form of call, at any size."""
+class Finding(TypedDict):
+    """One comparison with eager."""
 
-    key: object
-    allowed: float
-    error: float | None = None  # The worst so far.
-    checked: set[frozenset[str]] = field(default_factory=set)
-    has_infinities: bool = False  # Whether eager gives them too, as for masked logits.
+    kernels: list[str]
+    inputs: Outline
+    error: float
+
+
+class Verdict:
+    """What the checks found for one checkpoint, Python state and form of call, at any size.
+
+    A check that passes vouches for its kernels, and for inputs like its own. One that fails
+    condemns inputs like its own, and harder ones.
+    """
+
+    def __init__(self, journal: Journal, allowed: float) -> None:
+        self.allowed = allowed
+        self.has_infinities = False  # Whether eager gives them too, as for masked logits.
+        self.error: float | None = None  # The worst that has passed.
+        self._journal, self._read = journal, 0
+        self._passes: list[Callable[[Outline], bool]] = []  # Whether each vouches for inputs.
+        self._failures: list[Finding] = []
+        self._kernels: set[str] = set()
+        self._covered: set[frozenset[str]] = set()
+        self._digest()
 
     @property
-    def failed(self) -> bool:
-        return self.error is not None and self.error > self.allowed
+    def only_failed(self) -> bool:
+        return bool(self._failures) and not self._passes
 
     def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
         if self.has_infinities:
             return not any(tensor.isnan().any() for tensor in outputs)
         return is_finite(outputs)
 
-    def covers(self, job: Job, executable: Executable) -> bool:
-        """Whether all of a build's kernels have been checked, by this process or another."""
+    def failure_for(self, inputs: Outline) -> float | None:
+        """The error of a check that condemns these inputs, if there is one."""
+        for failure in self._failures:
+            # A pass keeps its own inputs, unless it is just for those that a build has failed.
+            if reaches(inputs, failure["inputs"], _MOST_HARDER) and not any(
+                vouches(inputs) and not vouches(failure["inputs"]) for vouches in self._passes
+            ):
+                return failure["error"]
+        return None
+
+    def covers(self, executable: Executable, inputs: Outline) -> bool:
+        """Whether checks, by this process or another, vouch for these kernels and inputs."""
+        if not self._covers(executable, inputs):
+            self._journal.catch_up()
+            self._digest()
+            return self._covers(executable, inputs)
+        return True
+
+    def add(self, job: Job, executable: Executable, inputs: Outline, error: float) -> None:
+        kernels = sorted(executable.kernels - self._kernels)
+        self._journal.append(Finding(kernels=kernels, inputs=inputs, error=error), job.description)
+        self._digest()
+
+    def knows(self, executable: Executable) -> bool:
+        """Whether all its kernels have passed a check, on any inputs."""
         kernels = executable.kernels
-        if kernels not in self.checked:
-            if (error := job.store.recall("checks", [self.key, sorted(kernels)])) is not None:
-                self._note(kernels, error)
-            elif self.error is not None and kernels <= frozenset().union(*self.checked):
-                self.add(job, executable, self.error)
-        return kernels in self.checked
+        if kernels not in self._covered and kernels <= self._kernels:
+            self._covered.add(kernels)
+        return kernels in self._covered
 
-    def add(self, job: Job, executable: Executable, error: float) -> None:
-        self._note(executable.kernels, error)
-        key = [self.key, sorted(executable.kernels)]
-        with contextlib.suppress(OSError):  # Then the next process checks again.
-            job.store.remember("checks", key, lambda: error, job.description)
+    def _covers(self, executable: Executable, inputs: Outline) -> bool:
+        return self.knows(executable) and any(vouches(inputs) for vouches in self._passes)
 
-    def _note(self, kernels: frozenset[str], error: float) -> None:
-        self.checked.add(kernels)
-        self.error = max(error, self.error or 0.0)
+    def _vouching(self, passed: Finding) -> Callable[[Outline], bool]:
+        """The error grows with the inputs' hardness, so the closer a pass, the less it covers."""
+        spare = math.log2(self.allowed / passed["error"]) if passed["error"] else _MOST_HARDER
+        harder_by = min(max(spare, _LEAST_HARDER), _MOST_HARDER)
+        return lambda inputs: reaches(passed["inputs"], inputs, harder_by)
+
+    def _digest(self) -> None:
+        for finding in self._journal.entries[self._read :]:
+            if finding["error"] > self.allowed:
+                self._failures.append(finding)
+            else:
+                self._passes.append(self._vouching(finding))
+                self._kernels.update(finding["kernels"])
+                self.error = max(finding["error"], self.error or 0.0)
+        self._read = len(self._journal.entries)
 
 
 class Verdicts:
@@ -162,5 +211,5 @@ class Verdicts:
         return self._verdicts.fetch((subject, compiler), self._new, job, compiler, subject)
 
     def _new(self, job: Job, compiler: Compiler, subject: object) -> Verdict:
-        key = [self._backend, compiler.key, repr(subject)]
-        return Verdict(key, tolerance(job, self._precision, compiler))
+        journal = Journal(job.store, [self._backend, compiler.key, repr(subject)])
+        return Verdict(journal, tolerance(job, self._precision, compiler))

@@ -68,25 +68,26 @@ def test_rows_parallel_to_the_weights_do_not_overflow(any_width: Harness, channe
     built = any_width.build(linear, x, precision="int8")
     assert arithmetics(built) == ["int8"]
     # Equal values all round the same way, by up to half a step in 24 and in 20.
-    torch.testing.assert_close(built(x)[0], x @ x.T, rtol=0.5 / 24 + 0.5 / 20, atol=1.0)
+    torch.testing.assert_close(built.unmoved(x)[0], x @ x.T, rtol=0.5 / 24 + 0.5 / 20, atol=1.0)
 
 
 def test_an_outlier_costs_only_its_own_group(harness: Harness) -> None:
     linear, x = nn.Linear(1024, 128, bias=False), torch.randn(8, 1024)
     x[:, 5], linear.weight.data[:, :128] = 1e4, 0
-    harness.check(linear, x, precision="int8")
+    built = harness.build(linear, x, precision="int8")
+    assert error(built.unmoved(x)[0], eager(linear, x)[0]) < TOLERANCE["int8"]
 
 
 def test_extreme_values(harness: Harness) -> None:
     linear, x = nn.Linear(131, 131), torch.randn(9, 131)
     built = harness.build(linear, x, precision="int8")
-    for scale in (0.0, 1e-12, 1e12):
+    for scale in (0.0, 1e-30, 1e-12, 1e12, 1e30):
         assert error(built(x * scale)[0], eager(linear, x * scale)[0]) < TOLERANCE["int8"]
-    for value in (math.nan, math.inf, -math.inf, 1e30):
+    for value in (math.nan, math.inf, -math.inf):
         for channel in (0, 1, 2, 3, 130):
             spoiled = x.clone()
             spoiled[4, channel] = value
-            assert not built(spoiled)[0][4].isfinite().any()
+            assert not built(spoiled)[0][4].isfinite().any() and built.doubted
     for channel in (0, 2):
         linear.weight.data[channel, channel] = math.nan
     assert harness.build(linear, x, precision="int8")(x)[0][:, [0, 2]].isnan().all()
