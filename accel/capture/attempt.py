@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from accel.capture.observer import Observer
 from accel.capture.placement import Owner, Placement, placements
 from accel.capture.replay import Replay
 from accel.errors import UnsupportedError
+from accel.guard import ambient
 from accel.guard.footprint import Footprint
 from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
@@ -68,12 +70,13 @@ class Attempt:
         self._real = [source.tensor for source in snapshot.sources.values()] + self._held
         self._real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in call.leaves]
         self.has_strides = lessons.keeps_strides and any(map(unusual_strides, self._real))
+        self._context = contextvars.copy_context()  # A variable that is set cannot be unset.
         try:
             with _plain_modes(lessons.records_gradients), _without_stack_traces():
-                fakes = _fakes(self._real, self.has_strides)
-                self._program = torch.export.export(_Function(self._forward), fakes, strict=False)
+                arguments = _Function(self._forward), _fakes(self._real, self.has_strides)
+                self._program = self._context.run(torch.export.export, *arguments, strict=False)
         except Exception as error:
-            self.error = error
+            self.error = self.observer.failure or error
         except BaseException:  # Such as Ctrl-C.
             self.undo()
             raise
@@ -82,9 +85,9 @@ class Attempt:
     def changes(self) -> dict[object, Change]:
         """What has happened to the state that it reached, up to when this is first read."""
         # A stored capture's key holds the layers' state from before the call, so that must stay.
-        of_layers = self._snapshot.watch.changes().items()
+        of_layers = self._context.run(self._snapshot.watch.changes).items()
         kept = {key: change._replace(fills_cache=False) for key, change in of_layers}
-        return self.observer.follower.describer.watch.changes() | kept
+        return self._context.run(self.observer.follower.describer.watch.changes) | kept
 
     def undo(self) -> None:
         for change in self.changes.values():
@@ -111,7 +114,7 @@ class Attempt:
     def _forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         for tensor, real in zip(tensors, self._real, strict=True):
             vars(tensor).update(vars(real), _is_param=isinstance(real, nn.Parameter))
-        marks = _marks(tensors)
+        marks, switches = _marks(tensors), _switches()
         weights = dict(zip(self._snapshot.sources, tensors, strict=False))
         held = dict(zip(map(id, self._held), tensors[len(weights) :], strict=False))
         inputs = tensors[len(weights) + len(held) :]
@@ -126,6 +129,8 @@ class Attempt:
 
         stand_ins = list(map(stand_in, self._call.leaves, inputs))
         results = self.replay(weights, stand_ins, self.observer, held)
+        if _switches() != switches:
+            raise UnsupportedError("a call leaves one of PyTorch's switches changed")
         if _marks(tensors) != marks:
             raise UnsupportedError(graphs.CHANGES_A_TENSOR)
         if not all(type(size) is int for result in results for size in result.shape):
@@ -185,11 +190,12 @@ def _fakes(real: list[Tensor], with_strides: bool) -> tuple[Tensor, ...]:
 
 
 def _marks(tensors: tuple[Tensor, ...]) -> list[object]:
-    """These change with a write, a new attribute, or a switch that is left on."""
-    return [
-        (x._version, x.requires_grad, torch.is_grad_enabled(), list(map(id, _own(x).values())))
-        for x in tensors
-    ]
+    """These change with a write or a new attribute."""
+    return [(x._version, list(map(id, _own(x).values()))) for x in tensors]
+
+
+def _switches() -> list[object]:
+    return [read() for read in ambient.SWITCHES.values()]
 
 
 def _own(tensor: Tensor) -> dict[str, Any]:

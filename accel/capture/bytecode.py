@@ -27,6 +27,10 @@ class Line:
     names_modules: bool = False  # As `sys.modules[name]` does.
     asks_type: bool = False
 
+    @property
+    def names(self) -> set[str]:
+        return self.reads.attributes.union(name for _, name in self.reads.globals)
+
 
 def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None, Line]:
     home = str(scope.get("__name__"))

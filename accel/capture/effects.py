@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel.capture.bytecode import Line
 from accel.errors import UnsupportedError
-from accel.guard import origins
+from accel.guard import ambient, origins
 from accel.guard.state import NATIVE_CALLABLES
 
 _RANDOM = "it draws random numbers or sets a seed"
+_LOCKS = "it uses a lock without `with`"  # A trace that stops would never release it.
 # By module, for functions that are written in C.
 _IMPURE = {
     **dict.fromkeys(["_random", "numpy.random"], _RANDOM),
@@ -27,7 +29,13 @@ _IMPURE_NAMES = {
     **dict.fromkeys(["date.today"], _IMPURE["time"]),
     **dict.fromkeys(["input", "fromfile", "ndarray.tofile", "breakpoint"], _IMPURE["io"]),
     **dict.fromkeys(["start_new_thread", "start_joinable_thread"], "it starts a thread"),
+    **dict.fromkeys(["lock.acquire", "RLock.acquire", "lock.locked"], _LOCKS),
     "print": "it prints",
+}
+# By the name that a line uses, since PyTorch and Python call these for their own ends too.
+_IMPURE_LINES = {
+    **{name: f"it calls torch.{name}" for name in ambient.SETTERS},
+    **dict.fromkeys(["current_thread", "get_ident", "get_native_id"], "it asks for its thread"),
 }
 _PURE_NAMES = frozenset({"fspath", "_path_normpath"})
 _SEEDING = ("torch.random", "torch.cuda.random")
@@ -43,6 +51,13 @@ def require_pure_builtin(function: Any) -> None:
         raise UnsupportedError(reason)
     if not origins.is_platform(home):
         raise UnsupportedError(f"it calls {home}.{name}, native code that accel cannot follow")
+
+
+def require_pure_line(line: Line) -> None:
+    if names := _IMPURE_LINES.keys() & line.names:
+        raise UnsupportedError(_IMPURE_LINES[min(names)])
+    if "enabled" in line.names and (names := line.names & {"cudnn", "mkldnn"}):
+        raise UnsupportedError(f"it uses {min(names)}.enabled, which is off in any trace")
 
 
 def require_pure_function(frame: types.FrameType, home: str) -> None:

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging
+import os
+import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -34,6 +38,7 @@ _UNOBSERVED = (
     *("diffusers.utils.logging", "peft.import_utils", "accelerate.utils.imports"),
     *("transformers.utils.import_utils", "transformers.utils.logging"),
 )
+_MODULE_NAME = re.compile(r"\w[\w.]*")
 
 
 class Stop(BaseException):
@@ -48,6 +53,18 @@ class NeedsValuesError(Exception):
     """The code tells a `Symbol` from the number that it stands for."""
 
 
+class _Resumption:
+    """Python drops a trace function that raises, and then the frame's own. That runs this."""
+
+    def __init__(self, frame: types.FrameType, on_call: Any) -> None:
+        self._frame, self._on_call, self._on_step = frame, on_call, frame.f_trace
+        frame.f_trace = self  # type: ignore[assignment]
+
+    def __del__(self) -> None:
+        sys.settrace(self._on_call)
+        self._frame.f_trace = self._on_step
+
+
 class Observer:
     def __init__(self, state: Describer, failed_imports: set[str]) -> None:
         self.follower, self._failed_imports = Follower(state), failed_imports
@@ -59,10 +76,11 @@ class Observer:
         self._aside: types.FrameType | None = None  # The unobserved call under way.
         self._modes: contextlib.ExitStack | None = None  # Those that it runs under.
         self._is_on = self._in_operator = False
+        self._natives = 0  # How many of the describer's have been found pure.
 
     @contextlib.contextmanager
     def observing(self, first: Reads) -> Iterator[None]:
-        """Raises the first failure, even if the traced code has swallowed it."""
+        """Raises if there is a `failure`, even if the traced code has swallowed it."""
         hooks, collects = (sys.gettrace(), sys.getprofile()), gc.isenabled()
         gc.disable()  # Unrelated objects' finalisers would seem to be part of the call.
         try:
@@ -80,8 +98,8 @@ class Observer:
                 self._modes.close()
             if collects:
                 gc.enable()
-        if self.failure:
-            raise self.failure
+        if self.failure:  # For some errors of its own, `torch.export` would print the graph.
+            raise RuntimeError("the trace has failed")
 
     def stop(self, failure: Exception) -> NoReturn:
         self.failure = self.failure or failure
@@ -92,8 +110,12 @@ class Observer:
             self.follower.follow(reads)
         for code, memo in self.follower.memos.items():
             self._misses.setdefault(code, memo.cache_info().misses)
-        if problem := self.follower.describer.problem:
-            self.stop(UnsupportedError(problem))
+        describer = self.follower.describer
+        if describer.problem:
+            self.stop(UnsupportedError(describer.problem))
+        for function in describer.bound_natives[self._natives :]:  # No hook sees these called.
+            self._stopping(effects.require_pure_builtin, function)
+            self._natives += 1
 
     def operate(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run one of PyTorch's functions, which is several times as fast without the hooks."""
@@ -124,14 +146,25 @@ class Observer:
         sys.settrace(trace)
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        code, home = frame.f_code, str(frame.f_globals.get("__name__"))
+        try:
+            return self._before_call(frame)
+        except Stop:  # The `finally` blocks that it passes through must be observed too.
+            _Resumption(frame, self._on_call)
+            raise
+
+    def _before_call(self, frame: types.FrameType) -> Any:
+        code, home = frame.f_code, _home(frame)
         if code.co_name == "_find_and_load":
             self._before_import(frame.f_locals["name"])
         if self._aside:
+            if home == "logging":
+                self._before_logging(frame, self._aside)
             return None
         if home.startswith(_UNOBSERVED) and _is_within(home, _UNOBSERVED):
-            if code.co_name == "import_module":
+            if code.co_name in ("import_module", "find_spec") and "package" in code.co_varnames:
                 self.note(Reads(imports=with_parents(frame.f_locals["name"].lstrip("."))))
+            elif home == "logging":
+                self._before_logging(frame, frame)
             return self._set_aside(frame)
         if origins.is_platform(home):
             if self._in_operator:
@@ -148,9 +181,15 @@ class Observer:
 
     def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "line" and frame.f_lineno in (lines := self._lines[id(frame.f_code)]):
-            self._before_line(frame, lines)
+            try:
+                self._before_line(frame, lines)
+            except Stop:
+                _Resumption(frame, self._on_call)
+                raise
         elif event == "exception":
             kind, error, _ = argument
+            if kind is Stop:  # Python drops this hook too, if that is where it came from.
+                sys.setprofile(self._on_builtin)
             if self.has_symbols and issubclass(kind, TypeError):
                 self.failure = self.failure or NeedsValuesError()
             elif origins.package_of(kind) == "torch":  # Such as a branch on a fake value.
@@ -177,9 +216,21 @@ class Observer:
     def _on_builtin(self, frame: types.FrameType, event: str, function: Any) -> None:
         if event != "c_call" or self._aside:
             return
-        is_platform = origins.is_platform(str(frame.f_globals.get("__name__")))
+        is_platform = origins.is_platform(_home(frame))
         if not (is_platform and self._in_operator):
             self._stopping(effects.require_pure_builtin, function)
+        if function is warnings.warn and _is_users(frame):
+            self.note(Reads(attributes={ambient.WARNINGS}))
+            if ambient.warnings_repeat():
+                self.stop(UnsupportedError("it warns, and the filters show each warning"))
+
+    def _before_logging(self, frame: types.FrameType, outermost: types.FrameType) -> None:
+        """Only the libraries' own records may be lost."""
+        if _home(outermost) == "logging" and _is_users(outermost.f_back):
+            if frame.f_code is logging.Logger.isEnabledFor.__code__:
+                self.note(Reads(loggers={frame.f_locals["self"].name}))
+            elif frame.f_code is logging.Logger._log.__code__:
+                self.stop(UnsupportedError("it writes to a log"))
 
     def _before_import(self, name: str) -> None:
         is_known = name in sys.modules or name in self._failed_imports or origins.is_platform(name)
@@ -189,7 +240,7 @@ class Observer:
     def _before_platform(self, frame: types.FrameType, home: str) -> None:
         name = frame.f_code.co_qualname
         if name == "_Environ.__getitem__":
-            self.note(Reads(environment={frame.f_locals["key"]}))
+            self.note(Reads(environment={os.fsdecode(frame.f_locals["key"])}))
         elif name == "_Environ.__iter__":
             self.stop(UnsupportedError("it reads all environment variables"))
         elif home.startswith("torch."):
@@ -209,8 +260,7 @@ class Observer:
 
     def _before_line(self, frame: types.FrameType, lines: dict[int | None, Line]) -> None:
         line = lines[frame.f_lineno]
-        if setters := line.reads.attributes & ambient.SETTERS:
-            self.stop(UnsupportedError(f"it calls torch.{min(setters)}"))
+        self._stopping(effects.require_pure_line, line)
         self.note(line.reads)
         if not (line.names_modules or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
@@ -220,7 +270,7 @@ class Observer:
             self.stop(NeedsValuesError())
         if line.names_modules:
             texts = line.texts.union(value for value in values if type(value) is str)
-            self.note(Reads(imports=texts & sys.modules.keys()))
+            self.note(Reads(imports=set(filter(_MODULE_NAME.fullmatch, texts))))
 
     def _is_miss(self, code: types.CodeType) -> bool:
         """Libraries call the function under an `lru_cache` directly while they are traced."""
@@ -245,6 +295,15 @@ class Observer:
                 require(*arguments)
         except UnsupportedError as error:
             self.stop(error)
+
+
+def _home(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_users(frame: types.FrameType | None) -> bool:
+    """Whether its code is neither the platform's nor from a library that accel is written for."""
+    return frame is not None and not origins.is_library(_home(frame))
 
 
 def _is_foreign(function: Any) -> bool:

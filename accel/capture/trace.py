@@ -21,6 +21,7 @@ from accel.protocol import Graph, tracing
 
 Traced = tuple[Capture, Graph]
 _MEANWHILE = "it was changed while it was being traced"
+_GRADIENT_MODE = ("is_grad_enabled", "set_grad_enabled")
 _DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent")
 
 
@@ -95,7 +96,7 @@ class _Tracer:
     def _has_taught(self, attempt: Attempt) -> bool:
         """Whether another attempt would be a better one. If so, this one is undone."""
         error, lessons = attempt.error, self._lessons
-        asks_for_gradients = "is_grad_enabled" in attempt.reads.attributes
+        asks_for_gradients = not attempt.reads.attributes.isdisjoint(_GRADIENT_MODE)
         lessons = replace(
             lessons,
             held=lessons.held | attempt.reached(),

@@ -51,11 +51,14 @@ class Follower:
         new = self.reads.add(reads)
         for name in sorted(new.environment):
             self._probe(name, functools.partial(os.environ.get, name))
+        for name in sorted(new.loggers):
+            self._probe(name, functools.partial(ambient.log_level, name))
         for name in sorted(new.attributes & ambient.SWITCHES.keys()):
             self._probe(name, ambient.SWITCHES[name])
         self._look_up(sys.modules, new.imports)
         for name in sorted(new.imports - sys.modules.keys()):  # It may have been installed since.
             self.facts.append(name.isidentifier() and find_spec(name) is not None)
+            self._watch.probe(lambda: tuple(sys.path))
         for home, name in sorted(new.globals):
             for scope in self._scopes[home].values():
                 self._look_up(scope, {name})

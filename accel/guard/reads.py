@@ -13,6 +13,7 @@ class Reads:
     attributes: set[str] = field(default_factory=set)  # Of any class, module or function.
     imports: set[str] = field(default_factory=set)
     environment: set[str] = field(default_factory=set)
+    loggers: set[str] = field(default_factory=set)  # Those that were asked for their level.
 
     def add(self, other: Reads) -> Reads:
         """Return those of `other` that are new."""

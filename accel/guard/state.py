@@ -85,6 +85,7 @@ class Describer:
         self.has_arrays: bool = bool(earlier and earlier.has_arrays)
         self.tensors: list[torch.Tensor] = list(earlier.tensors) if earlier else []
         self.code: list[Any] = list(earlier.code) if earlier else []
+        self.bound_natives: list[Any] = list(earlier.bound_natives) if earlier else []
         self._seen: dict[int, tuple[object, object]] = dict(earlier._seen) if earlier else {}
         self._count: int = earlier._count if earlier else 0
 
@@ -145,6 +146,8 @@ class Describer:
         return function.__name__, self.describe(owner) if is_bound else None
 
     def _contents(self, value: Any, cls: Any) -> object:
+        if issubclass(cls, functools.partial) and type(value.func) is types.BuiltinFunctionType:
+            self.bound_natives.append(value.func)
         if parts := next((_PARTS[base] for base in cls.__mro__ if base in _PARTS), None):
             return self.describe(tuple(getattr(value, part, None) for part in parts))
         if issubclass(cls, torch.Tensor):
@@ -162,7 +165,8 @@ class Describer:
         if issubclass(cls, weakref.ref):
             return self.describe(value())
         if cls is contextvars.ContextVar:
-            self.watch.variable(id(value), functools.partial(_current, value), value.set)
+            # A trace has a context of its own, so there is never anything to undo.
+            self.watch.variable(id(value), functools.partial(_current, value), lambda old: None)
             return value.name, self.describe(_current(value))
         if issubclass(cls, threading.local):  # Each thread has a dict of its own.
             own = vars(value)

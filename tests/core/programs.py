@@ -1,6 +1,11 @@
 """Runs a program twice, plainly and compiled, from the same start."""
 
+import contextlib
+import io
 import random
+import sys
+import textwrap
+import types
 import warnings
 
 import numpy as np
@@ -34,6 +39,48 @@ def same_as_eager(program, backend="eager", **settings):
     records = [accel.report(model)["model"] for model in models]
     assert bool(warned) == any(record.eager_calls for record in records)
     return records[0]
+
+
+SCRIPT = """
+import collections, contextlib, contextvars, dataclasses, enum, functools, itertools, logging
+import os, sys, threading, warnings, weakref
+import numpy as np, torch
+from torch import nn
+
+gain, log = 1.0, []
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(4, 4)
+    def forward(self, x): return forward(self, x)
+
+def make(): return Net().eval()
+def call(net, later): return net(torch.rand(3, 4) * (9 if later else 1))
+def state(net): return None
+def edit(net):
+    global gain
+    gain = 3.0
+"""
+
+
+def script(source, backend="eager"):
+    """Runs `SCRIPT` and then `source`, calls the model, edits something and calls it again."""
+
+    def program(prepare):
+        module, printed = types.ModuleType("script"), io.StringIO()
+        with contextlib.redirect_stdout(printed), contextlib.ExitStack() as undo:
+            sys.modules["script"], module.undo = module, undo
+            undo.callback(sys.modules.pop, "script")
+            exec(SCRIPT + textwrap.dedent(source), vars(module))
+            net = prepare(module.make())
+            seen = [outcome(module.call, net, False) for _ in range(3)]
+            assert not isinstance(seen[0], str)
+            module.edit(net)
+            seen += [outcome(module.call, net, True) for _ in range(3)]
+            return seen, module.state(net), module.log, printed.getvalue()
+
+    return same_as_eager(program, backend)
 
 
 def outcome(function, *arguments):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.core.programs import outcome, same_as_eager
+from tests.core.programs import outcome, same_as_eager, script
 from tests.models import Applying
 
 # Each has one statement of a `forward`, over the state that `SETUP` makes.
@@ -95,6 +95,8 @@ IMPURE = [
     "total.data += y.sum()",
     "y = y + next(ticks)",
     "stream.write('called')",
+    "try: y = y + next(ticks)\n        finally: count += 1",
+    "try: print(file=stream)\n        finally: print(file=stream)",
     "print('called', file=stream)",
     "recent.append(len(x))",
     "local.calls += 1",
@@ -365,3 +367,96 @@ def test_a_debuggers_hooks_are_put_back():
         assert sys.gettrace() is hook and sys.getprofile() is None
     finally:
         sys.settrace(before)
+
+
+EFFECTS = {
+    "a context manager that is left as a trace stops": """
+        ticks = itertools.count()
+        @contextlib.contextmanager
+        def counted():
+            try: yield
+            finally: log.append(1)
+        def forward(self, x):
+            with counted():
+                return x * next(ticks)
+    """,
+    "printing as a trace stops": """
+        def forward(self, x):
+            try: return print("in") or x + 1
+            finally: print("out")
+    """,
+    "a lock that a trace would keep": """
+        lock = threading.Lock()
+        def forward(self, x):
+            assert lock.acquire(timeout=5)
+            y = x * float(x.sum())
+            lock.release()
+            return y
+    """,
+    "printing through a partial": """
+        say = functools.partial(print, "called")
+        def forward(self, x): return say() or x + 1
+    """,
+    "a context variable with no default": """
+        calls = contextvars.ContextVar("calls")
+        def state(net): return calls.get()
+        def forward(self, x):
+            calls.set(calls.get(0) + 1)
+            return x + 1
+    """,
+    "a log that is turned on": """
+        logger, handler = logging.getLogger("script"), logging.Handler()
+        handler.emit = lambda record: log.append(record.getMessage())
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel("INFO")
+        def edit(net): logger.setLevel("DEBUG")
+        def forward(self, x): return logger.debug("%s rows", len(x)) or x + 1
+    """,
+    "a warning that is shown each time": """
+        warnings.resetwarnings(), warnings.filterwarnings("ignore", "old")
+        def edit(net): warnings.filterwarnings("always", "old")
+        def show(message, *rest, original=warnings.showwarning):
+            log.append(1) if str(message) == "old" else original(message, *rest)
+        warnings.showwarning = show
+        def forward(self, x): return warnings.warn("old") or x + 1
+    """,
+    "a switch that is left off": """
+        def edit(net): torch.backends.mkldnn.enabled = True
+        undo.callback(edit, None)
+        def state(net): return torch.backends.mkldnn.enabled
+        def forward(self, x):
+            torch.backends.mkldnn.enabled = False
+            return x + 1
+    """,
+    "another switch that is left changed": """
+        def edit(net): torch.backends.cudnn.benchmark = False
+        undo.callback(edit, None)
+        def state(net): return torch.backends.cudnn.benchmark
+        def forward(self, x):
+            torch.backends.cudnn.benchmark = True
+            return x + 1
+    """,
+    "gradients that are left off": """
+        def make(): return Net().requires_grad_(False)
+        def call(net, later):
+            with torch.set_grad_enabled(later):
+                return net(torch.ones(4)), torch.is_grad_enabled()
+        def forward(self, x):
+            torch.set_grad_enabled(False)
+            return x + 1
+    """,
+    "state that is kept by thread": """
+        gains = {threading.get_ident(): 3.0}
+        def call(net, later):
+            work = torch.no_grad()(lambda: log.append(net(torch.ones(4))))
+            thread = threading.Thread(target=work)
+            (thread.start(), thread.join()) if later else thread.run()
+        def forward(self, x): return x * gains.get(threading.get_ident(), 1.0)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+def test_effects_that_are_easy_to_miss(name, capfd):
+    assert script(EFFECTS[name]).eager_calls > 0
+    assert "def forward" not in capfd.readouterr().err
