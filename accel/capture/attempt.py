@@ -20,6 +20,7 @@ from accel.capture.call import Call
 from accel.capture.captures import Capture, Premises, outcomes_of
 from accel.capture.numbers import as_tensor
 from accel.capture.observer import Observer
+from accel.capture.operators import StandIns
 from accel.capture.placement import Owner, Placement, placements
 from accel.capture.replay import Replay
 from accel.errors import UnsupportedError
@@ -31,6 +32,10 @@ from accel.guard.versions import Tracked, unusual_strides, version
 from accel.guard.watch import Change
 from accel.protocol import Graph
 from accel.store import digest
+
+_FAKE_ATTRIBUTES = frozenset(
+    {"constant", "fake_device", "fake_mode", "pytype", "real_tensor", "dispatch_keys"}
+)
 
 
 @dataclass
@@ -114,7 +119,8 @@ class Attempt:
     def _forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         for tensor, real in zip(tensors, self._real, strict=True):
             vars(tensor).update(vars(real), _is_param=isinstance(real, nn.Parameter))
-        marks, switches = _marks(tensors), _switches()
+        versions, switches = [x._version for x in tensors], _switches()
+        attributes = [vars(x).copy() for x in tensors]
         weights = dict(zip(self._snapshot.sources, tensors, strict=False))
         held = dict(zip(map(id, self._held), tensors[len(weights) :], strict=False))
         inputs = tensors[len(weights) + len(held) :]
@@ -128,22 +134,37 @@ class Attempt:
             return weights[name] if name else inputs[self._call.firsts[id(leaf)]]
 
         stand_ins = list(map(stand_in, self._call.leaves, inputs))
-        results = self.replay(weights, stand_ins, self.observer, held)
+        reals = dict(zip(map(id, tensors), self._real, strict=True))
+        results = self.replay(weights, stand_ins, self.observer, StandIns(held, reals))
         if _switches() != switches:
             raise UnsupportedError("a call leaves one of PyTorch's switches changed")
-        if _marks(tensors) != marks:
+        if [x._version for x in tensors] != versions:
             raise UnsupportedError(graphs.CHANGES_A_TENSOR)
+        befores = dict(zip(map(id, tensors), attributes, strict=True))
+        for tensor in (*tensors, *results):
+            self._require_same_attributes(tensor, befores.get(id(tensor), {}))
         if not all(type(size) is int for result in results for size in result.shape):
             raise UnsupportedError("the size of a result depends on a tensor's values")
         owners: dict[Owner, Tensor] = dict(enumerate(tensors))
         self._placements = placements(results, owners)
         return *results, *self.replay.operators.assertions
 
+    def _require_same_attributes(self, tensor: Tensor, before: dict[str, Any]) -> None:
+        """A fake tensor has attributes of its own, which no observed line has named."""
+        after = vars(tensor)
+        for name in (after.keys() | before.keys()) - _FAKE_ATTRIBUTES:
+            is_users = not name.startswith("_") or name in self.reads.attributes
+            if is_users and after.get(name) is not before.get(name):
+                raise UnsupportedError(f"a call sets the attribute {name} of a tensor")
+        if after.get("_is_param") and not before:
+            raise UnsupportedError("it returns a new parameter")
+
     def capture(self) -> tuple[Capture, Graph]:
         premises, footprint = self.premises()
         lost = self.replay.operators.unexpected or set(map(id, self._held)) - footprint.names.keys()
         if footprint.problem or lost:
             raise UnsupportedError(footprint.problem or "it uses a tensor that accel cannot find")
+        graphs.require_nothing_lost(self._program.graph, footprint.has_arrays)
         with _plain_modes(False):
             program = graphs.functional(self._program, bool(self._call.autocast))
         if self.has_strides:
@@ -189,17 +210,8 @@ def _fakes(real: list[Tensor], with_strides: bool) -> tuple[Tensor, ...]:
         )
 
 
-def _marks(tensors: tuple[Tensor, ...]) -> list[object]:
-    """These change with a write or a new attribute."""
-    return [(x._version, list(map(id, _own(x).values()))) for x in tensors]
-
-
 def _switches() -> list[object]:
     return [read() for read in ambient.SWITCHES.values()]
-
-
-def _own(tensor: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
 def _constants(program: ExportedProgram, count: int) -> list[Tracked]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -29,6 +30,8 @@ def require_unobserved() -> None:
     """Whatever watches or transforms PyTorch's operators must see them run."""
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise UnsupportedError("a global forward hook is registered")
+    if parametrize._cache_enabled:
+        raise UnsupportedError("it is called under `parametrize.cached()`")
     if (
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
@@ -36,10 +39,14 @@ def require_unobserved() -> None:
         or torch._C._len_torch_dispatch_stack()
         or (
             torch._C._len_torch_function_stack()
-            and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+            and not all(map(_only_sets_a_device, _get_current_function_mode_stack()))
         )
     ):
         raise UnsupportedError("it is being traced or transformed, or a torch mode is active")
+
+
+def _only_sets_a_device(mode: object) -> bool:
+    return type(mode) is DeviceContext and mode.device.type != "meta"
 
 
 def is_leaf(value: object) -> bool:

@@ -20,6 +20,7 @@ from accel.guard.snapshot import Snapshot
 from accel.guard.versions import Tracked
 
 _FACTS, _CONSTANTS = "capture.json", "constants.safetensors"
+REQUIRES_GRAD = "Tensor.requires_grad"  # Among a call's reads, if it has asked any tensor that.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,9 @@ def outcomes_of(
 ) -> list[str | None]:
     """Code can also ask with `is` whether an input is one of the tensors that it holds."""
     owned = [footprint.names.get(each) or snapshot.names.get(each) for each in call.firsts]
+    if REQUIRES_GRAD in footprint.reads.attributes:
+        tensors = *call.tensors, *snapshot.weights, *footprint.tensors.values()
+        owned.append(bytes([tensor.requires_grad for tensor in tensors]).hex())
     return [outcome(condition, call.leaves) for condition in conditions] + owned
 
 

@@ -38,6 +38,7 @@ _IMPURE_LINES = {
     **dict.fromkeys(["current_thread", "get_ident", "get_native_id"], "it asks for its thread"),
 }
 _PURE_NAMES = frozenset({"fspath", "_path_normpath"})
+_FAKES = frozenset({"FakeTensor", "is_fake"})
 _SEEDING = ("torch.random", "torch.cuda.random")
 
 
@@ -58,6 +59,12 @@ def require_pure_line(line: Line) -> None:
         raise UnsupportedError(_IMPURE_LINES[min(names)])
     if "enabled" in line.names and (names := line.names & {"cudnn", "mkldnn"}):
         raise UnsupportedError(f"it uses {min(names)}.enabled, which is off in any trace")
+
+
+def require_blind_to_fakes(line: Line) -> None:
+    is_exact = line.asks_type or "__class__" in line.names
+    if line.names & ({"Tensor", "Parameter", *_FAKES} if is_exact else _FAKES):
+        raise UnsupportedError("it asks for a tensor's exact type, which differs in a trace")
 
 
 def require_pure_function(frame: types.FrameType, home: str) -> None:

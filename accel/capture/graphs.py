@@ -20,6 +20,7 @@ from accel.protocol import Graph
 
 aten = torch.ops.aten
 _CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.conv_", "aten.convolution")
+_MAY_RAISE = ("aten.linalg_cholesky.", "aten.linalg_inv.", "aten.linalg_solve.", "aten.inverse.")
 CHANGES_A_TENSOR = "a call changes an input, a weight or a buffer in place"
 _RESHAPES: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
@@ -32,8 +33,6 @@ def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
     """Remove in-place operators and subgraphs, and spell out what autocast does."""
     for node in program.graph.find_nodes(op="call_function", target=aten.detach_.default):
         node.target = aten.detach.default
-    if any(map(_updates_statistics, program.graph.nodes)):
-        raise UnsupportedError(CHANGES_A_TENSOR)
     if autocast or any(map(_is_impure, program.graph.nodes)):  # This pass is as slow as exporting.
         program.graph_module.recompile()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -43,9 +42,37 @@ def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
     for node in program.graph.nodes:
         if _is_impure(node):
             raise UnsupportedError(f"it uses {node.target}, which has a subgraph or side effects")
-        if _is_random(node):
-            raise UnsupportedError(f"it draws random numbers, in {node.target}")
+        _require_not_random(node)
     return program
+
+
+def require_nothing_lost(graph: fx.Graph, has_arrays: bool) -> None:
+    """Look for what eager does beside its result, before unused nodes are removed."""
+    for node in graph.nodes:
+        _require_not_random(node)
+        if _updates_statistics(node):
+            raise UnsupportedError(CHANGES_A_TENSOR)
+        if not node.users and str(node.target).startswith(_MAY_RAISE):
+            raise UnsupportedError(f"it calls {node.target} only to see whether that raises")
+        # A trace copies the memory that `torch.from_numpy` shares.
+        if has_arrays and node.target is aten.lift_fresh_copy.default and _is_exposed(node):
+            raise UnsupportedError("it changes or returns a tensor that may be a NumPy array's")
+
+
+def _is_exposed(node: fx.Node) -> bool:
+    """Whether its memory is written to, or returned."""
+    for user in node.users:
+        is_first = user.all_input_nodes[0] is node
+        if (
+            user.target is operator.getitem
+            or user.target is aten.detach_.default
+            or _may_alias(user)
+        ):
+            if is_first and _is_exposed(user):
+                return True
+        elif user.op == "output" or (_is_impure(user) and (is_first or "out" in user.kwargs)):
+            return True
+    return False
 
 
 def for_any_strides(graph: fx.Graph) -> None:
@@ -161,10 +188,11 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
     return given | dict(zip(given, node.args, strict=False)) | node.kwargs
 
 
-def _is_random(node: fx.Node) -> bool:
+def _require_not_random(node: fx.Node) -> None:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
+        return
     given = _arguments(node)
     chance = given.get("p") if "dropout" in str(node.target) else None
     switches = [chance, *map(given.get, ("train", "training", "dropout", "dropout_p"))]
-    return not any(switch is not None and not switch for switch in switches)
+    if not any(switch is not None and not switch for switch in switches):
+        raise UnsupportedError(f"it draws random numbers, in {node.target}")

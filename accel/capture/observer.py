@@ -38,6 +38,16 @@ _UNOBSERVED = (
     *("diffusers.utils.logging", "peft.import_utils", "accelerate.utils.imports"),
     *("transformers.utils.import_utils", "transformers.utils.logging"),
 )
+_ASKS_IF_TRACED = frozenset(
+    {"is_compiling", "is_exporting", "is_fx_tracing", "is_fx_symbolic_tracing"}
+    | {"is_torchdynamo_compiling", "is_torchdynamo_exporting"}
+)
+_TRACING_FLAGS = (
+    (torch.compiler, "_is_compiling_flag"),
+    (torch.compiler, "_is_exporting_flag"),
+    (torch.fx._symbolic_trace, "_is_fx_tracing_flag"),
+)
+_CHECKPOINT = "torch.utils.checkpoint"
 _MODULE_NAME = re.compile(r"\w[\w.]*")
 
 
@@ -160,6 +170,10 @@ class Observer:
             if home == "logging":
                 self._before_logging(frame, self._aside)
             return None
+        if code.co_name in _ASKS_IF_TRACED and origins.is_library(home) and _is_users(frame.f_back):
+            return self._set_aside(frame, _as_if_untraced())
+        if code is torch.get_rng_state.__code__ and _home(frame.f_back or frame) == _CHECKPOINT:
+            return self._set_aside(frame)  # It is only kept for a backward pass.
         if home.startswith(_UNOBSERVED) and _is_within(home, _UNOBSERVED):
             if code.co_name in ("import_module", "find_spec") and "package" in code.co_varnames:
                 self.note(Reads(imports=with_parents(frame.f_locals["name"].lstrip("."))))
@@ -261,6 +275,8 @@ class Observer:
     def _before_line(self, frame: types.FrameType, lines: dict[int | None, Line]) -> None:
         line = lines[frame.f_lineno]
         self._stopping(effects.require_pure_line, line)
+        if _is_users(frame):
+            self._stopping(effects.require_blind_to_fakes, line)
         self.note(line.reads)
         if not (line.names_modules or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
@@ -295,6 +311,19 @@ class Observer:
                 require(*arguments)
         except UnsupportedError as error:
             self.stop(error)
+
+
+@contextlib.contextmanager
+def _as_if_untraced() -> Iterator[None]:
+    """Only the libraries are trusted to compute the same on the path that they keep for tracers."""
+    before = [getattr(*flag) for flag in _TRACING_FLAGS]
+    for flag in _TRACING_FLAGS:
+        setattr(*flag, False)
+    try:
+        yield
+    finally:
+        for flag, value in zip(_TRACING_FLAGS, before, strict=True):
+            setattr(*flag, value)
 
 
 def _home(frame: types.FrameType) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -11,11 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from accel.capture.captures import REQUIRES_GRAD
 from accel.capture.graphs import CHANGES_A_TENSOR
 from accel.capture.numbers import call_with_symbols
 from accel.capture.observer import Observer
 from accel.capture.rounding import HALVES, with_rounding
 from accel.errors import UnsupportedError
+from accel.guard.reads import Reads
 
 _READ_DATA, _WRITE_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _ASSERTIONS = ("_assert", "_assert_async")
@@ -25,21 +28,34 @@ _UNKNOWABLE = frozenset(
     {"__repr__", "__format__", "data_ptr", "storage", "storage_offset", "untyped_storage"}
     | {"is_set_to", "is_shared", "is_pinned", "is_inference"}
 )
+# So do these, but PyTorch reads them too, so they count only once a line has named them.
+_UNKNOWABLE_IF_NAMED = frozenset(
+    {"grad", "grad_fn", "is_leaf", "_base", "_is_view", "_version", "is_conj", "is_neg"}
+)
+_RECORDS_GRADIENTS = "it turns gradients on"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 READS_VALUES = "its control flow or a Python number depends on a tensor's values"
 
 
-class Operators(TorchFunctionMode):
-    """`stand_ins` has a traced tensor for each real one that the code may reach, by its `id`."""
+@dataclass(frozen=True)
+class StandIns:
+    """Both are by `id`."""
 
+    traced: Mapping[int, Tensor] = field(default_factory=dict)  # For what the code may reach.
+    real: Mapping[int, Tensor] = field(default_factory=dict)  # For each of the graph's inputs.
+
+
+class Operators(TorchFunctionMode):
     def __init__(
         self,
-        stand_ins: Mapping[int, Tensor],
+        stand_ins: StandIns,
         observer: Observer | None,
         working: Collection[torch.dtype] = (),
     ) -> None:
         super().__init__()
-        self._stand_ins, self._observer, self._working = stand_ins, observer, working
+        self._observer, self._working = observer, working
+        self._stand_ins, self._reals = stand_ins.traced, stand_ins.real
+        self._records_gradients = torch.is_grad_enabled()
         self.assertions: list[Tensor] = []  # Each must be true, or eager would raise.
         self.unexpected: dict[int, Tensor] = {}  # Real tensors with no stand-in.
         self._checked: Any = None
@@ -48,13 +64,17 @@ class Operators(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in ("__get__", "__set__"):
+            name = getattr(function.__self__, "__name__", name)
         if self._observer and (_holds_real(args) or _holds_real(kwargs.values())):
             args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs))
         if function == _READ_DATA:  # A trace would lose track of the tensor that this gives.
             function = Tensor.detach
         elif function == _WRITE_DATA:
             self._refuse(CHANGES_A_TENSOR)
-        elif name in _UNKNOWABLE:
+        elif name in ("requires_grad", "requires_grad_") and self._observer:
+            return self._requires_grad(self._observer, function, args, kwargs)
+        elif name in _UNKNOWABLE or (name in _UNKNOWABLE_IF_NAMED and self._is_named(name)):
             self._refuse(f"it reads a tensor's {name.strip('_')}, which a trace cannot know")
         elif name.partition(".")[0] in _ASSERTIONS and isinstance(args[0], Tensor):
             self.assertions.append(self._run(Tensor.all, args[:1], {}))
@@ -69,11 +89,30 @@ class Operators(TorchFunctionMode):
         if name in _TO_NUMBERS and any(isinstance(x, _SYMBOLIC) for x in tree_leaves(result)):
             self._refuse(READS_VALUES)
         if self._observer and isinstance(result, Tensor):
-            rounding = function, (args, kwargs), result, self._working
-            return (
-                self._observer.operate(with_rounding, rounding, {}) if _is_half(result) else result
-            )
+            with torch._C.DisableTorchFunction():
+                is_half, requires_grad = result.dtype in HALVES, result.requires_grad
+            if requires_grad or (torch.is_grad_enabled() and not self._records_gradients):
+                self._refuse(_RECORDS_GRADIENTS)
+            if is_half:
+                rounding = function, (args, kwargs), result, self._working
+                return self._observer.operate(with_rounding, rounding, {})
         return result
+
+    def _is_named(self, name: str) -> bool:
+        return self._observer is not None and name in self._observer.follower.reads.attributes
+
+    def _requires_grad(self, observer: Observer, function: Any, args: Any, kwargs: Any) -> Any:
+        """No fake tensor requires gradients, so this answers for the real one."""
+        tensor, *values = *args, *kwargs.values()
+        with torch._C.DisableTorchFunction():
+            base = tensor if tensor._base is None else tensor._base
+            real = self._reals.get(id(base), base).requires_grad
+        observer.note(Reads(attributes={REQUIRES_GRAD}))
+        if function.__name__ == "__get__":
+            return real
+        if all(values) != real:
+            self._refuse(_RECORDS_GRADIENTS if all(values) else CHANGES_A_TENSOR)
+        return tensor
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         if not _is_real(tensor):
@@ -102,11 +141,6 @@ class Operators(TorchFunctionMode):
 
 def _operate(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
-
-
-def _is_half(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
-        return tensor.dtype in HALVES
 
 
 def _is_real(value: object) -> bool:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from accel.capture.call import Call
 from accel.capture.numbers import Expression, Symbol, fixed, value_of
 from accel.capture.observer import Observer
-from accel.capture.operators import Operators
+from accel.capture.operators import Operators, StandIns
 from accel.capture.structure import Flattener, class_names, items_of, unflatten
 from accel.capture.twin import Twin, unchanging
 from accel.errors import UnsupportedError
@@ -35,14 +35,14 @@ class Replay:
         self.conditions: set[Expression] = set()
         self.structure: Any = None
         self.changed: list[int] = []
-        self.operators = Operators({}, None)
+        self.operators = Operators(StandIns(), None)
 
     def __call__(
         self,
         weights: Mapping[str, Tensor],
         tensors: Sequence[Tensor | None],
         observer: Observer | None = None,
-        stand_ins: Mapping[int, Tensor] | None = None,
+        stand_ins: StandIns | None = None,
     ) -> tuple[Tensor, ...]:
         """`tensors` has one item for each of the call's leaves. None keeps the leaf as it is."""
         leaves = [self._stand_in(position, tensor) for position, tensor in enumerate(tensors)]
@@ -55,7 +55,7 @@ class Replay:
         before = list(map(_contents, containers))
         twin = Twin(self._snapshot, weights, scales)
         working = self._call.halves({tensor.dtype for tensor in self._snapshot.weights})
-        self.operators = Operators(stand_ins or {}, observer, working)
+        self.operators = Operators(stand_ins or StandIns(), observer, working)
         observing: Any = contextlib.nullcontext()
         if observer:
             observer.has_symbols = any(type(leaf) is Symbol for leaf in leaves)

@@ -24,7 +24,7 @@ class Footprint:
     def __init__(self, state: Describer, reads: Reads) -> None:
         follower = Follower(state)
         follower.follow(reads)
-        describer = follower.describer
+        describer, self.reads = follower.describer, reads
         self.digest = hashlib.sha256(repr(follower.facts).encode()).hexdigest()
         self.problem, self.has_arrays = describer.problem, describer.has_arrays
         self.tensors = {f"held {n}": tensor for n, tensor in enumerate(describer.tensors)}
