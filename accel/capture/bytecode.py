@@ -45,6 +45,8 @@ def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None,
             level, members = (each.argval for each in instructions[at - 2 : at])
             line.reads.imports |= _imported("." * level + name, scope)
             line.reads.attributes.update(members or ())
+        elif operation == "MATCH_CLASS":
+            line.reads.attributes.update(instructions[at - 1].argval)
         elif instruction.opcode in dis.hasname:
             line.reads.attributes.add(name)
         elif operation.startswith(_LOCALS):

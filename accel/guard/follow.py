@@ -6,6 +6,7 @@ met, since it is not known which of them a line meant.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import gc
 import hashlib
@@ -62,6 +63,8 @@ class Follower:
         for home, name in sorted(new.globals):
             for scope in self._scopes[home].values():
                 self._look_up(scope, {name})
+        if new.globals:  # One that its module lacks is looked up here.
+            self._attributes(builtins, {name for _, name in new.globals} - {ANY})
         if new.attributes:
             for owner in self._owners:
                 self._attributes(owner, new.attributes)
@@ -81,6 +84,8 @@ class Follower:
                 self._open(value)
             else:
                 self._waiting[name].append(value)
+                if not origins.is_library(name[0]) and vars(value).keys() - {"__wrapped__"}:
+                    self._add_owner(value)  # It may hold settings, though it never runs.
         elif isinstance(value, Memoised):
             self._memo(value)
         else:
@@ -88,8 +93,11 @@ class Follower:
                 self._class(value)
             elif value in _OPERATORS:
                 self._patches(value)
-            self._owners.append(value)
-            self._attributes(value, self.reads.attributes)
+            self._add_owner(value)
+
+    def _add_owner(self, owner: Any) -> None:
+        self._owners.append(owner)
+        self._attributes(owner, self.reads.attributes)
 
     def _class(self, cls: type) -> None:
         bases = self.describer.describe((type(cls), *cls.__bases__))
@@ -151,8 +159,7 @@ class Follower:
         self.opened.update(map(id, codes))
         defaults = describe((function.__defaults__, function.__kwdefaults__))
         self.facts.append((describe(function), list(map(_instructions, codes)), defaults, held))
-        self._owners.append(function)
-        self._attributes(function, self.reads.attributes)
+        self._add_owner(function)
         if id(scope := function.__globals__) not in self._scopes[home]:
             self._scopes[home][id(scope)] = scope
             self._look_up(scope, {name for where, name in self.reads.globals if where == home})

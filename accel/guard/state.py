@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import datetime
 import decimal
 import enum
 import functools
@@ -40,6 +41,7 @@ _ATOMS = (
     *(str, bytes, slice, range, enum.Enum, pathlib.PurePath, re.Pattern, decimal.Decimal),
     *(np.generic, np.dtype, types.GenericAlias, types.UnionType, operator.attrgetter),
     *(operator.itemgetter, torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(datetime.date, datetime.time, datetime.timedelta),
     *(torch.finfo, torch.iinfo, torch._ops.OpOverload, torch._ops.OpOverloadPacket),
 )
 _MOST_COMMON = frozenset({types.NoneType, bool, int, float, str})
@@ -99,9 +101,10 @@ class Describer:
         if id(value) in self._seen:
             return self._seen[id(value)][0]
         if issubclass(cls, _ATOMS):
-            return repr(value), self.describe(cls)
+            return self._atom(value, cls)
         if issubclass(cls, tuple):
-            return self.describe(cls), *map(self.describe, tuple.__iter__(value))
+            extra = self.attributes(value) if cls.__dictoffset__ else None
+            return self.describe(cls), extra, *map(self.describe, tuple.__iter__(value))
         if issubclass(cls, _INERT) or value is os.environ or value is sys.modules:
             return None  # A call's observer notes each variable and module that it looks up.
         if issubclass(cls, (type, types.ModuleType, types.FunctionType, Memoised)):
@@ -128,6 +131,14 @@ class Describer:
         self._count += 1
         self._seen[id(value)] = self._count, value
         return self._count
+
+    def _atom(self, value: Any, cls: type) -> object:
+        """A member of an enum, or an instance of a subclass of `float`, may have attributes too."""
+        if not cls.__dictoffset__ or origins.is_library(cls.__module__):
+            return repr(value), self.describe(cls)
+        self._number(value)
+        text = None if issubclass(cls, enum.Enum) else repr(value)  # It may show an address.
+        return text, self.describe(cls), self.attributes(value)
 
     def _name(self, value: Any) -> object:
         home, name = name_of(value)
@@ -174,6 +185,8 @@ class Describer:
             return self.describe(cls), self.attributes(value)
         if cls.__module__.startswith(_INERT_MODULES):
             return cls.__name__, getattr(value, "_name", None)
+        if hasattr(cls, "__entries"):  # An enum in C++, such as `SDPBackend`.
+            return repr(value)
         if (slots := _slots(cls)) is not None:
             return self._instance(value, slots)
         if str(getattr(value, "__module__", "")).startswith("numpy.random"):
@@ -195,8 +208,8 @@ class Describer:
         if isinstance(value, dict):
             contents = self.items(value), self.describe(getattr(value, "default_factory", None))
             return self.describe(type(value)), extra, contents
-        items = list(map(self.describe, list(value)))
         is_set = isinstance(value, set | frozenset)
+        items = list(map(self.describe, sorted(value, key=_order) if is_set else list(value)))
         return self.describe(type(value)), extra, sorted(map(repr, items)) if is_set else items
 
     def _instance(self, value: object, slots: list[Any]) -> object:
@@ -224,6 +237,13 @@ def name_of(value: Any) -> tuple[str, str]:
     if isinstance(value, types.ModuleType):
         return str(vars(value).get("__name__")), ""
     return str(value.__module__), getattr(value, "__qualname__", "")
+
+
+def _order(value: Any) -> str:
+    """Objects are numbered as they are met, and a set's own order differs between processes."""
+    if isinstance(value, type | types.FunctionType):
+        return repr(name_of(value))
+    return repr(value) if isinstance(value, _ATOMS) else type(value).__name__
 
 
 def _current(variable: contextvars.ContextVar) -> object:

@@ -13,7 +13,7 @@ from diffusers.models import attention_dispatch
 import accel
 from accel import lookup
 from tests import models
-from tests.core.programs import same_as_eager
+from tests.core.programs import same_as_eager, script
 from tests.models import Applying
 
 HELPERS = """
@@ -240,3 +240,64 @@ def test_an_inner_model_adds_to_the_hidden_states_that_an_outer_one_gathers():
     with pytest.warns(accel.FallbackWarning):
         states = model(ids, output_hidden_states=True).hidden_states
     torch.testing.assert_close(states, plain(ids, output_hidden_states=True).hidden_states)
+
+
+@pytest.mark.parametrize(
+    ("setup", "read", "edit"),
+    [
+        ("Mode = enum.Enum('Mode', 'A'); Mode.A.gain = 1", "Mode.A.gain", "Mode.A.gain = 3"),
+        ("Mode = enum.Enum('Mode', {'A': [1]})", "Mode.A.value[0]", "Mode.A.value[0] = 3"),
+        ("Mode = enum.Enum('Mode', {'A': (lambda: gain,)})", "Mode.A.value[0]()", "gain = 3"),
+        ("it = type('Rate', (float,), {})(); it.gain = 1", "it.gain", "it.gain = 3"),
+        ("it = type('Pair', (tuple,), {})(); it.gain = 1", "it.gain", "it.gain = 3"),
+        ("unused = lambda: 0; unused.gain = 1", "unused.gain", "unused.gain = 3"),
+        ("import builtins; builtins.GAIN = 1", "GAIN", "builtins.GAIN = 3"),
+        ("", "1 + ('plugin' in sys.modules)", "sys.modules['plugin'] = enum"),
+        ("", "float(os.environb.get(b'GAIN', 1))", "os.environ['GAIN'] = '3'"),
+        ("it = logging.getLogger('it'); it.setLevel(30)", "it.isEnabledFor(10)", "it.setLevel(10)"),
+    ],
+)
+def test_state_in_odd_places(setup, read, edit):
+    record = script(f"""
+        undo.callback(sys.modules.pop, "plugin", None), undo.callback(os.environ.pop, "GAIN", None)
+        undo.callback(__builtins__.pop, "GAIN", None)
+        {setup}
+        def forward(self, x): return x * ({read})
+        def edit(net): global gain; {edit}
+    """)
+    assert record.eager_calls == 0
+
+
+def test_a_class_attribute_in_a_pattern():
+    record = script("""
+        class Settings: level = 1.0
+        def edit(net): Settings.level = 3.0
+        def forward(self, x):
+            match Settings():
+                case Settings(level=found): return x * found
+    """)
+    assert record.eager_calls == 0
+
+
+def test_an_optional_module_that_appears_on_the_path(tmp_path):
+    (tmp_path / "optional_gain.py").write_text("gain = 3")
+    record = script(f"""
+        def edit(net):
+            sys.path.append({str(tmp_path)!r})
+            undo.callback(sys.path.pop), undo.callback(sys.modules.pop, "optional_gain", None)
+        def forward(self, x):
+            try: from optional_gain import gain
+            except ImportError: gain = 1
+            return x * gain
+    """)
+    assert record.eager_calls == 0
+
+
+def test_choosing_an_attention_kernel():
+    record = script("""
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        def forward(self, x):
+            with sdpa_kernel(SDPBackend.MATH):
+                return nn.functional.scaled_dot_product_attention(x, x, x)
+    """)
+    assert record.eager_calls == 0
