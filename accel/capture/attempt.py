@@ -18,6 +18,7 @@ from torch.fx import config as fx_config
 from accel.capture import graphs
 from accel.capture.call import Call
 from accel.capture.captures import Capture, Premises, outcomes_of
+from accel.capture.memos import Memos
 from accel.capture.numbers import as_tensor
 from accel.capture.observer import Observer
 from accel.capture.operators import StandIns
@@ -25,6 +26,7 @@ from accel.capture.placement import Owner, Placement, placements
 from accel.capture.replay import Replay
 from accel.errors import UnsupportedError
 from accel.guard import ambient
+from accel.guard.follow import Follower
 from accel.guard.footprint import Footprint
 from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
@@ -46,11 +48,13 @@ class Lessons:
     records_gradients: bool = False
     keeps_strides: bool = True
     held: dict[int, Tensor] = field(default_factory=dict)  # Real tensors that it reaches, by `id`.
+    originals: frozenset[int] = frozenset()  # Layers that must not be copied, by `id`.
+    may_fill: bool = True  # Whether it may still miss an `lru_cache`.
     failed_imports: set[str] = field(default_factory=set)
 
     @property
     def summary(self) -> object:
-        return self.symbolic, self.records_gradients, len(self.held)
+        return self.symbolic, self.records_gradients, len(self.held), self.originals
 
 
 class _Function(nn.Module):
@@ -68,8 +72,10 @@ class Attempt:
     def __init__(self, snapshot: Snapshot, call: Call, lessons: Lessons) -> None:
         self._snapshot, self._call = snapshot, call
         self._held = list(lessons.held.values())
-        self.observer = Observer(snapshot.describer, lessons.failed_imports)
-        self.replay = Replay(snapshot, call, lessons.symbolic)
+        follower = Follower(snapshot.describer)
+        memos = Memos(follower, lessons.originals, lessons.may_fill)
+        self.observer = Observer(follower, memos, lessons.failed_imports)
+        self.replay = Replay(snapshot, call, lessons.symbolic, lessons.originals)
         self.error: Exception | None = None
         self._placements: list[Placement] = []
         self._real = [source.tensor for source in snapshot.sources.values()] + self._held
@@ -107,6 +113,15 @@ class Attempt:
         found = {id(tensor): tensor for tensor in self.observer.follower.describer.tensors}
         wanted = (*self.replay.operators.unexpected, *self._call.firsts)
         return {number: found[number] for number in wanted if number in found}
+
+    def compared_layers(self) -> set[int]:
+        """Those that it has copied, but has also met by another way, or used as a cache's key."""
+        has_seen, keys = self.observer.follower.describer.has_seen, self.observer.memos.traced_keys
+        return {
+            id(layer.module)
+            for layer, copy in self.replay.copies.items()
+            if has_seen(layer.module) or any(copy is key for key in keys)
+        }
 
     def premises(self) -> tuple[Premises, Footprint]:
         reads, conditions = self.reads, sorted(self.replay.conditions, key=repr)

@@ -30,6 +30,7 @@ _IMPURE_NAMES = {
     **dict.fromkeys(["input", "fromfile", "ndarray.tofile", "breakpoint"], _IMPURE["io"]),
     **dict.fromkeys(["start_new_thread", "start_joinable_thread"], "it starts a thread"),
     **dict.fromkeys(["lock.acquire", "RLock.acquire", "lock.locked"], _LOCKS),
+    "_lru_cache_wrapper.cache_clear": "it clears an lru_cache",
     "print": "it prints",
 }
 # By the name that a line uses, since PyTorch and Python call these for their own ends too.

@@ -33,6 +33,10 @@ _MOST_TERMS = 64
 _KIND = "kind"
 
 
+class NeedsValuesError(Exception):
+    """The code tells a `Symbol` from the number that it stands for."""
+
+
 def kind_of(number: Any) -> str | None:
     """None for one that no int64 or float64 tensor computes with as Python does."""
     if isinstance(number, float):

@@ -18,18 +18,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from accel.capture import effects
 from accel.capture.bytecode import Line, lines_of, with_parents
-from accel.capture.numbers import Symbol
+from accel.capture.memos import Memos
+from accel.capture.numbers import NeedsValuesError, Symbol
 from accel.errors import UnsupportedError
 from accel.guard import ambient, origins
 from accel.guard.follow import Follower
 from accel.guard.reads import Reads
-from accel.guard.state import Describer
 
 # These report on the installation or write to a log. Nothing that they call is observed.
 _UNOBSERVED = (
@@ -59,10 +58,6 @@ class NeedsImportError(Exception):
     """A module that was imported during a trace would be left with fake tensors."""
 
 
-class NeedsValuesError(Exception):
-    """The code tells a `Symbol` from the number that it stands for."""
-
-
 class _Resumption:
     """Python drops a trace function that raises, and then the frame's own. That runs this."""
 
@@ -76,13 +71,12 @@ class _Resumption:
 
 
 class Observer:
-    def __init__(self, state: Describer, failed_imports: set[str]) -> None:
-        self.follower, self._failed_imports = Follower(state), failed_imports
+    def __init__(self, follower: Follower, memos: Memos, failed_imports: set[str]) -> None:
+        self.follower, self.memos, self._failed_imports = follower, memos, failed_imports
         self.failure: Exception | None = None
         self.has_symbols = False
         self._lines: dict[int, dict[int | None, Line]] = {}  # Those yet to run, by code.
         self._codes: list[types.CodeType] = []  # Kept, so that no `id` is used again.
-        self._misses: dict[int, int] = {}
         self._aside: types.FrameType | None = None  # The unobserved call under way.
         self._modes: contextlib.ExitStack | None = None  # Those that it runs under.
         self._is_on = self._in_operator = False
@@ -118,8 +112,7 @@ class Observer:
     def note(self, reads: Reads) -> None:
         with torch._C.DisableTorchFunction():  # Reading a tensor's shape is no part of the call.
             self.follower.follow(reads)
-        for code, memo in self.follower.memos.items():
-            self._misses.setdefault(code, memo.cache_info().misses)
+        self.memos.meet()
         describer = self.follower.describer
         if describer.problem:
             self.stop(UnsupportedError(describer.problem))
@@ -180,6 +173,8 @@ class Observer:
             elif home == "logging":
                 self._before_logging(frame, frame)
             return self._set_aside(frame)
+        if self.memos.is_miss(code):
+            return self._fill_cache(frame)
         if origins.is_platform(home):
             if self._in_operator:
                 return None
@@ -188,8 +183,6 @@ class Observer:
             return self._before_platform(frame, home)
         if id(code) not in self._lines:
             self._before_first_run(frame, home)
-        if id(code) in self._misses and self._is_miss(code):
-            return self._compute_for_real(frame)
         frame.f_trace_lines = bool(self._lines[id(code)])
         return self._on_step
 
@@ -221,10 +214,8 @@ class Observer:
     def _on_aside(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "return":
             modes, self._aside, self._modes = self._modes, None, None
-            with modes or contextlib.nullcontext():
-                if id(frame.f_code) in self._misses:  # The result is state from now on.
-                    self.follower.describer.describe(argument)
-                    self.note(Reads())
+            if modes:
+                modes.close()
         return self._on_aside
 
     def _on_builtin(self, frame: types.FrameType, event: str, function: Any) -> None:
@@ -288,28 +279,22 @@ class Observer:
             texts = line.texts.union(value for value in values if type(value) is str)
             self.note(Reads(imports=set(filter(_MODULE_NAME.fullmatch, texts))))
 
-    def _is_miss(self, code: types.CodeType) -> bool:
-        """Libraries call the function under an `lru_cache` directly while they are traced."""
-        before = self._misses[id(code)]
-        self._misses[id(code)] = self.follower.memos[id(code)].cache_info().misses
-        return self._misses[id(code)] != before
+    def _fill_cache(self, frame: types.FrameType) -> Any:
+        self._stopping(self.memos.before_filling, frame)
+        self._set_aside(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
+        return self._on_filling
 
-    def _compute_for_real(self, frame: types.FrameType) -> Any:
-        """Its result is cached, so it must be the one that eager's first call would have left."""
-        arguments = tree_leaves(list(frame.f_locals.values()))
-        if any(type(each) is Symbol for each in arguments):
-            self.stop(NeedsValuesError())
-        is_seen = self.follower.describer.has_seen
-        if any(isinstance(x, torch.Tensor | nn.Module) and not is_seen(x) for x in arguments):
-            name = frame.f_code.co_qualname
-            self.stop(UnsupportedError(f"{name} caches its results by a tensor or a layer"))
-        return self._set_aside(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
+    def _on_filling(self, frame: types.FrameType, event: str, result: Any) -> Any:
+        if event == "return":  # It is state from now on. The next attempt finds it in the cache.
+            self.follower.describer.describe(result)
+        self._on_aside(frame, event, result)
+        return self._on_filling
 
     def _stopping(self, require: Callable[..., None], *arguments: Any) -> None:
         try:
             with torch._C.DisableTorchFunction():
                 require(*arguments)
-        except UnsupportedError as error:
+        except (UnsupportedError, NeedsValuesError) as error:
             self.stop(error)
 
 

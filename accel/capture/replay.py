@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from accel.capture.call import Call
@@ -20,7 +20,7 @@ from accel.capture.structure import Flattener, class_names, items_of, unflatten
 from accel.capture.twin import Twin, unchanging
 from accel.errors import UnsupportedError
 from accel.guard.reads import Reads
-from accel.guard.snapshot import Snapshot
+from accel.guard.snapshot import Layer, Snapshot
 
 
 class Replay:
@@ -30,8 +30,12 @@ class Replay:
     arguments that the call has `changed`.
     """
 
-    def __init__(self, snapshot: Snapshot, call: Call, symbolic: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, call: Call, symbolic: bool, originals: Collection[int] = ()
+    ) -> None:
         self._snapshot, self._call, self._symbolic = snapshot, call, symbolic
+        self._originals = originals
+        self.copies: dict[Layer, nn.Module] = {}
         self.conditions: set[Expression] = set()
         self.structure: Any = None
         self.changed: list[int] = []
@@ -53,7 +57,8 @@ class Replay:
         scales = unflatten(scaling, remaining)
         strengths = _strengths(scales)
         before = list(map(_contents, containers))
-        twin = Twin(self._snapshot, weights, scales)
+        twin = Twin(self._snapshot, weights, scales, self._originals)
+        self.copies = twin.copies
         working = self._call.halves({tensor.dtype for tensor in self._snapshot.weights})
         self.operators = Operators(stand_ins or StandIns(), observer, working)
         observing: Any = contextlib.nullcontext()

@@ -52,7 +52,10 @@ def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
 class _Tracer:
     def __init__(self, snapshot: Snapshot, call: Call) -> None:
         self._snapshot, self._call = snapshot, call
-        self._lessons = Lessons(symbolic=len(call.leaves) > len(call.tensors))
+        originals = filter(snapshot.describer.has_seen, snapshot.root.module.modules())
+        self._lessons = Lessons(
+            symbolic=len(call.leaves) > len(call.tensors), originals=frozenset(map(id, originals))
+        )
         self.has_strides = False
         self._undone: dict[object, Change] = {}
         self._symbolic: Attempt | None = None  # The attempt with symbols, if that has failed.
@@ -100,6 +103,7 @@ class _Tracer:
         lessons = replace(
             lessons,
             held=lessons.held | attempt.reached(),
+            originals=lessons.originals | attempt.compared_layers(),
             records_gradients=lessons.records_gradients
             or (asks_for_gradients and self._call.records_gradients),
         )
@@ -107,7 +111,9 @@ class _Tracer:
         if lessons.symbolic and error and not is_ours:  # Some code needs real numbers.
             lessons.symbolic, self._symbolic = False, attempt
         if lessons.summary == self._lessons.summary and not isinstance(error, NeedsImportError):
-            return False
+            if not attempt.observer.memos.has_filled:
+                return False
+            lessons.may_fill = False  # The graph stands only for calls that find the entries.
         self._lessons = lessons
         self._undo(attempt)
         if isinstance(error, NeedsImportError):

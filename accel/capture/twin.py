@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,20 +17,29 @@ from accel.guard.snapshot import Layer, Snapshot
 
 
 class Twin:
-    """The same layers over other weights and scales. Values that are not modules are shared."""
+    """The same layers over other weights and scales. Values that are not modules are shared.
+
+    So are the layers whose `id` is in `originals`, which the code could tell from a copy.
+    """
 
     def __init__(
-        self, snapshot: Snapshot, weights: Mapping[str, torch.Tensor], scales: Sequence[Any]
+        self,
+        snapshot: Snapshot,
+        weights: Mapping[str, torch.Tensor],
+        scales: Sequence[Any],
+        originals: Collection[int],
     ) -> None:
-        self._weights = weights
+        self._weights, self._originals = weights, originals
         self._scales = dict(zip(snapshot.scaled_layers, scales, strict=True))
-        self._copies: dict[Layer, nn.Module] = {}
+        self.copies: dict[Layer, nn.Module] = {}
         self.root = self._copy(snapshot.root)
 
     def _copy(self, layer: Layer) -> nn.Module:
-        if layer in self._copies:
-            return self._copies[layer]
-        module = self._copies[layer] = shallow_copy(layer.module)
+        if id(layer.module) in self._originals:
+            return layer.module
+        if layer in self.copies:
+            return self.copies[layer]
+        module = self.copies[layer] = shallow_copy(layer.module)
         state = vars(module)
         for attribute, name in layer.weights.items():
             tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, state)

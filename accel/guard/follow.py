@@ -40,7 +40,7 @@ class Follower:
         self.describer, self.reads = Describer(earlier), Reads()
         self.facts: list[object] = []
         self.opened: set[int] = set()  # Code objects, by `id`.
-        self.memos: dict[int, Any] = {}  # Each `lru_cache`, by the `id` of its function's code.
+        self.memos: dict[int, list[Any]] = {}  # Each `lru_cache`, by the `id` of the code under it.
         self.has_patched_operators = False
         self._watch, self._met = self.describer.watch, 0
         self._owners: list[Any] = []
@@ -167,8 +167,11 @@ class Follower:
     def _memo(self, memo: Any) -> None:
         """An `lru_cache` may gain entries, but must keep those that the call may have used."""
         function = memo.__wrapped__
-        if inspect.isfunction(innermost := inspect.unwrap(function)):
-            self.memos[id(innermost.__code__)] = memo
+        if code := getattr(function, "__code__", None):
+            if memo.cache_info().maxsize != 0:
+                self.memos.setdefault(id(code), []).append(memo)
+        elif not origins.is_standard(origins.package_of(function)):  # No hook sees it miss.
+            self.describer.problem = "it uses an lru_cache over what is not a Python function"
         entries = _entries(memo)
         known = set(map(id, entries))
         self._watch.probe(lambda: bool(entries) and known <= set(map(id, _entries(memo))))

@@ -81,6 +81,8 @@ class Snapshot:
         if path:  # The component's own hooks run around us.
             modules.require_unhooked(module, f"the layer {path.rstrip('.')}")
         self._note(path, self.describer.describe(type(module)))
+        if hasattr(type(module), "__del__"):  # A trace makes no copy of a layer that is described.
+            self._note(self.describer.describe(module))
 
         for name, value in (
             modules.attributes(module) | module._parameters | module._buffers

@@ -64,7 +64,7 @@ def edit(net):
 """
 
 
-def script(source, backend="eager"):
+def script(source, backend="eager", **settings):
     """Runs `SCRIPT` and then `source`, calls the model, edits something and calls it again."""
 
     def program(prepare):
@@ -80,7 +80,7 @@ def script(source, backend="eager"):
             seen += [outcome(module.call, net, True) for _ in range(3)]
             return seen, module.state(net), module.log, printed.getvalue()
 
-    return same_as_eager(program, backend)
+    return same_as_eager(program, backend, **settings)
 
 
 def outcome(function, *arguments):

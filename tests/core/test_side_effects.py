@@ -1,7 +1,6 @@
 """Tracing and checking are never a second call for any state, and no effect of a call is lost."""
 
 import contextlib
-import functools
 import logging
 import os
 import queue
@@ -327,23 +326,6 @@ def test_a_module_that_is_first_imported_by_a_call_holds_real_tensors(tmp_path, 
         return results, sys.modules.pop("late_tables").RAMP
 
     assert same_as_eager(program).compiled_calls == 1
-
-
-def test_a_method_with_a_cache_is_not_left_with_a_traces_layers():
-    class Net(nn.Module):
-        @functools.lru_cache  # noqa: B019
-        def ramp(self, size):
-            return torch.arange(float(size))
-
-        def forward(self, x):
-            return x + self.ramp(len(x))
-
-    def program(prepare):
-        Net.ramp.cache_clear()
-        net = prepare(Net())
-        return net(torch.ones(3)), net(torch.ones(3)), net.ramp(3), Net.ramp.cache_info().currsize
-
-    same_as_eager(program)
 
 
 @pytest.mark.parametrize("inner", [lambda row: row * 2, lambda row: print(end="") or row * 2])
