@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from accel.capture.call import Call
+from accel.capture.call import Call, is_leaf
 from accel.capture.numbers import Expression, Symbol, fixed, value_of
 from accel.capture.observer import Observer
 from accel.capture.operators import Operators, StandIns
-from accel.capture.structure import Flattener, class_names, items_of, unflatten
+from accel.capture.structure import Flattener, class_names, items_of, require_remakable, unflatten
 from accel.capture.twin import Twin, unchanging
 from accel.errors import UnsupportedError
 from accel.guard.reads import Reads
@@ -49,6 +49,7 @@ class Replay:
         stand_ins: StandIns | None = None,
     ) -> tuple[Tensor, ...]:
         """`tensors` has one item for each of the call's leaves. None keeps the leaf as it is."""
+        require_remakable((self._call.args, self._call.kwargs), is_leaf)
         leaves = [self._stand_in(position, tensor) for position, tensor in enumerate(tensors)]
         containers: list[Any] = []
         *_, arguments, keywords, scaling = self._call.structure
@@ -74,6 +75,7 @@ class Replay:
         if any(type(containers[number]) not in (list, dict) for number in self.changed):
             raise UnsupportedError("a call changes an object that it is given")
         outcome = with_changes(result, containers, self.changed)
+        require_remakable(outcome, _is_result)
         self.structure, outputs = flatten_result(outcome, containers)
         if not outputs:
             raise UnsupportedError("it returns no tensors")
@@ -96,15 +98,19 @@ def with_changes(result: Any, containers: Sequence[Any], changed: Sequence[int])
 
 def flatten_result(result: Any, containers: Sequence[Any] = ()) -> tuple[Any, list[Tensor]]:
     """`containers` are the arguments' own, which a result may hold."""
-    flattener = Flattener(lambda x: type(x) is Symbol or torch.is_tensor(x), list(containers))
+    flattener = Flattener(_is_result, list(containers))
     structure, leaves = flattener.flatten(result), flattener.leaves
     if any(type(leaf) is Symbol for leaf in leaves):
         return flatten_result(unflatten(structure, map(fixed, leaves), [*containers]), containers)
     return structure, leaves
 
 
+def _is_result(value: object) -> bool:
+    return type(value) is Symbol or torch.is_tensor(value)
+
+
 def _require_made_by_call(outcome: Any, containers: Sequence[Any], observer: Observer) -> None:
-    flattener = Flattener(lambda x: type(x) is Symbol or torch.is_tensor(x), list(containers))
+    flattener = Flattener(_is_result, list(containers))
     flattener.flatten(outcome)
     if any(map(observer.follower.describer.has_seen, flattener.containers)):
         raise UnsupportedError("it returns a list or dict that it keeps")

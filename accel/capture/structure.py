@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +36,8 @@ class Flattener:
             return ("leaf",)
         if value is None or cls in (bool, int, float, str):
             return (cls.__name__, value)
+        if name is None and isinstance(value, tuple | list | dict):
+            _require_only_items(value)
         if isinstance(value, tuple):
             return ("sequence", name or _name(cls), *map(self.flatten, value))
         if id(value) in self._numbers:
@@ -54,6 +58,26 @@ class Flattener:
         self._numbers[id(value)] = len(self.containers)
         self.containers.append(value)
         return structure
+
+
+def _require_only_items(container: Any) -> None:
+    """An attribute may only repeat an item, as those of a model's output do."""
+    items = container if isinstance(container, dict) else {}
+    for name, value in getattr(container, "__dict__", {}).items():
+        if value is not items.get(name):
+            kind = type(container).__qualname__
+            raise UnsupportedError(f"it takes or returns a {kind} with the attribute {name}")
+
+
+def require_remakable(value: Any, is_leaf: Callable[[Any], bool]) -> None:
+    """A subclass's constructor may take other arguments, or change what it is given."""
+    first, second = Flattener(is_leaf), Flattener(is_leaf)
+    structure = first.flatten(value)
+    with contextlib.suppress(Exception):
+        is_alike = second.flatten(unflatten(structure, iter(first.leaves))) == structure
+        if is_alike and all(map(operator.is_, first.leaves, second.leaves)):
+            return
+    raise UnsupportedError("it takes or returns a container that cannot be remade from its items")
 
 
 def items_of(value: Any) -> dict[Any, Any] | None:

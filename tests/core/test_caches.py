@@ -113,10 +113,10 @@ def test_a_layer_that_is_picked_out_for_an_effect():
 def test_no_copy_of_a_layer_is_finalised():
     record = script("""
         import gc
+        ended = []
         class Net(Net):
-            def __del__(self): log.append(1)
-        def state(net): return gc.collect() * 0, log.copy()
+            def __del__(self): ended.append(1)
+        def state(net): return gc.collect() * 0, len(ended)
         def forward(self, x): return self.dense(x)
-        def edit(net): globals().update(kept=net)
     """)
     assert record.eager_calls == 0

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.core.programs import outcome, same_as_eager
+from tests.core.programs import outcome, same_as_eager, script
 from tests.models import Applying
 
 pytestmark = pytest.mark.parametrize("backend", ["eager", "tvm"])
@@ -116,3 +116,28 @@ def test_pytorchs_encoder_with_masks(backend, nested):
         return seen, [layer(x, bias) for bias in (torch.zeros(6, 6), torch.eye(6))]
 
     assert same_as_eager(program, backend, precision="fp32").eager_calls == 2 * nested
+
+
+@pytest.mark.parametrize(
+    ("definition", "make", "read"),
+    [
+        ("(dict):\n def __init__(it, a): it['a'] = a", "Box(y)", "box['a']"),
+        (
+            "(tuple):\n def __new__(cls, a, b): return tuple.__new__(cls, (a, b))",
+            "Box(y, y)",
+            "box",
+        ),
+        ("(Pair):\n def __new__(cls, a): return Pair.__new__(cls, a * 2)", "Box(y)", "box.a"),
+        ("(list): pass", "(box := Box([y]), setattr(box, 'a', y * 2))[0]", "box.a"),
+    ],
+)
+@pytest.mark.parametrize("is_given", [False, True])
+def test_containers_with_ways_of_their_own(backend, definition, make, read, is_given):
+    source = f"""
+Pair = collections.namedtuple("Pair", "a")
+class Box{definition}
+pack, unpack = (lambda y: {make}), (lambda box: {read})
+def forward(self, x): return unpack(x)[0] + 1 if {is_given} else pack(x + 1)
+def call(net, later): return net(pack(torch.rand(4))) if {is_given} else unpack(net(torch.rand(4)))
+"""
+    script(source, backend)
