@@ -57,12 +57,7 @@ class Captures:
             job.key = (job.key, *outcomes)
             self._count_variant(premises, job.key)
         if isinstance(found, Refusal):
-            reason, changes_state = found.reason, found.changes_state
-            raise (
-                SideEffectError(reason, premises.reads)
-                if changes_state
-                else UnsupportedError(reason)
-            )
+            raise SideEffectError(found.reason, footprint)
         if job.call.records_gradients:
             require_no_gradients(map(footprint.tensors.__getitem__, found.held))
         for container in map(job.call.containers.__getitem__, found.changed):

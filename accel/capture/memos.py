@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 from accel.capture.numbers import NeedsValuesError, Symbol
 from accel.errors import UnsupportedError
 from accel.guard.follow import Follower
-from accel.guard.side_effects import SideEffectError
 
 
 class Memos:
@@ -53,5 +52,5 @@ class Memos:
         if self.traced_keys:
             raise UnsupportedError(f"{name} caches its results by a tensor or a layer")
         if not self._may_fill:
-            raise SideEffectError(f"each call misses the cache of {name}")
+            raise UnsupportedError(f"each call misses the cache of {name}")
         self.has_filled = True

@@ -14,7 +14,6 @@ from accel.capture.graphs import fingerprint
 from accel.capture.observer import NeedsImportError
 from accel.capture.operators import READS_VALUES
 from accel.errors import UnsupportedError, summarise
-from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Snapshot
 from accel.guard.watch import Change
 from accel.protocol import Graph, tracing
@@ -35,7 +34,6 @@ class Refusal:
 
     premises: Premises
     reason: str
-    changes_state: bool
 
 
 def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
@@ -77,7 +75,7 @@ class _Tracer:
         if not again.changes:
             raise ChangedMeanwhileError(_MEANWHILE)
         reason = "a call changes Python state, such as a list or a counter"
-        return self._refusal(again, SideEffectError(reason))
+        return self._refusal(again, UnsupportedError(reason))
 
     def with_the_usual_graph(self, traced: Traced) -> Traced:
         """Unless the code reads strides, the build for contiguous tensors serves this call too."""
@@ -141,7 +139,7 @@ class _Tracer:
     def _refusal(self, attempt: Attempt, error: UnsupportedError) -> Refusal:
         if self._symbolic:  # Or each value of a number would be traced in vain.
             attempt.replay.conditions = self._symbolic.replay.conditions
-        return Refusal(attempt.premises()[0], str(error), isinstance(error, SideEffectError))
+        return Refusal(attempt.premises()[0], str(error))
 
     def _has_filled_caches(self, attempt: Attempt, outcome: Traced | Refusal) -> bool:
         """Whether it has only done what eager's first call does, and no later call does again."""

@@ -13,11 +13,11 @@ from accel.guard.snapshot import Snapshot
 
 
 class SideEffectError(UnsupportedError):
-    """A call changes Python state, which a graph would fail to do."""
+    """A call changes Python state, or may do so past the point at which its trace was stopped."""
 
-    def __init__(self, reason: str, reads: Reads | None = None) -> None:
+    def __init__(self, reason: str, footprint: Footprint | None = None) -> None:
         super().__init__(reason)
-        self.reads = reads or Reads()
+        self.footprint = footprint
 
 
 class SideEffects:
@@ -25,27 +25,26 @@ class SideEffects:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._left: tuple[Snapshot, Footprint, str, Reads] | None = None  # By the last eager call.
+        self._left: tuple[Snapshot, Footprint, str] | None = None  # By the last eager call.
 
     def require_ended(self, snapshot: Snapshot) -> None:
         if self._left:
-            earlier, footprint, reason, reads = self._left
+            earlier, footprint, reason = self._left
             if earlier is snapshot and not footprint.watch.changed():
-                raise SideEffectError(reason, reads)
+                raise SideEffectError(reason, footprint)
             self._left = None
 
     def before_eager_call(self, cause: Exception, snapshot: Snapshot | None) -> Callable[[], None]:
         """Return what to call after it."""
-        left, self._left = self._left, None
+        self._left = None
         if not (isinstance(cause, SideEffectError) and snapshot):
             return lambda: None
-        reason, reads = str(cause), cause.reads
-        before = left[1] if left else Footprint(snapshot.describer, reads)
+        reason, before = str(cause), cause.footprint or Footprint(snapshot.describer, Reads())
 
         def after() -> None:
             if snapshot.watch.changed() or before.watch.changed():
                 with contextlib.suppress(UnsupportedError):
                     now = self._guard.snapshot()
-                    self._left = now, Footprint(now.describer, reads), reason, reads
+                    self._left = now, Footprint(now.describer, before.reads), reason
 
         return after

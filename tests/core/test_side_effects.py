@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from accel import lookup
 from tests.core.programs import outcome, same_as_eager, script
 from tests.models import Applying
 
@@ -442,3 +443,17 @@ EFFECTS = {
 def test_effects_that_are_easy_to_miss(name, capfd):
     assert script(EFFECTS[name]).eager_calls > 0
     assert "def forward" not in capfd.readouterr().err
+
+
+def test_a_call_that_is_refused_and_then_counts_is_not_traced_each_time(monkeypatch):
+    traces, traced = [], lookup._traced
+    monkeypatch.setattr(lookup, "_traced", lambda job: traces.append(1) or traced(job))
+    script("""
+        class Net(Net): calls = 0
+        def state(net): return net.calls
+        def forward(self, x):
+            y = x / float(x.max())
+            self.calls += 1
+            return y
+    """)
+    assert len(traces) <= 2  # The second is after the edit.
