@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,11 +18,15 @@ from torch.fx import config as fx_config
 from accel.capture import graphs
 from accel.capture.call import Call
 from accel.capture.captures import Capture, Premises, outcomes_of
+from accel.capture.memos import Memos
 from accel.capture.numbers import as_tensor
 from accel.capture.observer import Observer
+from accel.capture.operators import StandIns
 from accel.capture.placement import Owner, Placement, placements
 from accel.capture.replay import Replay
 from accel.errors import UnsupportedError
+from accel.guard import ambient
+from accel.guard.follow import Follower
 from accel.guard.footprint import Footprint
 from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
@@ -29,6 +34,10 @@ from accel.guard.versions import Tracked, unusual_strides, version
 from accel.guard.watch import Change
 from accel.protocol import Graph
 from accel.store import digest
+
+_FAKE_ATTRIBUTES = frozenset(
+    {"constant", "fake_device", "fake_mode", "pytype", "real_tensor", "dispatch_keys"}
+)
 
 
 @dataclass
@@ -39,11 +48,13 @@ class Lessons:
     records_gradients: bool = False
     keeps_strides: bool = True
     held: dict[int, Tensor] = field(default_factory=dict)  # Real tensors that it reaches, by `id`.
+    originals: frozenset[int] = frozenset()  # Layers that must not be copied, by `id`.
+    may_fill: bool = True  # Whether it may still miss an `lru_cache`.
     failed_imports: set[str] = field(default_factory=set)
 
     @property
     def summary(self) -> object:
-        return self.symbolic, self.records_gradients, len(self.held)
+        return self.symbolic, self.records_gradients, len(self.held), self.originals
 
 
 class _Function(nn.Module):
@@ -61,19 +72,22 @@ class Attempt:
     def __init__(self, snapshot: Snapshot, call: Call, lessons: Lessons) -> None:
         self._snapshot, self._call = snapshot, call
         self._held = list(lessons.held.values())
-        self.observer = Observer(snapshot.describer, lessons.failed_imports)
-        self.replay = Replay(snapshot, call, lessons.symbolic)
+        follower = Follower(snapshot.describer)
+        memos = Memos(follower, lessons.originals, lessons.may_fill)
+        self.observer = Observer(follower, memos, lessons.failed_imports)
+        self.replay = Replay(snapshot, call, lessons.symbolic, lessons.originals)
         self.error: Exception | None = None
         self._placements: list[Placement] = []
         self._real = [source.tensor for source in snapshot.sources.values()] + self._held
         self._real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in call.leaves]
         self.has_strides = lessons.keeps_strides and any(map(unusual_strides, self._real))
+        self._context = contextvars.copy_context()  # A variable that is set cannot be unset.
         try:
             with _plain_modes(lessons.records_gradients), _without_stack_traces():
-                fakes = _fakes(self._real, self.has_strides)
-                self._program = torch.export.export(_Function(self._forward), fakes, strict=False)
+                arguments = _Function(self._forward), _fakes(self._real, self.has_strides)
+                self._program = self._context.run(torch.export.export, *arguments, strict=False)
         except Exception as error:
-            self.error = error
+            self.error = self.observer.failure or error
         except BaseException:  # Such as Ctrl-C.
             self.undo()
             raise
@@ -82,9 +96,9 @@ class Attempt:
     def changes(self) -> dict[object, Change]:
         """What has happened to the state that it reached, up to when this is first read."""
         # A stored capture's key holds the layers' state from before the call, so that must stay.
-        of_layers = self._snapshot.watch.changes().items()
+        of_layers = self._context.run(self._snapshot.watch.changes).items()
         kept = {key: change._replace(fills_cache=False) for key, change in of_layers}
-        return self.observer.follower.describer.watch.changes() | kept
+        return self._context.run(self.observer.follower.describer.watch.changes) | kept
 
     def undo(self) -> None:
         for change in self.changes.values():
@@ -100,6 +114,15 @@ class Attempt:
         wanted = (*self.replay.operators.unexpected, *self._call.firsts)
         return {number: found[number] for number in wanted if number in found}
 
+    def compared_layers(self) -> set[int]:
+        """Those that it has copied, but has also met by another way, or used as a cache's key."""
+        has_seen, keys = self.observer.follower.describer.has_seen, self.observer.memos.traced_keys
+        return {
+            id(layer.module)
+            for layer, copy in self.replay.copies.items()
+            if has_seen(layer.module) or any(copy is key for key in keys)
+        }
+
     def premises(self) -> tuple[Premises, Footprint]:
         reads, conditions = self.reads, sorted(self.replay.conditions, key=repr)
         footprint = Footprint(self._snapshot.describer, reads)
@@ -111,7 +134,8 @@ class Attempt:
     def _forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         for tensor, real in zip(tensors, self._real, strict=True):
             vars(tensor).update(vars(real), _is_param=isinstance(real, nn.Parameter))
-        marks = _marks(tensors)
+        versions, switches = [x._version for x in tensors], _switches()
+        attributes = [vars(x).copy() for x in tensors]
         weights = dict(zip(self._snapshot.sources, tensors, strict=False))
         held = dict(zip(map(id, self._held), tensors[len(weights) :], strict=False))
         inputs = tensors[len(weights) + len(held) :]
@@ -125,20 +149,37 @@ class Attempt:
             return weights[name] if name else inputs[self._call.firsts[id(leaf)]]
 
         stand_ins = list(map(stand_in, self._call.leaves, inputs))
-        results = self.replay(weights, stand_ins, self.observer, held)
-        if _marks(tensors) != marks:
+        reals = dict(zip(map(id, tensors), self._real, strict=True))
+        results = self.replay(weights, stand_ins, self.observer, StandIns(held, reals))
+        if _switches() != switches:
+            raise UnsupportedError("a call leaves one of PyTorch's switches changed")
+        if [x._version for x in tensors] != versions:
             raise UnsupportedError(graphs.CHANGES_A_TENSOR)
+        befores = dict(zip(map(id, tensors), attributes, strict=True))
+        for tensor in (*tensors, *results):
+            self._require_same_attributes(tensor, befores.get(id(tensor), {}))
         if not all(type(size) is int for result in results for size in result.shape):
             raise UnsupportedError("the size of a result depends on a tensor's values")
         owners: dict[Owner, Tensor] = dict(enumerate(tensors))
         self._placements = placements(results, owners)
         return *results, *self.replay.operators.assertions
 
+    def _require_same_attributes(self, tensor: Tensor, before: dict[str, Any]) -> None:
+        """A fake tensor has attributes of its own, which no observed line has named."""
+        after = vars(tensor)
+        for name in (after.keys() | before.keys()) - _FAKE_ATTRIBUTES:
+            is_users = not name.startswith("_") or name in self.reads.attributes
+            if is_users and after.get(name) is not before.get(name):
+                raise UnsupportedError(f"a call sets the attribute {name} of a tensor")
+        if after.get("_is_param") and not before:
+            raise UnsupportedError("it returns a new parameter")
+
     def capture(self) -> tuple[Capture, Graph]:
         premises, footprint = self.premises()
         lost = self.replay.operators.unexpected or set(map(id, self._held)) - footprint.names.keys()
         if footprint.problem or lost:
             raise UnsupportedError(footprint.problem or "it uses a tensor that accel cannot find")
+        graphs.require_nothing_lost(self._program.graph, footprint.has_arrays)
         with _plain_modes(False):
             program = graphs.functional(self._program, bool(self._call.autocast))
         if self.has_strides:
@@ -184,16 +225,8 @@ def _fakes(real: list[Tensor], with_strides: bool) -> tuple[Tensor, ...]:
         )
 
 
-def _marks(tensors: tuple[Tensor, ...]) -> list[object]:
-    """These change with a write, a new attribute, or a switch that is left on."""
-    return [
-        (x._version, x.requires_grad, torch.is_grad_enabled(), list(map(id, _own(x).values())))
-        for x in tensors
-    ]
-
-
-def _own(tensor: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+def _switches() -> list[object]:
+    return [read() for read in ambient.SWITCHES.values()]
 
 
 def _constants(program: ExportedProgram, count: int) -> list[Tracked]:

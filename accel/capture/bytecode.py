@@ -27,6 +27,10 @@ class Line:
     names_modules: bool = False  # As `sys.modules[name]` does.
     asks_type: bool = False
 
+    @property
+    def names(self) -> set[str]:
+        return self.reads.attributes.union(name for _, name in self.reads.globals)
+
 
 def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None, Line]:
     home = str(scope.get("__name__"))
@@ -41,6 +45,8 @@ def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None,
             level, members = (each.argval for each in instructions[at - 2 : at])
             line.reads.imports |= _imported("." * level + name, scope)
             line.reads.attributes.update(members or ())
+        elif operation == "MATCH_CLASS":
+            line.reads.attributes.update(instructions[at - 1].argval)
         elif instruction.opcode in dis.hasname:
             line.reads.attributes.add(name)
         elif operation.startswith(_LOCALS):

@@ -8,24 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging
+import os
+import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from accel.capture import effects
 from accel.capture.bytecode import Line, lines_of, with_parents
-from accel.capture.numbers import Symbol
+from accel.capture.memos import Memos
+from accel.capture.numbers import NeedsValuesError, Symbol
 from accel.errors import UnsupportedError
 from accel.guard import ambient, origins
 from accel.guard.follow import Follower
 from accel.guard.reads import Reads
-from accel.guard.state import Describer
 
 # These report on the installation or write to a log. Nothing that they call is observed.
 _UNOBSERVED = (
@@ -34,6 +37,17 @@ _UNOBSERVED = (
     *("diffusers.utils.logging", "peft.import_utils", "accelerate.utils.imports"),
     *("transformers.utils.import_utils", "transformers.utils.logging"),
 )
+_ASKS_IF_TRACED = frozenset(
+    {"is_compiling", "is_exporting", "is_fx_tracing", "is_fx_symbolic_tracing"}
+    | {"is_torchdynamo_compiling", "is_torchdynamo_exporting"}
+)
+_TRACING_FLAGS = (
+    (torch.compiler, "_is_compiling_flag"),
+    (torch.compiler, "_is_exporting_flag"),
+    (torch.fx._symbolic_trace, "_is_fx_tracing_flag"),
+)
+_CHECKPOINT = "torch.utils.checkpoint"
+_MODULE_NAME = re.compile(r"\w[\w.]*")
 
 
 class Stop(BaseException):
@@ -44,25 +58,33 @@ class NeedsImportError(Exception):
     """A module that was imported during a trace would be left with fake tensors."""
 
 
-class NeedsValuesError(Exception):
-    """The code tells a `Symbol` from the number that it stands for."""
+class _Resumption:
+    """Python drops a trace function that raises, and then the frame's own. That runs this."""
+
+    def __init__(self, frame: types.FrameType, on_call: Any) -> None:
+        self._frame, self._on_call, self._on_step = frame, on_call, frame.f_trace
+        frame.f_trace = self  # type: ignore[assignment]
+
+    def __del__(self) -> None:
+        sys.settrace(self._on_call)
+        self._frame.f_trace = self._on_step
 
 
 class Observer:
-    def __init__(self, state: Describer, failed_imports: set[str]) -> None:
-        self.follower, self._failed_imports = Follower(state), failed_imports
+    def __init__(self, follower: Follower, memos: Memos, failed_imports: set[str]) -> None:
+        self.follower, self.memos, self._failed_imports = follower, memos, failed_imports
         self.failure: Exception | None = None
         self.has_symbols = False
         self._lines: dict[int, dict[int | None, Line]] = {}  # Those yet to run, by code.
         self._codes: list[types.CodeType] = []  # Kept, so that no `id` is used again.
-        self._misses: dict[int, int] = {}
         self._aside: types.FrameType | None = None  # The unobserved call under way.
         self._modes: contextlib.ExitStack | None = None  # Those that it runs under.
         self._is_on = self._in_operator = False
+        self._natives = 0  # How many of the describer's have been found pure.
 
     @contextlib.contextmanager
     def observing(self, first: Reads) -> Iterator[None]:
-        """Raises the first failure, even if the traced code has swallowed it."""
+        """Raises if there is a `failure`, even if the traced code has swallowed it."""
         hooks, collects = (sys.gettrace(), sys.getprofile()), gc.isenabled()
         gc.disable()  # Unrelated objects' finalisers would seem to be part of the call.
         try:
@@ -80,8 +102,8 @@ class Observer:
                 self._modes.close()
             if collects:
                 gc.enable()
-        if self.failure:
-            raise self.failure
+        if self.failure:  # For some errors of its own, `torch.export` would print the graph.
+            raise RuntimeError("the trace has failed")
 
     def stop(self, failure: Exception) -> NoReturn:
         self.failure = self.failure or failure
@@ -90,10 +112,13 @@ class Observer:
     def note(self, reads: Reads) -> None:
         with torch._C.DisableTorchFunction():  # Reading a tensor's shape is no part of the call.
             self.follower.follow(reads)
-        for code, memo in self.follower.memos.items():
-            self._misses.setdefault(code, memo.cache_info().misses)
-        if problem := self.follower.describer.problem:
-            self.stop(UnsupportedError(problem))
+        self.memos.meet()
+        describer = self.follower.describer
+        if describer.problem:
+            self.stop(UnsupportedError(describer.problem))
+        for function in describer.bound_natives[self._natives :]:  # No hook sees these called.
+            self._stopping(effects.require_pure_builtin, function)
+            self._natives += 1
 
     def operate(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run one of PyTorch's functions, which is several times as fast without the hooks."""
@@ -124,15 +149,32 @@ class Observer:
         sys.settrace(trace)
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        code, home = frame.f_code, str(frame.f_globals.get("__name__"))
+        try:
+            return self._before_call(frame)
+        except Stop:  # The `finally` blocks that it passes through must be observed too.
+            _Resumption(frame, self._on_call)
+            raise
+
+    def _before_call(self, frame: types.FrameType) -> Any:
+        code, home = frame.f_code, _home(frame)
         if code.co_name == "_find_and_load":
             self._before_import(frame.f_locals["name"])
         if self._aside:
+            if home == "logging":
+                self._before_logging(frame, self._aside)
             return None
+        if code.co_name in _ASKS_IF_TRACED and origins.is_library(home) and _is_users(frame.f_back):
+            return self._set_aside(frame, _as_if_untraced())
+        if code is torch.get_rng_state.__code__ and _home(frame.f_back or frame) == _CHECKPOINT:
+            return self._set_aside(frame)  # It is only kept for a backward pass.
         if home.startswith(_UNOBSERVED) and _is_within(home, _UNOBSERVED):
-            if code.co_name == "import_module":
+            if code.co_name in ("import_module", "find_spec") and "package" in code.co_varnames:
                 self.note(Reads(imports=with_parents(frame.f_locals["name"].lstrip("."))))
+            elif home == "logging":
+                self._before_logging(frame, frame)
             return self._set_aside(frame)
+        if self.memos.is_miss(code):
+            return self._fill_cache(frame)
         if origins.is_platform(home):
             if self._in_operator:
                 return None
@@ -141,16 +183,20 @@ class Observer:
             return self._before_platform(frame, home)
         if id(code) not in self._lines:
             self._before_first_run(frame, home)
-        if id(code) in self._misses and self._is_miss(code):
-            return self._compute_for_real(frame)
         frame.f_trace_lines = bool(self._lines[id(code)])
         return self._on_step
 
     def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "line" and frame.f_lineno in (lines := self._lines[id(frame.f_code)]):
-            self._before_line(frame, lines)
+            try:
+                self._before_line(frame, lines)
+            except Stop:
+                _Resumption(frame, self._on_call)
+                raise
         elif event == "exception":
             kind, error, _ = argument
+            if kind is Stop:  # Python drops this hook too, if that is where it came from.
+                sys.setprofile(self._on_builtin)
             if self.has_symbols and issubclass(kind, TypeError):
                 self.failure = self.failure or NeedsValuesError()
             elif origins.package_of(kind) == "torch":  # Such as a branch on a fake value.
@@ -168,18 +214,28 @@ class Observer:
     def _on_aside(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "return":
             modes, self._aside, self._modes = self._modes, None, None
-            with modes or contextlib.nullcontext():
-                if id(frame.f_code) in self._misses:  # The result is state from now on.
-                    self.follower.describer.describe(argument)
-                    self.note(Reads())
+            if modes:
+                modes.close()
         return self._on_aside
 
     def _on_builtin(self, frame: types.FrameType, event: str, function: Any) -> None:
         if event != "c_call" or self._aside:
             return
-        is_platform = origins.is_platform(str(frame.f_globals.get("__name__")))
+        is_platform = origins.is_platform(_home(frame))
         if not (is_platform and self._in_operator):
             self._stopping(effects.require_pure_builtin, function)
+        if function is warnings.warn and _is_users(frame):
+            self.note(Reads(attributes={ambient.WARNINGS}))
+            if ambient.warnings_repeat():
+                self.stop(UnsupportedError("it warns, and the filters show each warning"))
+
+    def _before_logging(self, frame: types.FrameType, outermost: types.FrameType) -> None:
+        """Only the libraries' own records may be lost."""
+        if _home(outermost) == "logging" and _is_users(outermost.f_back):
+            if frame.f_code is logging.Logger.isEnabledFor.__code__:
+                self.note(Reads(loggers={frame.f_locals["self"].name}))
+            elif frame.f_code is logging.Logger._log.__code__:
+                self.stop(UnsupportedError("it writes to a log"))
 
     def _before_import(self, name: str) -> None:
         is_known = name in sys.modules or name in self._failed_imports or origins.is_platform(name)
@@ -189,7 +245,7 @@ class Observer:
     def _before_platform(self, frame: types.FrameType, home: str) -> None:
         name = frame.f_code.co_qualname
         if name == "_Environ.__getitem__":
-            self.note(Reads(environment={frame.f_locals["key"]}))
+            self.note(Reads(environment={os.fsdecode(frame.f_locals["key"])}))
         elif name == "_Environ.__iter__":
             self.stop(UnsupportedError("it reads all environment variables"))
         elif home.startswith("torch."):
@@ -209,8 +265,9 @@ class Observer:
 
     def _before_line(self, frame: types.FrameType, lines: dict[int | None, Line]) -> None:
         line = lines[frame.f_lineno]
-        if setters := line.reads.attributes & ambient.SETTERS:
-            self.stop(UnsupportedError(f"it calls torch.{min(setters)}"))
+        self._stopping(effects.require_pure_line, line)
+        if _is_users(frame):
+            self._stopping(effects.require_blind_to_fakes, line)
         self.note(line.reads)
         if not (line.names_modules or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
@@ -220,31 +277,47 @@ class Observer:
             self.stop(NeedsValuesError())
         if line.names_modules:
             texts = line.texts.union(value for value in values if type(value) is str)
-            self.note(Reads(imports=texts & sys.modules.keys()))
+            self.note(Reads(imports=set(filter(_MODULE_NAME.fullmatch, texts))))
 
-    def _is_miss(self, code: types.CodeType) -> bool:
-        """Libraries call the function under an `lru_cache` directly while they are traced."""
-        before = self._misses[id(code)]
-        self._misses[id(code)] = self.follower.memos[id(code)].cache_info().misses
-        return self._misses[id(code)] != before
+    def _fill_cache(self, frame: types.FrameType) -> Any:
+        self._stopping(self.memos.before_filling, frame)
+        self._set_aside(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
+        return self._on_filling
 
-    def _compute_for_real(self, frame: types.FrameType) -> Any:
-        """Its result is cached, so it must be the one that eager's first call would have left."""
-        arguments = tree_leaves(list(frame.f_locals.values()))
-        if any(type(each) is Symbol for each in arguments):
-            self.stop(NeedsValuesError())
-        is_seen = self.follower.describer.has_seen
-        if any(isinstance(x, torch.Tensor | nn.Module) and not is_seen(x) for x in arguments):
-            name = frame.f_code.co_qualname
-            self.stop(UnsupportedError(f"{name} caches its results by a tensor or a layer"))
-        return self._set_aside(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
+    def _on_filling(self, frame: types.FrameType, event: str, result: Any) -> Any:
+        if event == "return":  # It is state from now on. The next attempt finds it in the cache.
+            self.follower.describer.describe(result)
+        self._on_aside(frame, event, result)
+        return self._on_filling
 
     def _stopping(self, require: Callable[..., None], *arguments: Any) -> None:
         try:
             with torch._C.DisableTorchFunction():
                 require(*arguments)
-        except UnsupportedError as error:
+        except (UnsupportedError, NeedsValuesError) as error:
             self.stop(error)
+
+
+@contextlib.contextmanager
+def _as_if_untraced() -> Iterator[None]:
+    """Only the libraries are trusted to compute the same on the path that they keep for tracers."""
+    before = [getattr(*flag) for flag in _TRACING_FLAGS]
+    for flag in _TRACING_FLAGS:
+        setattr(*flag, False)
+    try:
+        yield
+    finally:
+        for flag, value in zip(_TRACING_FLAGS, before, strict=True):
+            setattr(*flag, value)
+
+
+def _home(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_users(frame: types.FrameType | None) -> bool:
+    """Whether its code is neither the platform's nor from a library that accel is written for."""
+    return frame is not None and not origins.is_library(_home(frame))
 
 
 def _is_foreign(function: Any) -> bool:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from accel.capture.call import Call
+from accel.capture.call import Call, is_leaf
 from accel.capture.numbers import Expression, Symbol, fixed, value_of
 from accel.capture.observer import Observer
-from accel.capture.operators import Operators
-from accel.capture.structure import Flattener, class_names, items_of, unflatten
+from accel.capture.operators import Operators, StandIns
+from accel.capture.structure import Flattener, class_names, items_of, require_remakable, unflatten
 from accel.capture.twin import Twin, unchanging
 from accel.errors import UnsupportedError
 from accel.guard.reads import Reads
-from accel.guard.snapshot import Snapshot
+from accel.guard.snapshot import Layer, Snapshot
 
 
 class Replay:
@@ -30,21 +30,26 @@ class Replay:
     arguments that the call has `changed`.
     """
 
-    def __init__(self, snapshot: Snapshot, call: Call, symbolic: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, call: Call, symbolic: bool, originals: Collection[int] = ()
+    ) -> None:
         self._snapshot, self._call, self._symbolic = snapshot, call, symbolic
+        self._originals = originals
+        self.copies: dict[Layer, nn.Module] = {}
         self.conditions: set[Expression] = set()
         self.structure: Any = None
         self.changed: list[int] = []
-        self.operators = Operators({}, None)
+        self.operators = Operators(StandIns(), None)
 
     def __call__(
         self,
         weights: Mapping[str, Tensor],
         tensors: Sequence[Tensor | None],
         observer: Observer | None = None,
-        stand_ins: Mapping[int, Tensor] | None = None,
+        stand_ins: StandIns | None = None,
     ) -> tuple[Tensor, ...]:
         """`tensors` has one item for each of the call's leaves. None keeps the leaf as it is."""
+        require_remakable((self._call.args, self._call.kwargs), is_leaf)
         leaves = [self._stand_in(position, tensor) for position, tensor in enumerate(tensors)]
         containers: list[Any] = []
         *_, arguments, keywords, scaling = self._call.structure
@@ -53,9 +58,10 @@ class Replay:
         scales = unflatten(scaling, remaining)
         strengths = _strengths(scales)
         before = list(map(_contents, containers))
-        twin = Twin(self._snapshot, weights, scales)
+        twin = Twin(self._snapshot, weights, scales, self._originals)
+        self.copies = twin.copies
         working = self._call.halves({tensor.dtype for tensor in self._snapshot.weights})
-        self.operators = Operators(stand_ins or {}, observer, working)
+        self.operators = Operators(stand_ins or StandIns(), observer, working)
         observing: Any = contextlib.nullcontext()
         if observer:
             observer.has_symbols = any(type(leaf) is Symbol for leaf in leaves)
@@ -69,6 +75,7 @@ class Replay:
         if any(type(containers[number]) not in (list, dict) for number in self.changed):
             raise UnsupportedError("a call changes an object that it is given")
         outcome = with_changes(result, containers, self.changed)
+        require_remakable(outcome, _is_result)
         self.structure, outputs = flatten_result(outcome, containers)
         if not outputs:
             raise UnsupportedError("it returns no tensors")
@@ -91,15 +98,19 @@ def with_changes(result: Any, containers: Sequence[Any], changed: Sequence[int])
 
 def flatten_result(result: Any, containers: Sequence[Any] = ()) -> tuple[Any, list[Tensor]]:
     """`containers` are the arguments' own, which a result may hold."""
-    flattener = Flattener(lambda x: type(x) is Symbol or torch.is_tensor(x), list(containers))
+    flattener = Flattener(_is_result, list(containers))
     structure, leaves = flattener.flatten(result), flattener.leaves
     if any(type(leaf) is Symbol for leaf in leaves):
         return flatten_result(unflatten(structure, map(fixed, leaves), [*containers]), containers)
     return structure, leaves
 
 
+def _is_result(value: object) -> bool:
+    return type(value) is Symbol or torch.is_tensor(value)
+
+
 def _require_made_by_call(outcome: Any, containers: Sequence[Any], observer: Observer) -> None:
-    flattener = Flattener(lambda x: type(x) is Symbol or torch.is_tensor(x), list(containers))
+    flattener = Flattener(_is_result, list(containers))
     flattener.flatten(outcome)
     if any(map(observer.follower.describer.has_seen, flattener.containers)):
         raise UnsupportedError("it returns a list or dict that it keeps")

@@ -14,13 +14,13 @@ from accel.capture.graphs import fingerprint
 from accel.capture.observer import NeedsImportError
 from accel.capture.operators import READS_VALUES
 from accel.errors import UnsupportedError, summarise
-from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Snapshot
 from accel.guard.watch import Change
 from accel.protocol import Graph, tracing
 
 Traced = tuple[Capture, Graph]
 _MEANWHILE = "it was changed while it was being traced"
+_GRADIENT_MODE = ("is_grad_enabled", "set_grad_enabled")
 _DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent")
 
 
@@ -34,7 +34,6 @@ class Refusal:
 
     premises: Premises
     reason: str
-    changes_state: bool
 
 
 def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
@@ -51,7 +50,10 @@ def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
 class _Tracer:
     def __init__(self, snapshot: Snapshot, call: Call) -> None:
         self._snapshot, self._call = snapshot, call
-        self._lessons = Lessons(symbolic=len(call.leaves) > len(call.tensors))
+        originals = filter(snapshot.describer.has_seen, snapshot.root.module.modules())
+        self._lessons = Lessons(
+            symbolic=len(call.leaves) > len(call.tensors), originals=frozenset(map(id, originals))
+        )
         self.has_strides = False
         self._undone: dict[object, Change] = {}
         self._symbolic: Attempt | None = None  # The attempt with symbols, if that has failed.
@@ -73,7 +75,7 @@ class _Tracer:
         if not again.changes:
             raise ChangedMeanwhileError(_MEANWHILE)
         reason = "a call changes Python state, such as a list or a counter"
-        return self._refusal(again, SideEffectError(reason))
+        return self._refusal(again, UnsupportedError(reason))
 
     def with_the_usual_graph(self, traced: Traced) -> Traced:
         """Unless the code reads strides, the build for contiguous tensors serves this call too."""
@@ -95,10 +97,11 @@ class _Tracer:
     def _has_taught(self, attempt: Attempt) -> bool:
         """Whether another attempt would be a better one. If so, this one is undone."""
         error, lessons = attempt.error, self._lessons
-        asks_for_gradients = "is_grad_enabled" in attempt.reads.attributes
+        asks_for_gradients = not attempt.reads.attributes.isdisjoint(_GRADIENT_MODE)
         lessons = replace(
             lessons,
             held=lessons.held | attempt.reached(),
+            originals=lessons.originals | attempt.compared_layers(),
             records_gradients=lessons.records_gradients
             or (asks_for_gradients and self._call.records_gradients),
         )
@@ -106,7 +109,9 @@ class _Tracer:
         if lessons.symbolic and error and not is_ours:  # Some code needs real numbers.
             lessons.symbolic, self._symbolic = False, attempt
         if lessons.summary == self._lessons.summary and not isinstance(error, NeedsImportError):
-            return False
+            if not attempt.observer.memos.has_filled:
+                return False
+            lessons.may_fill = False  # The graph stands only for calls that find the entries.
         self._lessons = lessons
         self._undo(attempt)
         if isinstance(error, NeedsImportError):
@@ -134,7 +139,7 @@ class _Tracer:
     def _refusal(self, attempt: Attempt, error: UnsupportedError) -> Refusal:
         if self._symbolic:  # Or each value of a number would be traced in vain.
             attempt.replay.conditions = self._symbolic.replay.conditions
-        return Refusal(attempt.premises()[0], str(error), isinstance(error, SideEffectError))
+        return Refusal(attempt.premises()[0], str(error))
 
     def _has_filled_caches(self, attempt: Attempt, outcome: Traced | Refusal) -> bool:
         """Whether it has only done what eager's first call does, and no later call does again."""

@@ -6,6 +6,7 @@ met, since it is not known which of them a line meant.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import gc
 import hashlib
@@ -39,7 +40,7 @@ class Follower:
         self.describer, self.reads = Describer(earlier), Reads()
         self.facts: list[object] = []
         self.opened: set[int] = set()  # Code objects, by `id`.
-        self.memos: dict[int, Any] = {}  # Each `lru_cache`, by the `id` of its function's code.
+        self.memos: dict[int, list[Any]] = {}  # Each `lru_cache`, by the `id` of the code under it.
         self.has_patched_operators = False
         self._watch, self._met = self.describer.watch, 0
         self._owners: list[Any] = []
@@ -51,14 +52,19 @@ class Follower:
         new = self.reads.add(reads)
         for name in sorted(new.environment):
             self._probe(name, functools.partial(os.environ.get, name))
+        for name in sorted(new.loggers):
+            self._probe(name, functools.partial(ambient.log_level, name))
         for name in sorted(new.attributes & ambient.SWITCHES.keys()):
             self._probe(name, ambient.SWITCHES[name])
         self._look_up(sys.modules, new.imports)
         for name in sorted(new.imports - sys.modules.keys()):  # It may have been installed since.
             self.facts.append(name.isidentifier() and find_spec(name) is not None)
+            self._watch.probe(lambda: tuple(sys.path))
         for home, name in sorted(new.globals):
             for scope in self._scopes[home].values():
                 self._look_up(scope, {name})
+        if new.globals:  # One that its module lacks is looked up here.
+            self._attributes(builtins, {name for _, name in new.globals} - {ANY})
         if new.attributes:
             for owner in self._owners:
                 self._attributes(owner, new.attributes)
@@ -78,6 +84,8 @@ class Follower:
                 self._open(value)
             else:
                 self._waiting[name].append(value)
+                if not origins.is_library(name[0]) and vars(value).keys() - {"__wrapped__"}:
+                    self._add_owner(value)  # It may hold settings, though it never runs.
         elif isinstance(value, Memoised):
             self._memo(value)
         else:
@@ -85,8 +93,11 @@ class Follower:
                 self._class(value)
             elif value in _OPERATORS:
                 self._patches(value)
-            self._owners.append(value)
-            self._attributes(value, self.reads.attributes)
+            self._add_owner(value)
+
+    def _add_owner(self, owner: Any) -> None:
+        self._owners.append(owner)
+        self._attributes(owner, self.reads.attributes)
 
     def _class(self, cls: type) -> None:
         bases = self.describer.describe((type(cls), *cls.__bases__))
@@ -148,8 +159,7 @@ class Follower:
         self.opened.update(map(id, codes))
         defaults = describe((function.__defaults__, function.__kwdefaults__))
         self.facts.append((describe(function), list(map(_instructions, codes)), defaults, held))
-        self._owners.append(function)
-        self._attributes(function, self.reads.attributes)
+        self._add_owner(function)
         if id(scope := function.__globals__) not in self._scopes[home]:
             self._scopes[home][id(scope)] = scope
             self._look_up(scope, {name for where, name in self.reads.globals if where == home})
@@ -157,8 +167,11 @@ class Follower:
     def _memo(self, memo: Any) -> None:
         """An `lru_cache` may gain entries, but must keep those that the call may have used."""
         function = memo.__wrapped__
-        if inspect.isfunction(innermost := inspect.unwrap(function)):
-            self.memos[id(innermost.__code__)] = memo
+        if code := getattr(function, "__code__", None):
+            if memo.cache_info().maxsize != 0:
+                self.memos.setdefault(id(code), []).append(memo)
+        elif not origins.is_standard(origins.package_of(function)):  # No hook sees it miss.
+            self.describer.problem = "it uses an lru_cache over what is not a Python function"
         entries = _entries(memo)
         known = set(map(id, entries))
         self._watch.probe(lambda: bool(entries) and known <= set(map(id, _entries(memo))))
