@@ -7,7 +7,7 @@ import weakref
 import torch
 
 HUGE_PAGE = 2 * 2**20
-# Working memory up to the first size is always kept, and over the second never.
+# Of arenas over the first size only one is kept. The second limits it, and all others together.
 SMALL_BYTES, MOST_KEPT_BYTES = 32 * 2**20, 256 * 2**20
 
 
@@ -30,16 +30,24 @@ class Memory:
 
 
 class Keeper:
-    """Fresh pages are slow to get, so of a component's builds the last to run keeps its own."""
+    """Fresh pages are slow to get, so a component's latest builds keep theirs between calls."""
 
     def __init__(self) -> None:
-        self._kept: weakref.WeakSet[Memory] = weakref.WeakSet()
+        # Each arena's scratch memory, the oldest first.
+        self._kept: weakref.WeakKeyDictionary[Memory, Memory] = weakref.WeakKeyDictionary()
 
     def before_call(self, arena: Memory, scratch: Memory) -> None:
-        if arena.size > SMALL_BYTES:
-            for other in set(self._kept) - {arena, scratch}:
+        if self._kept.get(arena) is scratch:
+            return
+        self._kept.pop(arena, None)
+        small_bytes = 0
+        for other, its_scratch in reversed(list(self._kept.items())):
+            is_small = other.size <= SMALL_BYTES
+            small_bytes += (other.size + its_scratch.size) * is_small
+            if small_bytes > MOST_KEPT_BYTES if is_small else arena.size > SMALL_BYTES:
                 other.release()
-            self._kept = weakref.WeakSet((arena, scratch))
+                self._kept.pop(other).release()
+        self._kept[arena] = scratch
 
     def after_call(self, arena: Memory, scratch: Memory) -> None:
         if arena.size > MOST_KEPT_BYTES:
