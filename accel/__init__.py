@@ -8,11 +8,11 @@ from accel.errors import AccelError, FallbackWarning
 
 if TYPE_CHECKING:
     from accel.api import compile, report, restore
-    from accel.benchmarking import Benchmark, benchmark
-    from accel.exporting import export
-    from accel.profiling import profile
     from accel.registry import backends
-    from accel.tuning import tune
+    from accel.tools.benchmarking import Benchmark, benchmark
+    from accel.tools.exporting import export
+    from accel.tools.profiling import profile
+    from accel.tools.tuning import tune
 
 __all__ = [
     "AccelError",
@@ -31,14 +31,14 @@ __all__ = [
 # Loaded on first use, so that `import accel` does not wait for torch.
 _HOMES = {
     "backends": "registry",
-    "Benchmark": "benchmarking",
-    "benchmark": "benchmarking",
+    "Benchmark": "tools.benchmarking",
+    "benchmark": "tools.benchmarking",
     "compile": "api",
     "report": "api",
     "restore": "api",
-    "export": "exporting",
-    "profile": "profiling",
-    "tune": "tuning",
+    "export": "tools.exporting",
+    "profile": "tools.profiling",
+    "tune": "tools.tuning",
 }
 
 

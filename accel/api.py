@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from accel import swap
-from accel.choices import choose
-from accel.components import (
+from accel.dispatch.configuration import choose
+from accel.dispatch.records import Report
+from accel.dispatch.rehearsal import as_examples, rehearse
+from accel.dispatch.runner import Runner, runners_of
+from accel.errors import AccelError
+from accel.model import swap
+from accel.model.components import (
     device_of,
     find_components,
     is_language_model,
     is_pipeline,
     select_components,
 )
-from accel.errors import AccelError
 from accel.protocol import Precision
-from accel.records import Report
-from accel.rehearsal import as_examples, rehearse
-from accel.runner import Runner, runners_of
 from accel.store import Store
 
 Model = TypeVar("Model")
@@ -64,8 +64,8 @@ def compile(
     runners, missing = {}, None
     for name, module in modules.items():
         device = device_of(module)
-        choices = choose(name, backend, device, target, precision, options, store, strict)
-        runner, earlier = _runner_type(module)(module, choices), swap.handler_of(module)
+        config = choose(name, backend, device, target, precision, options, store, strict)
+        runner, earlier = _runner_type(module)(module, config), swap.handler_of(module)
         missing = runner.missing_hardware or missing
         if isinstance(earlier, Runner) and earlier.is_like(runner):
             runner = earlier

@@ -31,7 +31,7 @@ from pathlib import Path
 
 from accel.cli.values import positive_int, size
 from accel.errors import AccelError
-from accel.vetting.sizes import require_pictures
+from accel.tools.validation.sizes import require_pictures
 from benchmarks.plan import CONTENDERS, SECTIONS, WORKLOADS, Plan
 from benchmarks.results import Results
 from benchmarks.runner import run

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 import matplotlib.figure
 
-from accel.timing import format_seconds
+from accel.support.timing import format_seconds
 from benchmarks.figures import Figure
 
 _NAMES = {"accel": "accel", "openvino": "OpenVINO", "inductor": "Inductor", "eager": "eager"}

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from accel import check, files
-from accel.timing import peak_bytes, timed
+from accel.dispatch import check
+from accel.support.timing import peak_bytes, timed
+from accel.tools import files
 from benchmarks.plan import Plan
 
 

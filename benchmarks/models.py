@@ -24,7 +24,7 @@ from diffusers import (
 )
 from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel, LlamaConfig, LlamaForCausalLM
 
-from accel import files
+from accel.tools import files
 from benchmarks.plan import SD_VAE, VAES, Plan
 
 _SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"

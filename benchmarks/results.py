@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from accel import files, machine
+from accel import machine
+from accel.tools import files
 from benchmarks import chart
 from benchmarks.figures import FAILURES, SAMPLE_TIME, TIME, Figure
 from benchmarks.plan import Plan

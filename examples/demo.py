@@ -11,8 +11,8 @@ from diffusers.utils import make_image_grid, numpy_to_pil
 from PIL import Image, ImageOps
 
 import accel
-from accel import files, pictures, vetting
 from accel.cli.values import positive_int
+from accel.tools import files, pictures, validation
 
 ZOOM, BORDER = 4, 8
 
@@ -57,8 +57,8 @@ def main() -> None:
 
     pipe = DDIMPipeline.from_pretrained(args.model)
     call = {"batch_size": count, "num_inference_steps": args.steps}
-    vetting.require_sensible(pipe, call)
-    vetting.require_room(pipe, [call], compiled=False)
+    validation.require_sensible(pipe, call)
+    validation.require_room(pipe, [call], compiled=False)
     draw(pipe, count, steps=1)  # Keeps paging in the weights out of eager's time.
     eager, eager_seconds = draw(pipe, count, args.steps)
 

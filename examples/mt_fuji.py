@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import accel
-from accel import files, pictures, vetting
 from accel.cli.loading import load_model
+from accel.tools import files, pictures, validation
 
 PROMPT = "Mt. Fuji in the style of Gauguin"
 
@@ -27,7 +27,7 @@ def main() -> None:
 
     # This only chooses between diffusers' own from_pretrained and from_single_file.
     pipe = load_model(args.model)
-    vetting.require_sensible(pipe, {"num_inference_steps": args.steps})
+    validation.require_sensible(pipe, {"num_inference_steps": args.steps})
     accel.compile(pipe, backend=args.backend)
 
     generator = torch.Generator().manual_seed(0)

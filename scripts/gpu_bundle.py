@@ -21,15 +21,15 @@ from typing import Any
 import accel_backends
 import torch
 from accel_backends.tvm import TvmBackend
-from accel_backends.tvm.compiler import PLAN
+from accel_backends.tvm.cpu.compiler import PLAN
 from accel_backends.tvm.cuda.compiler import RESOURCES, CudaCompiler
 from accel_backends.tvm.runtime.plan import Plan
 
 import accel
-from accel.jobs import Job
+from accel.dispatch.contexts import CallContext
 from accel.protocol import Settings
 from accel.store import Store
-from accel.survey import survey
+from accel.tools.survey import survey
 from benchmarks import models
 from benchmarks.__main__ import parse
 from scripts import gpu_bundle_check as check
@@ -39,32 +39,34 @@ MIB = 2**20
 MIN_SEEDED = 8192
 
 
-def write(jobs: Sequence[Job], target: str, out: Path) -> list[Path]:
+def write(contexts: Sequence[CallContext], target: str, out: Path) -> list[Path]:
     """Return the folder of each build."""
     compiler = TvmBackend().compiler(Settings(target, torch.device("cpu"), "auto", {}))
     if not isinstance(compiler, CudaCompiler):
         raise accel.AccelError(f"{target!r} is not an NVIDIA GPU. Try nvidia/nvidia-h100.")
     out.mkdir(parents=True)
-    folders = [out / check.BUILDS / f"{number}-{job.name}" for number, job in enumerate(jobs)]
-    for job, folder in zip(jobs, folders, strict=True):
+    folders = [
+        out / check.BUILDS / f"{number}-{context.name}" for number, context in enumerate(contexts)
+    ]
+    for context, folder in zip(contexts, folders, strict=True):
         folder.mkdir(parents=True)
-        compiler.build(job, folder)
-        _write_call(job, folder)
+        compiler.build(context, folder)
+        _write_call(context, folder)
     _write_runtime(out)
     return folders
 
 
-def _write_call(job: Job, folder: Path) -> None:
+def _write_call(context: CallContext, folder: Path) -> None:
     def stored(tensor: torch.Tensor, seeded: bool) -> Any:
         seeded = seeded and tensor.is_floating_point() and tensor.ndim > 1
         return (tuple(tensor.shape), tensor.dtype) if seeded else tensor.detach().clone()
 
-    graph = job.graph()
-    weights = {name: job.weights()[name].read() for name in graph.weights}
+    graph = context.graph()
+    weights = {name: context.weights()[name].read() for name in graph.weights}
     call = {
         "code": graph.module.code,
         "weights": {name: stored(w, w.numel() >= MIN_SEEDED) for name, w in weights.items()},
-        "inputs": [stored(x, True) for x in job.capture.gather_inputs(job.call.leaves)],
+        "inputs": [stored(x, True) for x in context.capture.gather_inputs(context.call.leaves)],
     }
     torch.save(call, folder / check.CALL)
 
@@ -123,7 +125,7 @@ def main() -> None:
     calls[0][0].name = "text_encoder"
     calls += survey(pipe, example, ["unet", "vae.decoder"], store)
     try:
-        folders = write([job for job, _ in calls], args.target, args.out)
+        folders = write([context for context, _ in calls], args.target, args.out)
     except accel.AccelError as error:
         parser.error(str(error))
     for folder in folders:

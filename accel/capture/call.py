@@ -13,7 +13,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from accel.capture.numbers import kind_of
-from accel.capture.rounding import HALVES
+from accel.capture.rounding import HALF_DTYPES
 from accel.capture.structure import Flattener
 from accel.capture.timesteps import with_float_timestep
 from accel.errors import UnsupportedError
@@ -103,10 +103,10 @@ class Call:
         self.shapes = tuple([tensor.shape for tensor in self.tensors])
         self.strides = tuple(strides)
 
-    def halves(self, of_weights: Iterable[torch.dtype]) -> set[torch.dtype]:
+    def half_dtypes(self, of_weights: Iterable[torch.dtype]) -> set[torch.dtype]:
         """The 16-bit dtypes among the weights, the inputs and autocast."""
         inputs = {tensor.dtype for tensor in self.tensors}
-        return {*of_weights, *inputs, *self.autocast.values()}.intersection(HALVES)
+        return {*of_weights, *inputs, *self.autocast.values()}.intersection(HALF_DTYPES)
 
 
 def require_no_gradients(tensors: Iterable[torch.Tensor]) -> None:

@@ -16,7 +16,7 @@ from accel.capture.captures import REQUIRES_GRAD
 from accel.capture.graphs import CHANGES_A_TENSOR
 from accel.capture.numbers import call_with_symbols
 from accel.capture.observer import Observer
-from accel.capture.rounding import HALVES, with_rounding
+from accel.capture.rounding import HALF_DTYPES, with_rounding
 from accel.errors import UnsupportedError
 from accel.guard.reads import Reads
 
@@ -90,7 +90,7 @@ class Operators(TorchFunctionMode):
             self._refuse(READS_VALUES)
         if self._observer and isinstance(result, Tensor):
             with torch._C.DisableTorchFunction():
-                is_half, requires_grad = result.dtype in HALVES, result.requires_grad
+                is_half, requires_grad = result.dtype in HALF_DTYPES, result.requires_grad
             if requires_grad or (torch.is_grad_enabled() and not self._records_gradients):
                 self._refuse(_RECORDS_GRADIENTS)
             if is_half:
@@ -103,7 +103,7 @@ class Operators(TorchFunctionMode):
 
     def _requires_grad(self, observer: Observer, function: Any, args: Any, kwargs: Any) -> Any:
         """No fake tensor requires gradients, so this answers for the real one."""
-        tensor, *values = *args, *kwargs.values()
+        tensor, values = args[0], [*args[1:], *kwargs.values()]
         with torch._C.DisableTorchFunction():
             base = tensor if tensor._base is None else tensor._base
             real = self._reals.get(id(base), base).requires_grad

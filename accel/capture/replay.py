@@ -60,7 +60,7 @@ class Replay:
         before = list(map(_contents, containers))
         twin = Twin(self._snapshot, weights, scales, self._originals)
         self.copies = twin.copies
-        working = self._call.halves({tensor.dtype for tensor in self._snapshot.weights})
+        working = self._call.half_dtypes({tensor.dtype for tensor in self._snapshot.weights})
         self.operators = Operators(stand_ins or StandIns(), observer, working)
         observing: Any = contextlib.nullcontext()
         if observer:

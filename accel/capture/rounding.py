@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
-HALVES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _CASTS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16, Tensor.float: torch.float32}
@@ -28,7 +28,7 @@ def _keeps_rounding(
     """`working` has the 16-bit dtypes that the model as a whole computes in."""
     from_integers = bool(operands) and operands[0].dtype in (torch.int32, torch.int64)
     from_integers &= all(x.numel() <= operands[0].numel() for x in operands)  # Not a lookup.
-    return dtype in HALVES and (dtype not in working or rank <= 1 or from_integers)
+    return dtype in HALF_DTYPES and (dtype not in working or rank <= 1 or from_integers)
 
 
 def _rounded(values: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def with_rounding(
     function: Any, arguments: Any, result: Any, working: Collection[torch.dtype]
 ) -> Any:
     """A traced operator's result, rounded where that must not be lost."""
-    if not isinstance(result, Tensor) or result.dtype not in HALVES:
+    if not isinstance(result, Tensor) or result.dtype not in HALF_DTYPES:
         return result
     operands = _tensors(arguments)
     if torch.is_autocast_enabled(result.device.type):
@@ -82,7 +82,7 @@ class Widening(TorchFunctionMode):
                 return result.to(dtype)
             is_cast = any(result is x and self._dtype_of(x) != dtype for x in operands)
             result = result.clone() if is_cast else _widen(result)
-        if dtype in HALVES:
+        if dtype in HALF_DTYPES:
             self._dtypes.update({x: dtype for x in _tensors(result) if x.dtype == torch.float32})
         return result
 
@@ -111,5 +111,5 @@ def _is_in_place(function: Any) -> bool:
 
 def _widen(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.float() if value.dtype in HALVES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+        return value.float() if value.dtype in HALF_DTYPES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel import swap
 from accel.guard import modules
 from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Layer, Snapshot
+from accel.model import swap
 
 
 class Twin:

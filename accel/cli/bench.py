@@ -17,7 +17,7 @@ from accel.cli.loading import load_from_flags
 from accel.cli.prompts import requests_from_flags
 from accel.cli.request import Request
 from accel.errors import AccelError
-from accel.files import require_writable
+from accel.tools.files import require_writable
 
 _SWEEPS = {
     "batch": values.positive_int,
@@ -91,7 +91,7 @@ def run(args: Namespace) -> None:
     files = _files(args)
     model = load_from_flags(args)
 
-    from accel.components import is_language_model
+    from accel.model.components import is_language_model
 
     if is_language_model(model):  # `generate` takes no seed, so no label may claim a row's own.
         requests = [replace(request, seed=args.seed) for request in requests]
@@ -143,7 +143,7 @@ def _sweep(text: str) -> list[dict[str, Any]]:
 
 
 def _labels(requests: list[Request]) -> list[str]:
-    from accel.benchmarking.cases import distinguish
+    from accel.tools.benchmarking.cases import distinguish
 
     described = [request.settings() for request in requests]
     for request, settings in zip(requests, described, strict=True):
@@ -157,8 +157,8 @@ def _labels(requests: list[Request]) -> list[str]:
 
 def _files(args: Namespace) -> dict[str, Path]:
     """Map formats to files, and prove before the work that they can be written."""
-    from accel.benchmarking import chart
-    from accel.benchmarking.results import is_saved_results
+    from accel.tools.benchmarking import chart
+    from accel.tools.benchmarking.results import is_saved_results
 
     files = {format: file for format in ("json", "csv") if (file := getattr(args, format))}
     if args.chart:

@@ -24,18 +24,19 @@ def register(commands: flags.Commands) -> None:
 def run(args: Namespace) -> None:
     """Build a model or a Relax export ahead of its first use, and print the report."""
     if is_export(args):
-        from accel.exporting import relax
+        from accel.tools.exporting import relax
 
         settings = args.backend, args.target, args.precision, args.components, dict(args.option)
         print(relax.build(args.model, *settings, args.work_dir))
         return
-    from accel import calling, vetting
-    from accel.components import is_pipeline
+    from accel.model import calling
+    from accel.model.components import is_pipeline
+    from accel.tools import validation
 
     model = load_from_flags(args)
     example = example_from_flags(model, args)
     if args.target is None:  # A build for other hardware is not run here.
-        vetting.require_room(model, [example], compiled=True)
+        validation.require_room(model, [example], compiled=True)
     compile_from_flags(model, args, example=example)
     report = accel.report(model)
     # Building never runs a bare model, so a size that it rejects would pass for a failed trace.

@@ -34,8 +34,8 @@ def example(model: Any, request: Request) -> dict[str, Any]:
     """A call to build or measure with: it needs no prompt, and text never ends early."""
     import torch
 
-    from accel.calling import accepts
-    from accel.components import is_pipeline
+    from accel.model.calling import accepts
+    from accel.model.components import is_pipeline
 
     if request.prompt is None and _takes_prompt(model):
         request = replace(request, prompt=_STOCK_PROMPT)
@@ -49,7 +49,7 @@ def example(model: Any, request: Request) -> dict[str, Any]:
 
 def arguments(model: Any, request: Request) -> dict[str, Any]:
     """Return the model's keyword arguments, or say which setting it cannot take."""
-    from accel.components import is_language_model, is_pipeline
+    from accel.model.components import is_language_model, is_pipeline
 
     kind = type(model).__name__
     if request.prompt is None and _takes_prompt(model):
@@ -73,8 +73,8 @@ def arguments(model: Any, request: Request) -> dict[str, Any]:
 
 
 def _takes_prompt(model: Any) -> bool:
-    from accel.calling import accepts
-    from accel.components import is_pipeline
+    from accel.model.calling import accepts
+    from accel.model.components import is_pipeline
 
     return accepts(model, "prompt") if is_pipeline(model) else model.main_input_name == "input_ids"
 
@@ -88,8 +88,8 @@ def _allow_only(known: Collection[str], model: Any, request: Request) -> None:
 
 
 def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
-    from accel import vetting
-    from accel.calling import accepts
+    from accel.model.calling import accepts
+    from accel.tools import validation
 
     parameters = {
         name: parameter
@@ -99,7 +99,7 @@ def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
     }
     _allow_only(parameters, pipe, request)
     call = {parameters[name]: value for name, value in request.settings().items()}
-    vetting.require_sensible(pipe, call, pipe.scheduler.config.get("num_train_timesteps"))
+    validation.require_sensible(pipe, call, pipe.scheduler.config.get("num_train_timesteps"))
     return call
 
 
@@ -113,7 +113,7 @@ def _for_generation(model: Any, request: Request) -> dict[str, Any]:
 
 
 def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
-    from accel.vetting.sizes import require_tokens
+    from accel.tools.validation.sizes import require_tokens
 
     encoded = tokenizer_of(model)(
         request.prompt,
@@ -142,7 +142,7 @@ def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
 def _for_image_model(model: Any, request: Request) -> dict[str, Any]:
     import torch
 
-    from accel.vetting.sizes import require_pictures
+    from accel.tools.validation.sizes import require_pictures
 
     _allow_only({"width", "height", "batch"}, model, request)
     side = getattr(model.config, "image_size", _IMAGE_SIDE)

@@ -58,8 +58,8 @@ def run(args: Namespace) -> None:
     output = args.out and Output(args.out, count, args.overwrite, TEXTS if writes else PICTURES)
     model = load_from_flags(args)
 
-    from accel import vetting
-    from accel.components import is_language_model
+    from accel.model.components import is_language_model
+    from accel.tools import validation
 
     if writes and not is_language_model(model):
         raise AccelError(
@@ -68,7 +68,7 @@ def run(args: Namespace) -> None:
         )
     calls = [arguments(model, request) for request in requests]
     compile_from_flags(model, args)
-    vetting.require_room(model, calls, compiled=True)
+    validation.require_room(model, calls, compiled=True)
     for request, call in zip(requests, calls, strict=True):
         seed = secrets.randbits(32) if request.seed is None else request.seed
         with request.blamed():
@@ -87,7 +87,7 @@ def _pictures(pipe: Any, call: dict[str, Any], seed: int) -> list[Any]:
 
 
 def _texts(model: Any, call: dict[str, Any], seed: int) -> list[str]:
-    from accel import calling
+    from accel.model import calling
 
     tokens = calling.run(model, {**call, "return_dict_in_generate": False}, seed)
     new = tokens[:, call["input_ids"].shape[1] :]

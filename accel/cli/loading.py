@@ -84,7 +84,7 @@ def tokenizer_of(model: Any) -> Any:
 
 def is_export(args: Namespace) -> bool:
     """Whether MODEL is a Relax export, whose shapes no flag can change."""
-    from accel.exporting import relax
+    from accel.tools.exporting import relax
 
     if not relax.is_export(Path(args.model)):
         return False

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from accel import files
 from accel.errors import AccelError
+from accel.tools import files
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -61,7 +61,7 @@ class Output:
 
     def save(self, picture: Image, settings: Mapping[str, object]) -> Path:
         """Save the picture, with its settings inside it if it is a PNG, and return its path."""
-        from accel import pictures
+        from accel.tools import pictures
 
         return self._write(lambda path: pictures.write(picture, path, settings))
 

@@ -10,7 +10,7 @@ from accel.cli import flags, values
 from accel.cli.examples import example_from_flags
 from accel.cli.loading import compile_from_flags, load_from_flags
 from accel.errors import AccelError
-from accel.files import require_writable
+from accel.tools.files import require_writable
 
 
 def register(commands: flags.Commands) -> None:
@@ -49,7 +49,7 @@ def run(args: Namespace) -> None:
     if args.no_compile and args.backend != "auto":
         raise AccelError("A backend compiles the model. Drop --backend or --no-compile.")
     if args.trace:
-        from accel.profiling import trace
+        from accel.tools.profiling import trace
 
         require_writable(args.trace, trace.is_ours, args.overwrite)
     model = load_from_flags(args)

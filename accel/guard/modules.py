@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from accel import swap
 from accel.errors import UnsupportedError
 from accel.guard.watch import Watch
+from accel.model import swap
 
 TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 

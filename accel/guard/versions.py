@@ -22,8 +22,8 @@ import torch
 import xxhash
 from torch._C._dynamo.guards import TensorGuards
 
-from accel import memory
 from accel.errors import UnsupportedError
+from accel.support import memory
 
 
 class Version(NamedTuple):

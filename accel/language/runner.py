@@ -9,19 +9,19 @@ from torch import nn
 
 from accel.capture.call import Entry
 from accel.capture.captures import Capture
-from accel.choices import Choices
+from accel.dispatch.configuration import Configuration
+from accel.dispatch.contexts import CallContext, inside_accel, open_context
+from accel.dispatch.runner import Runner
 from accel.errors import UnsupportedError
 from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Snapshot
-from accel.jobs import Job, open_job, within_job
 from accel.language.answer import answer, first_steps
 from accel.language.caches import require_within
 from accel.language.request import Request, uses_cache
 from accel.language.steps import Step
 from accel.language.trial import Findings, trial
 from accel.machine import source_digest
-from accel.recent import Recent
-from accel.runner import Runner
+from accel.support.lru import LruCache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +34,16 @@ class _Pass:
 
 
 class LanguageRunner(Runner):
-    def __init__(self, module: nn.Module, choices: Choices) -> None:
-        super().__init__(module, choices)
-        self._findings: Recent[Findings] = Recent(32)
+    def __init__(self, module: nn.Module, config: Configuration) -> None:
+        super().__init__(module, config)
+        self._findings: LruCache[Findings] = LruCache(32)
         self._pass: _Pass | None = None
 
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
     ) -> Any:
-        def vet(job: Job) -> None:
-            if not (self._pass and job.capture in self._pass.captures):
+        def vet(context: CallContext) -> None:
+            if not (self._pass and context.capture in self._pass.captures):
                 self._require_steps_fit(snapshot, request, None)
 
         def run(entry: Entry, inputs: dict[str, Any]) -> Step:
@@ -68,34 +68,34 @@ class LanguageRunner(Runner):
 
     def _try_steps(self, snapshot: Snapshot, request: Request) -> _Pass:
         """Capturing comes first, since it refuses side effects before a made-up text has them."""
-        jobs = [self._captured(snapshot, *step) for step in first_steps(self._module, request)]
+        contexts = [self._captured(snapshot, *step) for step in first_steps(self._module, request)]
         subject = snapshot.key, request.form
-        key = request.form, *(repr((job.subject, job.fingerprint)) for job in jobs)
+        key = request.form, *(repr((context.subject, context.fingerprint)) for context in contexts)
         findings = self._findings.fetch(key, self._stored_findings, key, request.form)
         if findings.refusal:
             raise UnsupportedError(findings.refusal)
-        return _Pass(subject, [job.capture for job in jobs], findings.window)
+        return _Pass(subject, [context.capture for context in contexts], findings.window)
 
-    def _captured(self, snapshot: Snapshot, entry: Entry, inputs: dict[str, Any]) -> Job:
-        name, store = self.choices.name, self.choices.store
-        with open_job(name, store, self._guard, snapshot, (), inputs, entry) as job:
+    def _captured(self, snapshot: Snapshot, entry: Entry, inputs: dict[str, Any]) -> CallContext:
+        name, store = self.config.name, self.config.store
+        with open_context(name, store, self._guard, snapshot, (), inputs, entry) as context:
             try:
-                self._builds.captures.find(job)
+                self._builds.captures.find(context)
             except SideEffectError:
                 raise
             except UnsupportedError as error:
                 raise UnsupportedError(f"it cannot be run in steps: {error}") from error
-        return job
+        return context
 
     def _stored_findings(self, key: object, form: tuple[str, ...]) -> Findings:
         def find() -> dict[str, Any]:
             return dataclasses.asdict(trial(self._module, form))
 
-        store, token = self.choices.store, within_job.set(True)
+        store, token = self.config.store, inside_accel.set(True)
         try:
-            stored = store.remember("checks", [source_digest(), key], find, self.choices.name)
+            stored = store.remember("checks", [source_digest(), key], find, self.config.name)
             return Findings(**stored)
         except OSError as error:
             raise UnsupportedError(store.cannot_write(error)) from error
         finally:
-            within_job.reset(token)
+            inside_accel.reset(token)

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from accel import check
-from accel.calling import same_random_streams
 from accel.capture.call import Entry, forward
+from accel.dispatch import check
 from accel.errors import UnsupportedError, summarise
 from accel.language import steps, symbolic
 from accel.language.answer import answer
 from accel.language.request import SWITCHES, Request
+from accel.model.calling import same_random_streams
 
 # A prompt that spans several steps, and one more token. The second row is padded.
 _PROMPT, _CHUNK, _PADDING = 6, 8, 2

@@ -17,7 +17,7 @@ import gguf
 import torch
 
 from accel.machine import has_bf16
-from accel.timing import Times
+from accel.support.timing import Times
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import nn
 
 import accel
 from accel.machine import has_bf16
-from accel.timing import timed
+from accel.support.timing import timed
 from benchmarks import models, other_models
 from benchmarks.figures import Figure, or_failure
 from benchmarks.measure import relative_error

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from accel.machine import has_bf16
-from accel.timing import timed
+from accel.support.timing import timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.contenders.peers import PEERS

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import accel
-from accel.timing import peak_bytes, reset_peak, timed
+from accel.support.timing import peak_bytes, reset_peak, timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure, or_failure

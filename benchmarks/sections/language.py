@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 import accel
-from accel.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
 from accel.machine import has_bf16
 from accel.protocol import Precision
+from accel.tools.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
 from benchmarks import models
 from benchmarks.contenders import llama_cpp
 from benchmarks.contenders.bf16 import BF16_LABEL, EmulatedBf16

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
-from accel.timing import timed
+from accel.support.timing import timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import accel
-from accel.timing import timed
+from accel.support.timing import timed
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan

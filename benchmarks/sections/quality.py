@@ -11,7 +11,7 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from accel import files
+from accel.tools import files
 from benchmarks import models, other_models, workloads
 from benchmarks.contenders import ours
 from benchmarks.contenders.bf16 import BF16_LABEL, in_bf16

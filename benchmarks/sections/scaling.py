@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
-from accel.timing import reset_peak, timed
+from accel.support.timing import reset_peak, timed
 from benchmarks import models, workloads
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from accel.timing import timed
+from accel.support.timing import timed
 from benchmarks import models
 from benchmarks.contenders import ours
 from benchmarks.figures import Figure

@@ -14,14 +14,15 @@ import pytest
 import torch
 
 import accel
-from accel import calling, machine
-from accel.benchmarking import contenders, parcel
-from accel.benchmarking.cases import find_cases
-from accel.benchmarking.outcomes import Outcome
-from accel.benchmarking.process import Process
-from accel.benchmarking.results import Method
-from accel.benchmarking.subject import Subject
+from accel import machine
+from accel.model import calling
 from accel.store import Store
+from accel.tools.benchmarking import contenders, parcel
+from accel.tools.benchmarking.cases import find_cases
+from accel.tools.benchmarking.outcomes import Outcome
+from accel.tools.benchmarking.process import Process
+from accel.tools.benchmarking.results import Method
+from accel.tools.benchmarking.subject import Subject
 from tests import models
 
 CPU = torch.device("cpu")

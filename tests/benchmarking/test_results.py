@@ -11,7 +11,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import accel
-from accel.benchmarking import chart
+from accel.tools.benchmarking import chart
 
 STORED = Path(__file__).parent / "stored" / "results-1.json"
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import transformers
 
-from accel import memory
 from accel.cli import main
 from accel.store import Store
+from accel.support import memory
 from tests import models
 
 COMMANDS = ["generate --out out", "compile", "tune", "export --out out", "bench", "profile"]

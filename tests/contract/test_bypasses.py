@@ -128,7 +128,7 @@ def test_what_is_done_to_forward(actions, reason):
         for _ in range(3):
             same(small.run(fast), small.run(plain))
     same(small.run(accel.restore(fast)), small.run(plain))
-    assert not {*accel.swap.ADDED} & {*vars(fast)}
+    assert not {*accel.model.swap.ADDED} & {*vars(fast)}
 
 
 def test_a_forward_that_is_put_back_is_compiled():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import accel
-from accel.builds import LOADED_BUILDS
+from accel.dispatch.builds import LOADED_BUILDS
 from tests import models
 from tests.contract import small
 from tests.contract.pairs import TOLERANCE, denoise, distance, draw, unet_inputs
@@ -172,7 +172,7 @@ def test_memory_stays_bounded_over_many_sizes(pair):
     for rows in range(101, 121):
         layers.agree(rows=rows)
     assert resident() - before < 128 * 2**20  # Twenty packed copies would be 640 MiB.
-    builds = accel.swap.handler_of(layers.fast)._builds._builds
+    builds = accel.model.swap.handler_of(layers.fast)._builds._builds
     assert len(builds) == LOADED_BUILDS
 
 

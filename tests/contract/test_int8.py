@@ -9,7 +9,7 @@ import torch
 from diffusers.models.attention import FeedForward
 
 import accel
-from accel.check import TOLERANCES
+from accel.dispatch.check import TOLERANCES
 from tests import models
 from tests.contract.conftest import AVAILABLE
 from tests.contract.pairs import Pair, distance

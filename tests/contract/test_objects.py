@@ -74,7 +74,7 @@ def test_compiling_again(unets):
 
 
 def test_restore_gives_the_exact_eager_result_and_frees_the_builds(pipes):
-    runner = weakref.ref(accel.swap.handler_of(pipes.fast.unet))
+    runner = weakref.ref(accel.model.swap.handler_of(pipes.fast.unet))
     assert pipes.count("compiled_calls") > 0
     accel.restore(pipes.fast)
     assert runner() is None

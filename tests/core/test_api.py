@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import accel
-from accel.records import Record, Report
+from accel.dispatch.records import Record, Report
 from accel.store import Store
 from tests import models
 from tests.contract import small
@@ -135,7 +135,7 @@ def test_an_example_does_not_train_a_module():
 def test_a_warm_store_neither_traces_nor_checks(tmp_path, monkeypatch):
     small.run(accel.compile(small.make(), "tvm", work_dir=tmp_path))
     monkeypatch.delattr(torch.export, "export")
-    monkeypatch.delattr(accel.check, "reference")
+    monkeypatch.delattr(accel.dispatch.check, "reference")
     model = accel.compile(small.make(), "tvm", work_dir=tmp_path, strict=True)
     assert distance(small.run(model), small.run(small.make())) < TOLERANCE
     record = accel.report(model)["model"]
@@ -145,7 +145,7 @@ def test_a_warm_store_neither_traces_nor_checks(tmp_path, monkeypatch):
 
 
 def test_a_store_from_another_processor_or_tvm_is_not_loaded(tmp_path, monkeypatch):
-    from accel_backends.tvm import compiler
+    from accel_backends.tvm.cpu import compiler
 
     def builds(**settings):
         model = accel.compile(small.make(), "tvm", work_dir=tmp_path, strict=True, **settings)

@@ -11,8 +11,8 @@ from accel_backends.eager import EagerBackend, EagerCompiler, EagerExecutable
 from torch import nn
 
 import accel
-from accel import race
-from accel.jobs import Job
+from accel.dispatch import race
+from accel.dispatch.contexts import CallContext
 from tests.contract import small
 
 SLEEP = {"seconds": 0.0}
@@ -71,7 +71,9 @@ def calls(model):
 
 
 def forbid_eager_runs_on_the_side(monkeypatch):
-    monkeypatch.setattr(Job, "run_eagerly", lambda job: pytest.fail("it ran eagerly on the side"))
+    monkeypatch.setattr(
+        CallContext, "run_eagerly", lambda context: pytest.fail("it ran eagerly on the side")
+    )
 
 
 def test_the_highest_rank_that_accepts_the_settings_is_chosen(auto, tmp_path):
@@ -99,7 +101,7 @@ def test_a_slower_build_yields_to_eager_here_and_in_later_runs(auto):
         record = accel.report(model)["model"]
         assert (calls(model), len(warned), record.builds + record.cache_hits) == ((0, 2), 1, builds)
         assert 'backend="sleepy"' in record.reason
-        assert not accel.swap.handler_of(model)._builds._builds
+        assert not accel.model.swap.handler_of(model)._builds._builds
         SLEEP["seconds"] = 0.0
 
 
@@ -153,14 +155,14 @@ def wait(monkeypatch):
 @pytest.fixture
 def eager_runs(monkeypatch):
     """The runs on the side, the check's among them. The nth sleeps for `delays[n]`."""
-    runs, delays, run_eagerly = [], {}, Job.run_eagerly
+    runs, delays, run_eagerly = [], {}, CallContext.run_eagerly
 
-    def run(job):
+    def run(context):
         time.sleep(delays.get(len(runs), delays.get("others", 0)))
-        runs.append(job)
-        return run_eagerly(job)
+        runs.append(context)
+        return run_eagerly(context)
 
-    monkeypatch.setattr(Job, "run_eagerly", run)
+    monkeypatch.setattr(CallContext, "run_eagerly", run)
     return runs, delays
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import accel
-from accel.lookup import MOST_VARIANTS
+from accel.dispatch.lookup import MOST_VARIANTS
 from tests.core.programs import outcome, same_as_eager
 from tests.models import Applying
 

@@ -9,8 +9,8 @@ import torch
 from accel_backends.eager import EagerBackend, EagerCompiler, EagerExecutable
 
 import accel
-from accel.check import relative_error
-from accel.outline import outline, reaches
+from accel.dispatch.check import relative_error
+from accel.dispatch.input_statistics import reaches, statistics_of
 from tests import models
 from tests.contract import small
 from tests.contract.pairs import draw
@@ -110,8 +110,10 @@ def test_a_result_of_zeros_passes_no_check(compiled):
 @pytest.fixture
 def checks(monkeypatch):
     """Grows by one with each eager run that a check makes."""
-    made, reference = [], accel.check.reference
-    monkeypatch.setattr(accel.check, "reference", lambda job: made.append(1) or reference(job))
+    made, reference = [], accel.dispatch.check.reference
+    monkeypatch.setattr(
+        accel.dispatch.check, "reference", lambda context: made.append(1) or reference(context)
+    )
     return made
 
 
@@ -193,12 +195,12 @@ def test_pictures_after_an_example_are_not_checked_again(checks, tmp_path):
     ids=["timestep", "timesteps", "mask", "infinite mask", "tokens"],
 )
 def test_what_changes_with_each_call_is_not_checked_again(make):
-    first = outline([make(0)])
-    assert all(reaches(first, outline([make(n)]), 0.1) for n in range(10))
+    first = statistics_of([make(0)])
+    assert all(reaches(first, statistics_of([make(n)]), 0.1) for n in range(10))
 
 
 def test_equal_tokens_vouch_for_no_others():
-    assert not reaches(*(outline([torch.arange(9) * step]) for step in (0, 1)), 2)
+    assert not reaches(*(statistics_of([torch.arange(9) * step]) for step in (0, 1)), 2)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +210,7 @@ def test_equal_tokens_vouch_for_no_others():
 def test_any_input_has_an_outline(dtype):
     x = (noise().abs() * 9).to(dtype)
     tensors = [x, x.T, x[::3, 5], x[:0], x[0, 0], x[:1, :2].expand(9, -1), x.view(2, 1, 20, 48)]
-    assert all(math.isfinite(number) for traits in outline(tensors) for number in traits)
+    assert all(math.isfinite(number) for traits in statistics_of(tensors) for number in traits)
 
 
 def test_a_later_result_that_is_not_finite_is_redone(compiled):
@@ -226,7 +228,7 @@ def test_infinities_that_eager_gives_too_are_checked_once(monkeypatch):
     masked = models.Applying(lambda x: x.masked_fill(x < 0, -math.inf))
     model, x = accel.compile(masked, "eager", strict=True), torch.tensor([-1.0, 2.0])
     model(x), model(x)
-    monkeypatch.delattr(accel.check, "reference")
+    monkeypatch.delattr(accel.dispatch.check, "reference")
     assert model(x).tolist() == [-math.inf, 2]
 
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from accel import AccelError, files
+from accel import AccelError
+from accel.tools import files
 
 
 def is_ours(file):

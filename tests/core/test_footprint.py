@@ -11,7 +11,7 @@ import torch
 from diffusers.models import attention_dispatch
 
 import accel
-from accel import lookup
+from accel.dispatch import lookup
 from tests import models
 from tests.core.programs import same_as_eager, script
 from tests.models import Applying

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from accel import memory
+from accel.support import memory
 
 # Each has 100 bytes left, and 200 of cached files. This one is limited from above.
 VERSION_2 = {

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import accel
-from accel import memory
 from accel.errors import FallbackWarning
+from accel.support import memory
 from tests import models
 
 

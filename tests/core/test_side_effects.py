@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from accel import lookup
+from accel.dispatch import lookup
 from tests.core.programs import outcome, same_as_eager, script
 from tests.models import Applying
 
@@ -287,11 +287,11 @@ def test_a_list_that_is_kept_and_returned():
 
 def test_files_queues_and_the_environment(tmp_path, capsys):
     def program(prepare):
-        file, jobs, seen = tmp_path / "gain", queue.Queue(), []
+        file, contexts, seen = tmp_path / "gain", queue.Queue(), []
         os.environ["TEST_CALLS"] = ""
         effects = [
             lambda: float(file.read_text()),
-            lambda: jobs.put(1) or 1.0,
+            lambda: contexts.put(1) or 1.0,
             lambda: os.environ.update(TEST_CALLS=os.environ["TEST_CALLS"] + "x") or 1.0,
             lambda: print("called") or 1.0,
             lambda: sys.stdout.write("called") / 6,
@@ -301,7 +301,7 @@ def test_files_queues_and_the_environment(tmp_path, capsys):
             for gain in "23":
                 file.write_text(gain)
                 seen.append(model(torch.ones(1)))
-        return seen, jobs.qsize(), os.environ.pop("TEST_CALLS"), capsys.readouterr().out
+        return seen, contexts.qsize(), os.environ.pop("TEST_CALLS"), capsys.readouterr().out
 
     same_as_eager(program)
 
@@ -447,7 +447,7 @@ def test_effects_that_are_easy_to_miss(name, capfd):
 
 def test_a_call_that_is_refused_and_then_counts_is_not_traced_each_time(monkeypatch):
     traces, traced = [], lookup._traced
-    monkeypatch.setattr(lookup, "_traced", lambda job: traces.append(1) or traced(job))
+    monkeypatch.setattr(lookup, "_traced", lambda context: traces.append(1) or traced(context))
     script("""
         class Net(Net): calls = 0
         def state(net): return net.calls

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import accel
-from accel import memory, vetting
+from accel.support import memory
+from accel.tools import validation
 from tests import models
 from tests.contract import small
 
@@ -61,7 +62,7 @@ def test_the_most_steps_are_those_that_the_scheduler_takes(kind):
     scheduler = getattr(diffusers, kind).from_config(models.ddim().config)
     pipe, state = models.stable_diffusion(scheduler=scheduler), torch.get_rng_state()
     most = {"EulerDiscreteScheduler": 10_000, "LCMScheduler": 50}.get(kind, 999)
-    vetting.require_sensible(pipe, {"num_inference_steps": min(most, 1000)})
+    validation.require_sensible(pipe, {"num_inference_steps": min(most, 1000)})
     with pytest.raises(accel.AccelError, match=f"at most {most} steps"):
-        vetting.require_sensible(pipe, {"num_inference_steps": most + 1})
+        validation.require_sensible(pipe, {"num_inference_steps": most + 1})
     assert scheduler.num_inference_steps is None and torch.equal(torch.get_rng_state(), state)

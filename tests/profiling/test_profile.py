@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
-from accel.profiling import peaks
-from accel.profiling.rows import BETWEEN
+from accel.tools.profiling import peaks
+from accel.tools.profiling.rows import BETWEEN
 from tests import models
 from tests.contract import small
 from tests.contract.conftest import AVAILABLE
@@ -138,7 +138,7 @@ def test_each_arithmetic_of_an_int8_model_has_its_peak():
 
 
 def test_a_pipeline_with_a_thousand_steps_by_default_is_cut_short(monkeypatch):
-    monkeypatch.setattr("accel.profiling._MOST_DEFAULT_STEPS", 2)
+    monkeypatch.setattr("accel.tools.profiling._MOST_DEFAULT_STEPS", 2)
     result = accel.profile(models.ddpm(), runs=1)
     assert result.calls["unet", ""] == 2 and "not the pipeline's 1000" in repr(result)
 

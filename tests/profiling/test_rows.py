@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 from torch.autograd import DeviceType
 
-from accel.profiling import overhead
-from accel.profiling.marks import Place
-from accel.profiling.origins import modules_of
-from accel.profiling.rows import BETWEEN, Ledger
-from accel.profiling.spans import tree
+from accel.tools.profiling import overhead
+from accel.tools.profiling.marks import Place
+from accel.tools.profiling.origins import modules_of
+from accel.tools.profiling.rows import BETWEEN, Ledger
+from accel.tools.profiling.spans import tree
 
 PLACES = {"whole": Place("pipeline"), "unet": Place("unet")}
 COSTS = dict.fromkeys(("module", "operator", "kernel", "scope"), 10e-9)

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ..shared.layers import Layer, layers
-from ..shared.nodes import CAST, HALVES, LINEAR, aten, before, cast, opaque, replace, val
+from ..shared.nodes import CAST, HALF_DTYPES, LINEAR, aten, before, cast, opaque, replace, val
 
 # Each row needs a register for its sum, and more rows are bound by arithmetic.
 MOST_ROWS = 4
@@ -22,7 +22,7 @@ def keep_weights_narrow(graph: fx.Graph) -> None:
     """Read a 16-bit model's weights as they are stored, and widen them in registers."""
     for layer in layers(graph, LINEAR):
         stored, *others = _stored_dtypes(layer.weight)
-        is_narrow = stored in HALVES and not others and layer.value.dtype == torch.float32
+        is_narrow = stored in HALF_DTYPES and not others and layer.value.dtype == torch.float32
         if stored and is_narrow and is_thin(layer):
             finish(layer, product(layer, cast(layer.node, layer.weight, stored)))
 

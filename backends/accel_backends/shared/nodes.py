@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx.operator_schemas import normalize_function
 
 aten = torch.ops.aten
-HALVES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 CONV, DECONV = aten.conv2d.default, aten.conv_transpose2d.input
 LINEAR, ATTENTION = aten.linear.default, aten.scaled_dot_product_attention.default
 CAST = aten._to_copy.default

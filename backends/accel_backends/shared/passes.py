@@ -15,7 +15,7 @@ from accel.errors import UnsupportedError
 from accel.protocol import Graph
 
 from . import attention, epilogue, layout, precision, rewrites, simplify
-from .nodes import HALVES, aten, before, calls, cast, infer, val
+from .nodes import HALF_DTYPES, aten, before, calls, cast, infer, val
 
 
 @contextlib.contextmanager
@@ -30,7 +30,9 @@ def optimised(
     _require_static(graph.module.graph)
     with plain_mode(device), FakeTensorMode():
         copy = _on_device(graph, device)
-        has_halves = any(val(node).dtype in HALVES for node in copy.find_nodes(op="placeholder"))
+        has_half_dtypes = any(
+            val(node).dtype in HALF_DTYPES for node in copy.find_nodes(op="placeholder")
+        )
         simplify.simplify(copy)
         if dtype:
             precision.widen(copy)
@@ -42,7 +44,7 @@ def optimised(
             rewrites.fold_upsampling(copy)
         if fuse_qkv:
             rewrites.merge_projections(copy)
-        if dtype in HALVES or not (dtype or has_halves):
+        if dtype in HALF_DTYPES or not (dtype or has_half_dtypes):
             precision.narrow(copy, dtype or torch.float16)
         layout.channels_last(copy)
         _restore_results(copy, graph.module.graph)

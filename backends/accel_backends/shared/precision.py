@@ -16,7 +16,7 @@ from .nodes import (
     CAST,
     CONV,
     DECONV,
-    HALVES,
+    HALF_DTYPES,
     LINEAR,
     aten,
     calls,
@@ -38,18 +38,18 @@ _TOLERANT = {
 
 def widen(graph: fx.Graph) -> None:
     """Compute in fp32 whatever the graph computes in 16 bits."""
-    if not any(_dtype(node) in HALVES for node in graph.nodes):
+    if not any(_dtype(node) in HALF_DTYPES for node in graph.nodes):
         return
     for node in calls(graph):
         if node.target is aten.view.dtype and {val(node).dtype, val(node.args[0]).dtype} & {
-            *HALVES
+            *HALF_DTYPES
         }:
             raise UnsupportedError("it reads the bits of a 16-bit tensor")
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wider)  # type: ignore[misc]
         # Widening the rows that are looked up spares a copy of the table.
         if node.target not in (aten.embedding.default, CAST):
             for source in node.all_input_nodes:
-                if _dtype(source) in HALVES:
+                if _dtype(source) in HALF_DTYPES:
                     node.replace_input_with(source, cast(node, source, torch.float32))
         infer(node)
 
@@ -113,4 +113,6 @@ def _dtype(node: fx.Node) -> torch.dtype | None:
 
 
 def _wider(argument: Any) -> Any:
-    return torch.float32 if isinstance(argument, torch.dtype) and argument in HALVES else argument
+    return (
+        torch.float32 if isinstance(argument, torch.dtype) and argument in HALF_DTYPES else argument
+    )

@@ -45,6 +45,6 @@ class TvmBackend:
             from .cuda.rocm import refusal
 
             raise refusal()
-        from .compiler import TvmCompiler
+        from .cpu.compiler import TvmCompiler
 
         return TvmCompiler(settings)

@@ -42,7 +42,7 @@ def check(
 
 
 def plan_of(module: nn.Module, *inputs: Tensor, precision: str = "auto") -> tuple[Plan, Any]:
-    """The plan and its job. This needs no nvcc."""
+    """The plan and its state. This needs no nvcc."""
     return gpu_compiler(precision).plan(BuildContext(capture(module, inputs)[0], None))
 
 

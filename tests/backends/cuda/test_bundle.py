@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from torch import nn
 
 from accel.store import Store
-from accel.survey import survey
+from accel.tools.survey import survey
 from scripts import gpu_bundle, gpu_bundle_check
 from tests.backends.cuda import simulator
 from tests.backends.cuda.harness import RTX_3070, halves
@@ -62,8 +62,8 @@ def python(tmp_path):
 def test_a_bundle_checks_its_builds_without_the_checkout(nvcc, no_gpu, python, tmp_path):
     layers = nn.Linear(96, 96), nn.Softmax(-1), nn.Linear(96, 24)
     model, out = nn.Sequential(*layers).half().eval(), tmp_path / "out"
-    [(job, _)] = survey(model, {"input": halves(5, 96)}, None, Store(tmp_path / "work"))
-    [folder] = gpu_bundle.write([job], RTX_3070, out)
+    [(context, _)] = survey(model, {"input": halves(5, 96)}, None, Store(tmp_path / "work"))
+    [folder] = gpu_bundle.write([context], RTX_3070, out)
     needs = gpu_bundle.needs(folder)
     assert needs["on tensor cores"] and needs["PyTorch steps"]
     assert (folder / gpu_bundle_check.CALL).stat().st_size < model[0].weight.nbytes

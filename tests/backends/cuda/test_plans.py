@@ -13,16 +13,16 @@ from tests.backends.tvm.harness import Lambda
 from tests.backends.tvm.models import Block, picture
 
 
-def decisions(job) -> list[tuple[str, str]]:
+def decisions(state) -> list[tuple[str, str]]:
     return [
         ((site.product if isinstance(site, ProductSite) else site.head).arithmetic, site.dtypes[-1])
-        for site in job.sites
+        for site in state.sites
     ]
 
 
 def test_an_fp16_model_computes_and_stores_in_fp16():
-    plan, job = plan_of(Block(32).half(), picture().half())
-    assert set(decisions(job)) == {("fp16", "float16")}
+    plan, state = plan_of(Block(32).half(), picture().half())
+    assert set(decisions(state)) == {("fp16", "float16")}
     assert all(step.op == "kernel" for step in plan.steps)
 
 
@@ -34,8 +34,8 @@ def test_an_fp32_model_keeps_its_residual_stream_in_fp32():
 
 
 def test_precision_fp32_rounds_nothing_and_lends_nothing():
-    plan, job = plan_of(Block(32).half(), picture().half(), precision="fp32")
-    assert set(decisions(job)) == {("fp32", "float32")}
+    plan, state = plan_of(Block(32).half(), picture().half(), precision="fp32")
+    assert set(decisions(state)) == {("fp32", "float32")}
     assert not any(step.attrs.get("rival") for step in plan.steps)
 
 

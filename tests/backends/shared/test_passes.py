@@ -7,7 +7,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 import accel
-from accel import check
+from accel.dispatch import check
 from tests.backends.shared.harness import Compiled, Net, exact, noise
 
 LAYER = "(linear|apply)"

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from accel_backends.tvm.isa import best_instruction_set
+from accel_backends.tvm.cpu.isa import best_instruction_set
 from accel_backends.tvm.target import host_features
 
 from tests.backends.tuning import jobs

@@ -6,14 +6,14 @@ import pytest
 import torch
 import tvm
 from accel_backends.tvm import TvmBackend
-from accel_backends.tvm.frontend import import_graph
-from accel_backends.tvm.isa import INSTRUCTION_SETS, best_instruction_set
-from accel_backends.tvm.passes.job import Job
-from accel_backends.tvm.pipeline import optimise
+from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS, best_instruction_set
+from accel_backends.tvm.cpu.processor import Processor
+from accel_backends.tvm.cpu.state import CpuState
+from accel_backends.tvm.graph.frontend import import_graph
+from accel_backends.tvm.graph.pipeline import optimise
 from accel_backends.tvm.target import host_features
 from accel_backends.tvm.tuning import records
 from accel_backends.tvm.tuning.cpu.platform import CpuPlatform
-from accel_backends.tvm.tuning.cpu.processor import Processor
 from accel_backends.tvm.tuning.generated_search import WARM_UP, GeneratedSearch
 from accel_backends.tvm.tuning.history import History
 from accel_backends.tvm.tuning.interface import Task, canonical
@@ -61,7 +61,7 @@ CASES = {
 
 def site_of(module, *inputs, isa=HOST):
     sites = []
-    optimise(import_graph(capture(module, inputs)[0]), Job(isa, "auto", sites.append))
+    optimise(import_graph(capture(module, inputs)[0]), CpuState(isa, "auto", sites.append))
     (site,) = sites
     return site
 

@@ -9,10 +9,11 @@ from collections import Counter
 import pytest
 import torch
 import tvm
-from accel_backends.tvm import TvmBackend, native
-from accel_backends.tvm.codegen import link
+from accel_backends.tvm import TvmBackend
+from accel_backends.tvm.cpu.codegen import link
 from accel_backends.tvm.cuda.codegen import find_nvcc
-from accel_backends.tvm.kernels.builder import loop, when
+from accel_backends.tvm.tir import native
+from accel_backends.tvm.tir.builder import loop, when
 from accel_backends.tvm.tuning import records, timers
 from accel_backends.tvm.tuning.cuda import launcher
 from accel_backends.tvm.tuning.history import History

@@ -9,7 +9,7 @@ from collections import Counter
 
 import psutil
 import pytest
-from accel_backends.tvm.isa import INSTRUCTION_SETS
+from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS
 from accel_backends.tvm.target import host_features
 from accel_backends.tvm.tuning.cpu.platform import CpuPlatform
 from torch import nn

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from accel_backends.tvm.isa import INSTRUCTION_SETS
+from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS
+from accel_backends.tvm.cpu.processor import Processor
 from accel_backends.tvm.tuning import machines
-from accel_backends.tvm.tuning.cpu.processor import Processor
 from accel_backends.tvm.tuning.tracker import Tracker
 
 import accel

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from accel_backends.tvm import isa
-from accel_backends.tvm.kernels import builder, product
+from accel_backends.tvm.cpu import isa
+from accel_backends.tvm.cpu.kernels import product
 from accel_backends.tvm.target import host_features
+from accel_backends.tvm.tir import builder
 from tvm import tirx
 
 from tests.backends.tvm.harness import Harness

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from accel_backends.tvm import TvmBackend
-from accel_backends.tvm.runtime.program import Program
+from accel_backends.tvm.cpu.runtime.program import Program
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from accel.check import TOLERANCES
+from accel.dispatch.check import TOLERANCES
 from tests.backends.tvm.harness import Built, Harness, Lambda, StoredWeight, eager, error
 
 DRAWS = 6

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pytest
 import torch
-from accel_backends.tvm.converters import CONVERTERS
+from accel_backends.tvm.graph.converters import CONVERTERS
 from torch import nn
 from torch.nn import functional as f
 

@@ -6,8 +6,8 @@ import re
 
 import pytest
 import torch
-from accel_backends.tvm.kernels import winograd_tiles
-from accel_backends.tvm.passes import mixed_precision
+from accel_backends.tvm.cpu.kernels import winograd_tiles
+from accel_backends.tvm.cpu.passes import mixed_precision
 from torch import nn
 from torch.nn import functional
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from accel_backends.tvm.kernels import winograd_tiles
+from accel_backends.tvm.cpu.kernels import winograd_tiles
 from torch import nn
 from torch.nn import functional
 

@@ -5,12 +5,13 @@ import math
 
 import pytest
 import torch
-from accel_backends.tvm.runtime.packing import Packer
+from accel_backends.tvm.cpu.runtime.packing import Packer
 from torch import nn
 from torch.nn import functional
 
 import accel
-from accel import check, jobs, memory
+from accel.dispatch import check, contexts
+from accel.support import memory
 from tests import models
 from tests.backends.tvm.harness import Lambda, error
 
@@ -114,7 +115,7 @@ def test_a_move_needs_no_trace_and_packs_one_layer(tmp_path, monkeypatch) -> Non
     plain, x = undoing_an_outlier(), torch.randn(40, 256)
     compiled(plain, work_dir=tmp_path)(x)
     fast, packed, pack = compiled(plain, work_dir=tmp_path), [], Packer.__call__
-    monkeypatch.delattr(jobs.Job, "trace")
+    monkeypatch.delattr(contexts.CallContext, "trace")
     fast(x)
     monkeypatch.setattr(Packer, "__call__", lambda *args: packed.append(args[1]) or pack(*args))
     assert error(fast(x * OUTLIER), plain(x * OUTLIER)) < 1e-3

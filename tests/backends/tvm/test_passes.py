@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from accel_backends.tvm.pipeline import GRAPH_PASSES, KERNEL_PASSES
+from accel_backends.tvm.graph.pipeline import GRAPH_PASSES, KERNEL_PASSES
 from accel_backends.tvm.runtime.dtypes import torch_dtype
 from accel_backends.tvm.runtime.plan import Plan
 from torch import Tensor, nn

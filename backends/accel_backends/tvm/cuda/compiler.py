@@ -13,7 +13,7 @@ from pathlib import Path
 from accel.errors import AccelError
 from accel.protocol import Budget, Context, Settings, Workload
 
-from ..compiler import (
+from ..cpu.compiler import (
     OPTIONS,
     PLAN,
     code_versions,
@@ -22,22 +22,22 @@ from ..compiler import (
     require_measurable,
     validate,
 )
-from ..frontend import export_module, module_of
-from ..passes import plan_memory
-from ..pipeline import FUSION_PASSES, Passes, optimise
+from ..graph.frontend import export_module, module_of
+from ..graph.passes import plan_memory
+from ..graph.pipeline import FUSION_PASSES, Passes, optimise
 from ..runtime.plan import Plan
 from ..target import describe
 from ..tuning.choices import Choices
 from ..tuning.cuda.platform import CudaPlatform
 from . import codegen
 from .gpu import gpu_for, records_name
-from .job import CudaJob
 from .kernels.launch import Launch
 from .kernels.thread import VECTOR
 from .passes import choose_kernels, lower_copies, mixed_precision, stage_operands
 from .runtime.program import SUFFIX, CudaProgram
 from .runtime.session import Session, open_device
 from .sites import Site
+from .state import CudaState
 
 CUDA_PASSES: Passes = (
     *FUSION_PASSES,
@@ -77,13 +77,13 @@ class CudaCompiler:
 
     def build(self, context: Context, folder: Path) -> None:
         dump = dump_folder(self._dump)
-        plan, job = self.plan(context, dump)
+        plan, state = self.plan(context, dump)
         plan.save(folder / PLAN)
         if dump:
             shutil.copy(folder / PLAN, dump / PLAN)
         compile_one, resources = functools.partial(self._kernel, context), {}
-        entries = compile_each(context, compile_one, job.launches.values())
-        for symbol, built in zip(job.launches, entries, strict=True):
+        entries = compile_each(context, compile_one, state.launches.values())
+        for symbol, built in zip(state.launches, entries, strict=True):
             shutil.copy(built / f"{symbol}{SUFFIX}", folder)
             resources[symbol] = json.loads((built / RESOURCES).read_bytes())
         (folder / RESOURCES).write_text(json.dumps(resources, indent=1), encoding="utf-8")
@@ -107,16 +107,16 @@ class CudaCompiler:
 
         return CudaPlatform(self.gpu, self._any_later, self.sites, image)
 
-    def plan(self, context: Context, dump: Path | None = None) -> tuple[Plan, CudaJob]:
+    def plan(self, context: Context, dump: Path | None = None) -> tuple[Plan, CudaState]:
         """All of a build but its machine code."""
-        job = CudaJob(self._settings.precision, self._choices.choose)
-        module = optimise(module_of(context), job, dump, CUDA_PASSES)
-        return lower_copies.run(plan_memory.run(module, VECTOR), job), job
+        state = CudaState(self._settings.precision, self._choices.choose)
+        module = optimise(module_of(context), state, dump, CUDA_PASSES)
+        return lower_copies.run(plan_memory.run(module, VECTOR), state), state
 
     def sites(self, context: Context) -> Sequence[Site]:
-        job = CudaJob(self._settings.precision)
-        optimise(module_of(context), job, None, CUDA_PASSES)
-        return job.sites
+        state = CudaState(self._settings.precision)
+        optimise(module_of(context), state, None, CUDA_PASSES)
+        return state.sites
 
     @functools.cached_property
     def _session(self) -> Session:

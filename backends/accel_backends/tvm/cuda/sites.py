@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from ..kernels.formula import Formula
+from ..tir.formula import Formula
 from ..tuning.interface import Choice, Task
 from .kernels.attention import Attention, Head, attention
 from .kernels.gemm import TILES, Product, gemm

@@ -6,7 +6,7 @@ Each takes `most_magnified`: how many times larger than what is left a value may
 import torch
 from torch import Tensor
 
-from ..bound import DROWNED_EIGHTHS, ONE_IN, QUANTILE
+from ..cpu.bound import DROWNED_EIGHTHS, ONE_IN, QUANTILE
 
 _SAMPLE = 4096
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from accel.protocol import KernelNote
 
-from ..schemes import SCHEMES
+from ..cpu.schemes import SCHEMES
 from .plan import Operation, Plan, Step, View
 
 _ARITHMETIC = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

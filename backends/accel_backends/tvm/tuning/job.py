@@ -74,7 +74,7 @@ class _Job:
 
     def run(self, budget: Budget) -> None:
         with self.clock.phase("searching"):
-            from .template_search import TemplateSearch  # XGBoost is slow to import.
+            from .template_search import TemplateSearch
 
         templates = TemplateSearch(self.histories)
         generated = GeneratedSearch(self.platform, self.histories)

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
-from .. import native
-from ..kernels.builder import Expr, let
+from ..tir import native
+from ..tir.builder import Expr, let
 
 # TVM's calling convention: a value is two words, which are its type and its contents.
 PREFIX, FLOAT = "__tvm_ffi_", 3

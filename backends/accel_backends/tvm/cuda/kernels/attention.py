@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ...formats import ceil_div, round_up
-from ...kernels.builder import Expr, let, when
-from ...kernels.functions import LOG2_E
+from ...cpu.formats import ceil_div, round_up
+from ...tir.builder import Expr, let, when
+from ...tir.functions import LOG2_E
 from .launch import MAX_SHARED_BYTES, Launch
 from .tensor_cores import (
     CHUNK,

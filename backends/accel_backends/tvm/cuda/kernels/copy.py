@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...formats import ceil_div
-from ...kernels.builder import when
+from ...cpu.formats import ceil_div
+from ...tir.builder import when
 from .launch import Launch
 from .thread import Thread, divide
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from ...kernels.builder import Expr, let
-from ...kernels.formula import OPERATORS, Formula
-from ...kernels.functions import LOG2_E
+from ...tir.builder import Expr, let
+from ...tir.formula import OPERATORS, Formula
+from ...tir.functions import LOG2_E
 from .thread import Thread, exp2, real, reciprocal
 
 

@@ -16,9 +16,9 @@ from typing import Any
 
 from tvm import tirx
 
-from ...formats import ceil_div
-from ...kernels.builder import Expr, let, when
-from ...kernels.formula import Formula
+from ...cpu.formats import ceil_div
+from ...tir.builder import Expr, let, when
+from ...tir.formula import Formula
 from .formula import evaluate
 from .launch import MAX_SHARED_BYTES, Launch
 from .tensor_cores import (

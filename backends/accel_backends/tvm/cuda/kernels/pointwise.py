@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...formats import ceil_div
-from ...kernels.builder import let, when
-from ...kernels.formula import Formula
+from ...cpu.formats import ceil_div
+from ...tir.builder import let, when
+from ...tir.formula import Formula
 from .formula import evaluate
 from .launch import Launch
 from .thread import Thread, divide, real, vector_width

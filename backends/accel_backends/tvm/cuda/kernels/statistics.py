@@ -7,8 +7,8 @@ from operator import add
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
-from ...formats import ceil_div
-from ...kernels.builder import Expr, let, when
+from ...cpu.formats import ceil_div
+from ...tir.builder import Expr, let, when
 from .launch import Launch
 from .thread import (
     WARP,

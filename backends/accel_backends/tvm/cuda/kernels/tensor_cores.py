@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from tvm import tirx
 
-from ...kernels.builder import Expr, let
+from ...tir.builder import Expr, let
 from .thread import Pointer, Registers, as_real, ptx, real, result, results, word
 
 Arithmetic = Literal["fp16", "tf32", "fp32"]

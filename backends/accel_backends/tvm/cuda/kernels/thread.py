@@ -16,7 +16,7 @@ from tvm import tirx
 from tvm.backend.cuda.ptx import PTXNamespace
 from tvm.script.ir_builder import tirx as ir
 
-from ...kernels.builder import Expr, let
+from ...tir.builder import Expr, let
 
 WARP = 32
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}

@@ -9,10 +9,9 @@ from typing import Any
 
 import tvm
 
-from ...ir import Emitter, Function, Node, rewrite
-from ...kernels.formula import Formula
-from ...passes.patterns import VIEWS, as_rows, to_rows
-from ..job import CudaJob
+from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.passes.patterns import VIEWS, as_rows, to_rows
+from ...tir.formula import Formula
 from ..kernels.attention import Head
 from ..kernels.gemm import Product
 from ..kernels.launch import Launch
@@ -20,6 +19,7 @@ from ..kernels.pointwise import pointwise
 from ..kernels.statistics import group_statistics, row_statistics
 from ..kernels.tensor_cores import OPERAND_DTYPE
 from ..sites import AttentionSite, ProductSite, Shapes, Site
+from ..state import CudaState
 
 _IDENTITY = Formula("x", (("operand", 0, True, True),))
 
@@ -43,15 +43,15 @@ def _after_library(site: ProductSite) -> Launch:
 @dataclass
 class _Chooser:
     emit: Emitter
-    job: CudaJob
+    state: CudaState
 
     def launch(self, launch: Launch, args: Sequence[Node], **more: Any) -> Node:
-        rows, attrs = [to_rows(self.emit, arg) for arg in args], self.job.register(launch) | more
+        rows, attrs = [to_rows(self.emit, arg) for arg in args], self.state.register(launch) | more
         return self.emit.packed("kernel", rows, attrs, launch.shape, launch.dtypes["out"])
 
     def scheduled(self, site: Site, args: Sequence[Node], rival: dict[str, Any] | None) -> Node:
-        self.job.sites.append(site)
-        return self.launch(site.launch(self.job.choose(site)), args, rival=rival)
+        self.state.sites.append(site)
+        return self.launch(site.launch(self.state.choose(site)), args, rival=rival)
 
     def converted(self, x: Node, dtype: str) -> Node:
         if x.fixed or x.dtype == dtype:
@@ -71,7 +71,7 @@ class _Chooser:
         site, rival = ProductSite(_shapes(node, args), dtypes, product, epilogue), None
         if node.attrs["lendable"]:
             geometry = asdict(product) | {"windowed": product.windowed}
-            rival = {"op": "layer", "then": self.job.register(_after_library(site)), **geometry}
+            rival = {"op": "layer", "then": self.state.register(_after_library(site)), **geometry}
         return self.scheduled(site, args, rival)
 
     def attention(self, node: Node, q: Node, k: Node, v: Node, *mask: Node) -> Node:
@@ -115,11 +115,11 @@ _CHOICES: dict[str, Callable[..., Node]] = {
 }
 
 
-def run(module: tvm.IRModule, job: CudaJob) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: CudaState) -> tvm.IRModule:
     def rule(emit: Emitter, node: Node) -> Node | None:
         args = [emit[arg] for arg in node.args]
         if node.op in _CHOICES:
-            return emit.reshape(_CHOICES[node.op](_Chooser(emit, job), node, *args), node.shape)
+            return emit.reshape(_CHOICES[node.op](_Chooser(emit, state), node, *args), node.shape)
         if node.fixed or node.op in VIEWS:
             return None
         if node.op == "astype":

@@ -8,16 +8,16 @@ from dataclasses import replace
 from accel.errors import UnsupportedError
 
 from ...runtime.plan import Plan, Step
-from ..job import CudaJob
 from ..kernels.copy import copy
 from ..kernels.launch import MAX_ELEMENTS
 from ..kernels.thread import BYTES
+from ..state import CudaState
 
 # Copies of lower rank are padded to this, and share a kernel.
 RANK = 4
 
 
-def _lowered(plan: Plan, step: Step, job: CudaJob) -> Step:
+def _lowered(plan: Plan, step: Step, state: CudaState) -> Step:
     if step.op not in ("copy", "astype") or not math.prod(step.out.shape):
         return step
     views = step.args[0], step.out
@@ -28,16 +28,16 @@ def _lowered(plan: Plan, step: Step, job: CudaJob) -> Step:
     # In the order of the result's memory, so that neighbouring threads write together.
     long = sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: -axis[2])
     shape, reads, writes = zip(*[(1, 0, 0)] * (RANK - len(long)), *long, strict=True)
-    attrs = job.register(copy(shape, reads, writes, [source.dtype, target.dtype]))
+    attrs = state.register(copy(shape, reads, writes, [source.dtype, target.dtype]))
     args = [replace(views[0], shape=shape, strides=reads)]
     return Step("kernel", attrs, args, replace(views[1], shape=shape, strides=writes))
 
 
-def run(plan: Plan, job: CudaJob) -> Plan:
+def run(plan: Plan, state: CudaState) -> Plan:
     sizes = [buffer.size for buffer in plan.buffers if buffer.kind != "fixed"]
     sizes += [s.attrs["blocks"] * s.attrs["threads"] for s in plan.steps if s.op == "kernel"]
     if max(sizes, default=0) > MAX_ELEMENTS:
         raise UnsupportedError(
             "one of its tensors has 2**31 elements, too many for our GPU kernels"
         )
-    return replace(plan, steps=[_lowered(plan, step, job) for step in plan.steps])
+    return replace(plan, steps=[_lowered(plan, step, state) for step in plan.steps])

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 import tvm
 
-from ...ir import Emitter, Function, Node, rewrite
-from ...passes.patterns import PRODUCTS, STATISTICS, VIEWS, origin
-from ..job import CudaJob
+from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.passes.patterns import PRODUCTS, STATISTICS, VIEWS, origin
 from ..kernels.tensor_cores import Arithmetic
+from ..state import CudaState
 
 
 def _readers(node: Node) -> Iterator[tuple[Node, int]]:
@@ -37,11 +37,11 @@ def _is_bounded(node: Node) -> bool:
 
 
 class _Policy:
-    def __init__(self, function: Function, job: CudaJob) -> None:
+    def __init__(self, function: Function, state: CudaState) -> None:
         matrices = {p.dtype for p in function.params if p.fixed and len(p.shape) > 1 and p.users}
-        self._reduced = job.precision == "auto"
+        self._reduced = state.precision == "auto"
         self.fits_fp16 = self._reduced and "float16" in matrices and "float32" not in matrices
-        self._halves: set[Node] = set()
+        self._in_16_bits: set[Node] = set()
 
     def arithmetic(self, node: Node) -> Arithmetic:
         if not self._reduced or (node.attrs.get("decides") and not self.fits_fp16):
@@ -55,9 +55,9 @@ class _Policy:
         half = bool(readers) and all(self._multiplies_in_fp16(*reader) for reader in readers)
         if self.fits_fp16 and all(self._takes_fp16(*reader) for reader in readers):
             # Eager may work out a formula in fp32, as it does the angles of a timestep.
-            half |= node.op in PRODUCTS or any(origin(arg) in self._halves for arg in node.args)
+            half |= node.op in PRODUCTS or any(origin(arg) in self._in_16_bits for arg in node.args)
         if half:
-            self._halves.add(node)
+            self._in_16_bits.add(node)
         return "float16" if half else "float32"
 
     def _multiplies_in_fp16(self, user: Node, at: int) -> bool:
@@ -68,9 +68,9 @@ class _Policy:
         return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *STATISTICS)
 
 
-def run(module: tvm.IRModule, job: CudaJob) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: CudaState) -> tvm.IRModule:
     function = Function(module)
-    policy = _Policy(function, job)
+    policy = _Policy(function, state)
 
     def rule(emit: Emitter, node: Node) -> Node | None:
         if node.op == "pointwise":

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ...layout import dense_strides
+from ...runtime.layout import dense_strides
 from ...runtime.plan import Buffer
 from ...runtime.weights import Prepared, PreparedWeights
 from .bare_device import BareDevice

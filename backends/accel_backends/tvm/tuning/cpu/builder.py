@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ... import codegen
-from ...isa import INSTRUCTION_SETS
-from ...kernels.generated import Anchor, Generated
+from ...cpu import codegen
+from ...cpu.isa import INSTRUCTION_SETS
+from ...cpu.kernels.generated import Anchor, Generated
 
 
 def build(anchor: dict[str, Any], trace: str, symbol: str, isa_name: str, path: str) -> None:

@@ -10,18 +10,18 @@ from pathlib import Path
 
 from accel.protocol import Context, Precision
 
-from ... import codegen
-from ...frontend import module_of
-from ...isa import InstructionSet
-from ...kernels.generated import Generated
-from ...kernels.launch import Launch
-from ...passes.job import Job
-from ...pipeline import optimise
+from ...cpu import codegen
+from ...cpu.isa import InstructionSet
+from ...cpu.kernels.generated import Generated
+from ...cpu.kernels.launch import Launch
+from ...cpu.processor import Processor
+from ...cpu.sites import AttentionSite, LayerSite
+from ...cpu.state import CpuState
+from ...graph.frontend import module_of
+from ...graph.pipeline import optimise
 from ..child import Children
 from ..interface import Choice, Site, Trial
 from . import builder, stopwatch
-from .processor import Processor
-from .sites import AttentionSite, LayerSite
 from .trial import describe
 
 BUILD_SECONDS = 60
@@ -51,19 +51,19 @@ class CpuPlatform:
 
     def sites(self, context: Context) -> list[Site]:
         sites: list[Site] = []
-        optimise(module_of(context), Job(self._isa, self._precision, choose=sites.append))
+        optimise(module_of(context), CpuState(self._isa, self._precision, choose=sites.append))
         return sites
 
     def trial(self, site: LayerSite | AttentionSite, choice: Choice | None, folder: Path) -> Trial:
-        job = Job(self._isa, self._precision, choose=lambda _: choice)
-        trial = describe(site.node, job)
+        state = CpuState(self._isa, self._precision, choose=lambda _: choice)
+        trial = describe(site.node, state)
         # Candidates that differ only in run-time sizes share a library.
-        name = hashlib.sha256(" ".join(job.launches).encode()).hexdigest()[:16]
+        name = hashlib.sha256(" ".join(state.launches).encode()).hexdigest()[:16]
         library = folder / f"{name}.so"
         with self._locks.setdefault(name, threading.Lock()):
             if not library.exists():
-                objects = [self._object(launch, folder) for launch in job.launches.values()]
-                timers = stopwatch.write(job.launches.values(), library.with_suffix(".o"))
+                objects = [self._object(launch, folder) for launch in state.launches.values()]
+                timers = stopwatch.write(state.launches.values(), library.with_suffix(".o"))
                 codegen.link([*objects, *timers], library)
         trial["library"] = str(library)
         return trial

@@ -9,10 +9,10 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as ir
 from tvm.tirx import transform
 
-from ... import native
-from ...kernels.builder import index, when
-from ...kernels.generated import Generated
-from ...kernels.launch import Launch
+from ...cpu.kernels.generated import Generated
+from ...cpu.kernels.launch import Launch
+from ...tir import native
+from ...tir.builder import index, when
 from .. import timers
 
 

@@ -11,25 +11,25 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from ... import ir
-from ...bound import TALLY_SIZE
-from ...ir import Function, Node
-from ...layout import dense_strides
-from ...passes import choose_kernels
-from ...passes.job import Job
+from ...cpu.bound import TALLY_SIZE
+from ...cpu.passes import choose_kernels
+from ...cpu.state import CpuState
+from ...graph import ir
+from ...graph.ir import Function, Node
+from ...runtime.layout import dense_strides
 from ..interface import Call, Noise, Tensor, Trial
 
 # Relax keeps its builders on one stack for all threads.
 _RELAX = threading.Lock()
 
 
-def _alone(node: Node, job: Job) -> Function:
+def _alone(node: Node, state: CpuState) -> Function:
     params = [
         Node("input", (), {}, relax.Var(f"arg{i}", relax.TensorType(arg.shape, "float32")), False)
         for i, arg in enumerate(node.args)
     ]
     module = ir.write(params, {"num_input": len(params)}, lambda emit: [emit.like(node, params)])
-    return Function(choose_kernels.run(module, job))
+    return Function(choose_kernels.run(module, state))
 
 
 def _steps(shape: Sequence[int]) -> list[int]:
@@ -39,10 +39,10 @@ def _steps(shape: Sequence[int]) -> list[int]:
     ]
 
 
-def describe(node: Node, job: Job) -> Trial:
-    """The trial but for its library, whose kernels are left in `job.launches`."""
+def describe(node: Node, state: CpuState) -> Trial:
+    """The trial but for its library, whose kernels are left in `state.launches`."""
     with _RELAX:
-        function = _alone(node, job)
+        function = _alone(node, state)
     tensors: list[Tensor] = []
     setup: list[Call] = []
     calls: list[Call] = []

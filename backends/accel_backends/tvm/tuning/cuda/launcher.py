@@ -11,8 +11,8 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 from tvm.support import cc
 
-from ...kernels.builder import Expr, index, loop, when
-from ...native import Library, address_of, call, memory_at, words
+from ...tir.builder import Expr, index, loop, when
+from ...tir.native import Library, address_of, call, memory_at, words
 from .. import timers
 
 DRIVER = "libcuda.so.1"

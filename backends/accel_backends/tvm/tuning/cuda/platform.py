@@ -15,7 +15,7 @@ from accel.protocol import Context
 from ...cuda.gpu import Gpu, records_name
 from ...cuda.kernels.launch import Launch
 from ...cuda.sites import Site
-from ...layout import dense_strides
+from ...runtime.layout import dense_strides
 from ..interface import Call, Choice, Machine, Noise, Tensor, Trial
 from . import launcher
 

@@ -1,0 +1,74 @@
+"""Refusing a call that cannot fit in memory, where the system would end the process instead."""
+
+from __future__ import annotations
+
+import math
+
+from accel.dispatch.contexts import CallContext
+from accel.errors import AccelError, UnsupportedError
+from accel.protocol import Executable
+from accel.support import memory
+from accel.support.memory import GIB
+
+# Fusion never saves more than this, so a call past it is refused before its build.
+_MOST_SAVED = 4
+# Python's variables keep tensors after their last use in the graph.
+_EAGER_MARGIN = 1.125
+# The reference's results are kept, and comparing may copy both them and the build's.
+_COMPARED_COPIES = 3
+_AUTOENCODER_PARTS = ("encoder", "decoder")
+
+
+class InsufficientMemoryError(AccelError):
+    """Eager has no room for the call either."""
+
+
+def require_before_build(context: CallContext) -> None:
+    _require(context, context.capture.peak_bytes // _MOST_SAVED)
+
+
+def require_to_run(context: CallContext, executable: Executable) -> None:
+    _require(context, _working_bytes(context, executable))
+
+
+def require_to_check(context: CallContext, executable: Executable) -> None:
+    """The reference runs before the build or after it, so only the larger of the two counts."""
+    reference = _eager_bytes(context)
+    if context.half_dtypes:  # It widens all values, and one layer's weights at a time.
+        largest = max((weight.nbytes for weight in context.state.snapshot.weights), default=0)
+        reference = 2 * (reference + largest)
+    results = 4 * sum(math.prod(shape) for shape, _ in context.capture.outputs)
+    _require(
+        context, max(reference, _working_bytes(context, executable) + _COMPARED_COPIES * results)
+    )
+
+
+def require_to_fall_back(context: CallContext) -> None:
+    _require(context, _eager_bytes(context))
+
+
+def _eager_bytes(context: CallContext) -> int:
+    return int(context.capture.peak_bytes * _EAGER_MARGIN)
+
+
+def _working_bytes(context: CallContext, executable: Executable) -> int:
+    return getattr(executable, "working_bytes", None) or _eager_bytes(context)
+
+
+def _require(context: CallContext, needed: int) -> None:
+    # A GPU that runs out of memory raises an error of its own.
+    if needed <= memory.ALWAYS_FITS or context.device.type != "cpu":
+        return
+    if needed <= (free := memory.free_bytes()):
+        return
+    if (eager := _eager_bytes(context)) <= free:
+        raise UnsupportedError("there is too little free memory to check or run its build")
+    tiling = (
+        "Call `pipe.vae.enable_tiling()`, or use"
+        if context.name.removeprefix("vae.") in _AUTOENCODER_PARTS
+        else "Use"
+    )
+    raise InsufficientMemoryError(
+        f"{context.description} needs about {eager / GIB:.1f} GiB of memory, and "
+        f"{free / GIB:.1f} GiB is free. {tiling} a smaller size or batch."
+    )

@@ -1,0 +1,133 @@
+"""Finds a call's build: in memory, else in the store, else by compiling.
+
+The graph of the call's capture selects the build. So calls that differ in their Python state but
+trace to the same graph share one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel.capture.trace import ChangedMeanwhileError
+from accel.dispatch.contexts import CallContext, StaleCaptureError, StoreContext
+from accel.dispatch.lookup import Captures
+from accel.dispatch.records import Record
+from accel.errors import AccelError, UnsupportedError, summarise
+from accel.protocol import Compiler, Executable, Item
+from accel.support.lru import LruCache
+
+# A tiled VAE goes round nine shapes.
+LOADED_BUILDS = 12
+# A fault such as a full disk may pass.
+_RETRY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    reason: str
+    until: float
+
+
+@dataclass(frozen=True)
+class Build:
+    executable: Executable
+    compiler: Compiler
+    dtypes: frozenset[torch.dtype]
+
+
+class Builds:
+    """One component's captures and builds, of which memory holds the most recently used."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self.captures = Captures()
+        self._builds: LruCache[Build | _Refusal] = LruCache(LOADED_BUILDS)
+
+    def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
+        try:
+            return self._build(context, compiler)
+        except StaleCaptureError:
+            self.captures.find(context, anew=True)
+            return self._build(context, compiler)
+
+    def build_ahead(self, context: CallContext, compiler: Compiler) -> None:
+        """Store a build for hardware that is not here, and do not load it."""
+        stored_build(context, compiler, self._record, lambda folder: None)
+
+    def unload(self, compiler: Compiler, fingerprint: str | None = None) -> None:
+        """Drop one of a compiler's builds from memory, or by default all of them."""
+        if fingerprint is None:
+            self._drop(lambda build: build.compiler is compiler)
+        else:
+            key: Any = fingerprint, compiler
+            self._builds.pop(key, None)
+
+    def _drop(self, unwanted: Callable[[Build], bool]) -> None:
+        for key, build in list(self._builds.items()):
+            if isinstance(build, Build) and unwanted(build):
+                del self._builds[key]
+
+    def _build(self, context: CallContext, compiler: Compiler) -> Executable:
+        key = context.capture.fingerprint, compiler
+        return _unless_refused(self._builds, key, context, self._load, compiler).executable
+
+    def _load(self, context: CallContext, compiler: Compiler) -> Build:
+        # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
+        self._drop(lambda build: build.dtypes != context.state.dtypes)
+        load = functools.partial(compiler.load, context)
+        return Build(
+            stored_build(context, compiler, self._record, load), compiler, context.state.dtypes
+        )
+
+
+def stored_build(
+    context: StoreContext, compiler: Compiler, record: Record, use: Callable[[Path], Item]
+) -> Item:
+    """Call `use` on the build's folder, which is made first if the store lacks it."""
+    earlier_builds = record.builds
+
+    def build(folder: Path) -> None:
+        compiler.build(context, folder)
+        record.builds += 1
+
+    key = [record.backend, compiler.key, context.fingerprint]
+    description = f"{record.backend}: {context.description}"
+    with context.store.open("builds", key, build, description) as folder:
+        record.cache_hits += record.builds == earlier_builds
+        if folder not in record.artifacts:
+            record.artifacts.append(folder)
+        return use(folder)
+
+
+def _unless_refused(
+    cache: LruCache[Any], key: Any, context: CallContext, make: Callable[..., Item], *arguments: Any
+) -> Item:
+    """Remember a refusal too, so that a call that cannot be compiled is not tried at every step."""
+    found = cache.fetch(key, _attempt, make, context, *arguments)
+    if isinstance(found, _Refusal) and found.until < time.monotonic():
+        del cache[key]
+        found = cache.fetch(key, _attempt, make, context, *arguments)
+    if isinstance(found, _Refusal):
+        raise UnsupportedError(found.reason)
+    return found
+
+
+def _attempt(make: Callable[..., Item], context: CallContext, *arguments: Any) -> Item | _Refusal:
+    try:
+        return make(context, *arguments)
+    except (StaleCaptureError, ChangedMeanwhileError):
+        raise
+    except AccelError as error:
+        return _Refusal(str(error), math.inf)
+    except OSError as error:
+        return _Refusal(context.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
+    except Exception as error:
+        return _Refusal(f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS)

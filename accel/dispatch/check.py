@@ -1,0 +1,225 @@
+"""Comparing a build with eager fp32, and remembering the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypedDict
+
+import torch
+
+from accel.capture.rounding import HALF_DTYPES, Widening
+from accel.dispatch.contexts import CallContext, without_autocast_or_gradients
+from accel.dispatch.input_statistics import InputStatistics, reaches
+from accel.protocol import Compiler, Executable, Precision
+from accel.store.journal import Journal
+from accel.support.lru import LruCache
+from accel.support.timing import timed
+
+# Relative L2 error of the worst result. "auto" is about what eager bf16 has on a UNet.
+TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
+# A model in a 16-bit dtype is allowed this many of that dtype's epsilons more.
+ROUNDING_ALLOWANCE = 8
+# Comparing takes many times the memory of what is compared, so it goes a piece at a time.
+_PIECE = 2**20
+# A check that passes vouches for inputs that are this many doublings harder than its own.
+_LEAST_HARDER, _MOST_HARDER = 1.0, 2.0
+
+
+def tolerance(
+    context: CallContext, precision: Precision, compiler: Compiler | None = None
+) -> float:
+    rounding = max((torch.finfo(dtype).eps for dtype in context.half_dtypes), default=0.0)
+    asked = getattr(compiler, "tolerance", None) or 0.0
+    return max(TOLERANCES[precision], asked) + ROUNDING_ALLOWANCE * rounding
+
+
+@contextlib.contextmanager
+def in_fp32(
+    device: torch.device, half_dtypes: Collection[torch.dtype] = HALF_DTYPES
+) -> Iterator[None]:
+    """Make eager code compute in fp32, widening 16-bit tensors an operator at a time."""
+    widening = Widening(half_dtypes) if half_dtypes else contextlib.nullcontext()
+    with without_autocast_or_gradients(), _without_tf32(device), widening:
+        yield
+
+
+def reference(context: CallContext) -> list[torch.Tensor]:
+    with in_fp32(context.device, context.half_dtypes):
+        return context.run_eagerly()
+
+
+class Expected:
+    """A call's reference, which is computed only if it is needed, and only once."""
+
+    def __init__(self, context: CallContext) -> None:
+        self._job = context
+        self._tensors: list[torch.Tensor] | None = None
+        self.seconds: float | None = None
+
+    def tensors(self) -> list[torch.Tensor]:
+        if self._tensors is None:
+            self._tensors, self.seconds = timed(lambda: reference(self._job), self._job.device)
+        return self._tensors
+
+
+def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    for tensor in filter(torch.Tensor.is_floating_point, tensors):
+        # A sum is much quicker than `isfinite`, and overflows only where that is worth asking.
+        total = tensor.sum(dtype=torch.float32) if tensor.itemsize < 4 else tensor.sum()
+        if not (math.isfinite(total.item()) or tensor.isfinite().all()):
+            return False
+    return True
+
+
+def is_blank(tensors: Sequence[torch.Tensor]) -> bool:
+    return not any(tensor.isfinite().logical_and(tensor).any() for tensor in tensors)
+
+
+def relative_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The worst result's. Infinities and NaNs must be in the same places, and integers equal."""
+    if [result.shape for result in results] != [tensor.shape for tensor in expected]:
+        return math.inf
+    return max(map(_error, results, expected))
+
+
+def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return 0.0 if torch.equal(result, expected) else math.inf
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    difference = size = 0.0
+    for ours, theirs in zip(*(x.flatten().split(_PIECE) for x in (result, expected)), strict=True):
+        rounded = theirs.to(ours.dtype)
+        finite = rounded.isfinite()
+        if not torch.allclose(ours[~finite], rounded[~finite], equal_nan=True):
+            return math.inf
+        ours, theirs = ours[finite].to(wide), theirs[finite].to(wide)
+        difference = math.hypot(difference, (ours - theirs).norm())
+        size = math.hypot(size, theirs.norm())
+    if difference == 0:
+        return 0.0
+    return difference / size if size and math.isfinite(difference) else math.inf
+
+
+@contextlib.contextmanager
+def _without_tf32(device: torch.device) -> Iterator[None]:
+    """cuDNN rounds fp32 to 10 bits by default, which is far more than an fp32 build may differ."""
+    cudnn, before = torch.backends.cudnn, {}
+    # torch 2.8 has only the older switch, which later ones refuse to mix with the newer.
+    convolutions = getattr(cudnn, "conv", cudnn)
+    name, exact = ("allow_tf32", False) if convolutions is cudnn else ("fp32_precision", "ieee")
+    if device.type == "cuda":
+        before = {each: getattr(each, name) for each in (convolutions, torch.backends.cuda.matmul)}
+    try:
+        for each in before:
+            setattr(each, name, exact)
+        yield
+    finally:
+        for each, earlier in before.items():
+            setattr(each, name, earlier)
+
+
+class Finding(TypedDict):
+    """One comparison with eager."""
+
+    kernels: list[str]
+    inputs: InputStatistics
+    error: float
+
+
+class Verdict:
+    """What the checks found for one checkpoint, Python state and form of call, at any size.
+
+    A check that passes vouches for its kernels, and for inputs like its own. One that fails
+    condemns inputs like its own, and harder ones.
+    """
+
+    def __init__(self, journal: Journal, allowed: float) -> None:
+        self.allowed = allowed
+        self.has_infinities = False  # Whether eager gives them too, as for masked logits.
+        self.error: float | None = None  # The worst that has passed.
+        self._journal, self._read = journal, 0
+        self._passes: list[
+            Callable[[InputStatistics], bool]
+        ] = []  # Whether each vouches for inputs.
+        self._failures: list[Finding] = []
+        self._kernels: set[str] = set()
+        self._covered: set[frozenset[str]] = set()
+        self._digest()
+
+    @property
+    def only_failed(self) -> bool:
+        return bool(self._failures) and not self._passes
+
+    def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
+        if self.has_infinities:
+            return not any(tensor.isnan().any() for tensor in outputs)
+        return is_finite(outputs)
+
+    def failure_for(self, inputs: InputStatistics) -> float | None:
+        """The error of a check that condemns these inputs, if there is one."""
+        for failure in self._failures:
+            # A pass keeps its own inputs, unless it is just for those that a build has failed.
+            if reaches(inputs, failure["inputs"], _MOST_HARDER) and not any(
+                vouches(inputs) and not vouches(failure["inputs"]) for vouches in self._passes
+            ):
+                return failure["error"]
+        return None
+
+    def covers(self, executable: Executable, inputs: InputStatistics) -> bool:
+        """Whether checks, by this process or another, vouch for these kernels and inputs."""
+        if not self._covers(executable, inputs):
+            self._journal.catch_up()
+            self._digest()
+            return self._covers(executable, inputs)
+        return True
+
+    def add(
+        self, context: CallContext, executable: Executable, inputs: InputStatistics, error: float
+    ) -> None:
+        kernels = sorted(executable.kernels - self._kernels)
+        self._journal.append(
+            Finding(kernels=kernels, inputs=inputs, error=error), context.description
+        )
+        self._digest()
+
+    def knows(self, executable: Executable) -> bool:
+        """Whether all its kernels have passed a check, on any inputs."""
+        kernels = executable.kernels
+        if kernels not in self._covered and kernels <= self._kernels:
+            self._covered.add(kernels)
+        return kernels in self._covered
+
+    def _covers(self, executable: Executable, inputs: InputStatistics) -> bool:
+        return self.knows(executable) and any(vouches(inputs) for vouches in self._passes)
+
+    def _vouching(self, passed: Finding) -> Callable[[InputStatistics], bool]:
+        """The error grows with the inputs' hardness, so the closer a pass, the less it covers."""
+        spare = math.log2(self.allowed / passed["error"]) if passed["error"] else _MOST_HARDER
+        harder_by = min(max(spare, _LEAST_HARDER), _MOST_HARDER)
+        return lambda inputs: reaches(passed["inputs"], inputs, harder_by)
+
+    def _digest(self) -> None:
+        for finding in self._journal.entries[self._read :]:
+            if finding["error"] > self.allowed:
+                self._failures.append(finding)
+            else:
+                self._passes.append(self._vouching(finding))
+                self._kernels.update(finding["kernels"])
+                self.error = max(finding["error"], self.error or 0.0)
+        self._read = len(self._journal.entries)
+
+
+class Verdicts:
+    def __init__(self, backend: str, precision: Precision) -> None:
+        self._backend, self._precision = backend, precision
+        self._verdicts: LruCache[Verdict] = LruCache(64)
+
+    def of(self, context: CallContext, compiler: Compiler) -> Verdict:
+        subject = context.subject
+        return self._verdicts.fetch((subject, compiler), self._new, context, compiler, subject)
+
+    def _new(self, context: CallContext, compiler: Compiler, subject: object) -> Verdict:
+        journal = Journal(context.store, [self._backend, compiler.key, repr(subject)])
+        return Verdict(journal, tolerance(context, self._precision, compiler))

@@ -1,0 +1,61 @@
+"""The user's arguments, checked and resolved for one component."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import torch
+
+from accel import registry
+from accel.errors import AccelError
+from accel.protocol import Backend, Compiler, Precision, Settings
+from accel.store import Store
+
+
+@dataclass(frozen=True)
+class Configuration:
+    name: str
+    backend_name: str
+    is_automatic: bool
+    target: str | Mapping[str, Any] | None
+    precision: Precision
+    options: Mapping[str, Any]
+    store: Store
+    strict: bool
+    backend: Backend = field(compare=False)
+    device: torch.device = field(compare=False)  # Where the component was at the time.
+    _unused: list[Compiler] = field(compare=False)  # The one that accepted these choices.
+
+    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+        """One that nobody else has. It knows the tuning records from when it was made."""
+        if self._unused and (device, precision) == (self.device, self.precision):
+            return self._unused.pop()
+        settings = Settings(
+            self.target, device, precision, self.options, self.store.tuning_dir, self.name
+        )
+        return self.backend.compiler(settings)
+
+
+def choose(
+    name: str,
+    backend: str,
+    device: torch.device,
+    target: str | Mapping[str, Any] | None,
+    precision: Precision,
+    options: Mapping[str, Any] | None,
+    store: Store,
+    strict: bool = False,
+) -> Configuration:
+    if precision not in get_args(Precision):
+        known = ", ".join(get_args(Precision))
+        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
+    if not isinstance(options, Mapping | None):
+        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
+    settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir, name)
+    backend_name, chosen, compiler = registry.choose(backend, settings)
+    return Configuration(
+        *(name, backend_name, backend == "auto", target, precision, settings.options),
+        *(store, strict, chosen, device, [compiler]),
+    )

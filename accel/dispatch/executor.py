@@ -1,0 +1,174 @@
+"""Runs a captured call on its build: at the chosen precision or, if that is off, a higher one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from accel.capture.call import forward
+from accel.dispatch import admission, check
+from accel.dispatch.builds import Builds
+from accel.dispatch.configuration import Configuration
+from accel.dispatch.contexts import CallContext
+from accel.dispatch.input_statistics import InputStatistics, is_flat, statistics_of
+from accel.dispatch.moves import Moves, MovesByCheckpoint, is_movable
+from accel.dispatch.race import Races
+from accel.dispatch.records import Record
+from accel.errors import AccelError, UnsupportedError, summarise
+from accel.protocol import Compiler, Executable, Precision
+
+_RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+
+
+class Executor:
+    def __init__(self, config: Configuration, builds: Builds, record: Record) -> None:
+        self._config, self._builds, self._record = config, builds, record
+        self._precisions = _RISING[_RISING.index(config.precision) :]
+        self._verdicts = check.Verdicts(config.backend_name, config.precision)
+        self._moves = MovesByCheckpoint(config.backend_name)
+        may_yield = config.is_automatic and not config.strict
+        self._races = Races(config.backend_name) if may_yield else None
+        self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
+        self.missing_hardware: str | None  # For the device that the component was last seen on.
+        self.key = self.compiler(config.device, config.precision).key
+
+    def compiler(self, device: torch.device, precision: Precision) -> Compiler:
+        compiler = self._compilers.get((device, precision))
+        if compiler is None:
+            compiler = self._config.compiler(device, precision)
+            self._compilers[device, precision] = compiler
+        self.missing_hardware = compiler.missing_hardware
+        return compiler
+
+    def outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
+        try:
+            return self._outputs(context, rehearsing)
+        except UnsupportedError:  # The cause may be the size, as when an arena cannot be mapped.
+            admission.require_to_fall_back(context)
+            raise
+
+    def _outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
+        expected, inputs = check.Expected(context), statistics_of(context.call.tensors)
+        for precision in self._precisions:
+            try:
+                compiler = self.compiler(context.device, precision)
+            except AccelError as error:  # The model has moved since it was compiled.
+                raise UnsupportedError(str(error)) from error
+            if compiler.missing_hardware:
+                if not rehearsing:
+                    raise UnsupportedError(f"it needs {compiler.missing_hardware}")
+                self._builds.build_ahead(context, compiler)
+                return context.capture.blank_outputs(context.device)
+            verdict = self._verdicts.of(context, compiler)
+            if (failure := verdict.failure_for(inputs)) is None:
+                moves = self._moves.of(context, compiler, is_flat(inputs))
+                outputs = self._try_build(
+                    context, compiler, _Attempt(verdict, moves, inputs, expected)
+                )
+                failure = None if outputs is not None else verdict.failure_for(inputs)
+                self._record.precision, self._record.moved = precision, moves.forms
+                self._record.error = failure or verdict.error
+                if outputs is not None:
+                    return outputs
+                if verdict.only_failed:
+                    self._builds.unload(compiler)
+            if getattr(compiler, "tolerance", None):  # fp32 would undo what the options ask for.
+                break
+        if failure is None:
+            raise UnsupportedError("its build overflows on this input")
+        raise UnsupportedError(
+            f"its build differs from eager fp32 by {failure:.1e}, over the limit of "
+            f"{verdict.allowed:.1e}"
+        )
+
+    def _try_build(
+        self, context: CallContext, compiler: Compiler, attempt: _Attempt
+    ) -> list[torch.Tensor] | None:
+        expected = attempt.expected
+        # A step of a language model has no eager counterpart.
+        race = (
+            self._races.of(context, compiler)
+            if self._races and context.call.entry is forward
+            else None
+        )
+        if not (race and race.eager_wins):
+            admission.require_before_build(context)
+            executable = self._builds.find_build(context, compiler)
+            attempt.moves.apply(context, executable)
+            self._record.library_share = executable.library_share
+            run = functools.partial(attempt.moves.run, context, executable)
+            if race is None or race.eager_wins is False:
+                return attempt.checked(run, context, executable)
+            timed_run = functools.partial(race.run_build, context, run)
+            outputs = attempt.checked(timed_run, context, executable)
+            if outputs is not None:
+                race.finish(context, run, expected.seconds)
+            if not race.eager_wins:
+                return outputs
+            self._builds.unload(compiler, context.fingerprint)
+        name = self._config.backend_name
+        raise UnsupportedError(
+            f'PyTorch is faster than its {name} build; backend="{name}" would use that anyway'
+        )
+
+
+@dataclass
+class _Attempt:
+    """One call at one precision."""
+
+    verdict: check.Verdict
+    moves: Moves
+    inputs: InputStatistics
+    expected: check.Expected
+
+    def checked(
+        self,
+        run: Callable[[], tuple[list[torch.Tensor], bool]],
+        context: CallContext,
+        executable: Executable,
+    ) -> list[torch.Tensor] | None:
+        """None if the result is off."""
+        verdict, expected, forms = self.verdict, self.expected, self.moves.forms
+        trusted = verdict.covers(executable, self.inputs)
+        if not trusted:
+            if verdict.failure_for(self.inputs) is not None:  # Another process has just found it.
+                return None
+            trusted = self._rests_on_its_bound(context, executable)
+        (admission.require_to_run if trusted else admission.require_to_check)(context, executable)
+        try:
+            if not trusted:
+                expected.tensors()  # First, so that its memory is free before the build's is used.
+            outputs, in_doubt = run()
+            if trusted:
+                # What has drowned one layer may have harmed those before it too.
+                trusted = self.moves.forms is forms or self._rests_on_its_bound(context, executable)
+                if trusted and not in_doubt and verdict.looks_sound(outputs):
+                    return outputs
+                admission.require_to_check(context, executable)
+            error = check.relative_error(outputs, expected.tensors())
+        except admission.InsufficientMemoryError:
+            raise
+        except Exception as fault:
+            raise UnsupportedError(f"running it failed ({summarise(fault)})") from fault
+        if not check.is_finite(expected.tensors()) and error > verdict.allowed:
+            # The model itself gives NaN here, which says nothing about the build.
+            raise UnsupportedError("its result is not finite even in eager fp32")
+        verdict.has_infinities |= any(tensor.isinf().any() for tensor in expected.tensors())
+        # One overflow does not condemn a checked build, and zeros alone do not pass one.
+        if not trusted and (error > verdict.allowed or not check.is_blank(outputs)):
+            verdict.add(context, executable, self.inputs, error)
+        return outputs if error <= verdict.allowed else None
+
+    def _rests_on_its_bound(self, context: CallContext, executable: Executable) -> bool:
+        """A checked build that bounds its own error goes on where a second check has no room."""
+        has_moved = bool(self.moves.forms) and self.verdict.error is not None
+        if not (is_movable(executable) and (has_moved or self.verdict.knows(executable))):
+            return False
+        try:
+            admission.require_to_check(context, executable)
+        except AccelError:
+            return True
+        return False

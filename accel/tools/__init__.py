@@ -1,0 +1,1 @@
+"""What measures or works offline: benchmark, profile, tune and export."""

@@ -1,0 +1,51 @@
+"""From kernels to machine code."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+
+from accel.errors import AccelError
+
+from ..tir.native import Library
+from ..tuning import traces
+from .isa import InstructionSet
+from .kernels.generated import Generated, with_our_arguments
+from .kernels.launch import Launch
+
+
+def llvm_target(isa: InstructionSet, cores: int = 1) -> tvm.target.Target:
+    # Every processor with AVX2 has popcnt. Without the tuning flag LLVM splits each vpdpwssd into a
+    # multiplication and an addition.
+    features = [f"+{feature}" for feature in (*sorted(isa.features), "popcnt", "fast-dpwssd")]
+    description = {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64", "mattr": features}
+    return tvm.target.Target({"kind": "llvm", "num-cores": cores, **description})
+
+
+def compile_generated(kernel: Generated, symbol: str, isa: InstructionSet) -> tvm.runtime.Module:
+    schedule = traces.replay(kernel.anchor.function(), json.loads(kernel.trace))
+    function = with_our_arguments(schedule.mod["main"], symbol)
+    return tvm.tirx.build(function, llvm_target(isa), pipeline="s_tir")
+
+
+def compile_kernel(launch: Launch, isa: InstructionSet, path: Path) -> None:
+    """The templates are already scheduled and flat, so they skip most of TVM's lowering."""
+    if isinstance(launch.kernel, Generated):
+        compile_generated(launch.kernel, launch.symbol, isa).write_to_file(str(path), "o")
+    else:
+        library = Library(llvm_target(isa))
+        launch.emit(library, isa)
+        library.write(path)
+
+
+def link(objects: Sequence[Path], library: Path) -> None:
+    paths = [str(path.absolute()) for path in (library, *objects)]
+    command = ["cc", "-shared", "-fPIC", "-o", *paths]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise AccelError(
+            f"Linking the kernels failed: {result.stderr.strip()} Check that `cc` works and that "
+            f"there is room in {library.parent}."
+        )

@@ -1,0 +1,16 @@
+"""The product that serves each arithmetic."""
+
+from ...tir.builder import Worker
+from ..formats import Arithmetic
+from .int8_product import Int8Product
+from .product import Product
+
+_PRODUCTS: dict[Arithmetic, type[Product]] = {
+    "int8": Int8Product,
+    "int16": Product,
+    "fp32": Product,
+}
+
+
+def product_in(worker: Worker, arithmetic: Arithmetic, measured: bool = False) -> Product:
+    return _PRODUCTS[arithmetic](worker, arithmetic, measured)

@@ -1,0 +1,295 @@
+"""Flash attention: softmax(scale Q Kᵀ + mask) V, a block of keys at a time.
+
+Both products are transposed, so that queries lie along the vector lanes. The softmax then needs
+no sums across lanes, and any head size fills the registers:
+
+    scores[key][query] = K Qᵀ        out[channel][query] += Vᵀ weights[key][query]
+
+A block's weights are taken against its own largest score, so that they use int16's range, and are
+brought to the running maximum as they are added. Q, K, V and the result are (batch, token,
+head * channel). `pack_keys` runs first. Only the scores are ever computed in int8.
+"""
+
+import math
+from dataclasses import dataclass, fields
+
+import numpy as np
+from tvm import tirx
+
+from ...tir.builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
+from ...tir.functions import LOG2_E, at_least, exp2
+from ..formats import LEAST_SCALE, NORM, Arithmetic, ceil_div, panel_rows, round_up
+from ..isa import InstructionSet
+from .arithmetics import product_in
+from .attention_judge import JUDGED_ROWS, AttentionJudge, Rounding
+from .launch import TALLY, Launch
+from .pack_keys import Layout, PackKeys
+from .product import Product
+
+KEY_BLOCK = 192
+# Queries that share each block of keys while it is in the cache.
+QUERY_BLOCK = 64
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def _top_weight(key_block: int) -> float:
+    """The largest weight at which a block's weights and a column of V cannot overflow int32."""
+    return 0.99 * 2**31 / NORM / math.sqrt(key_block)
+
+
+@dataclass(frozen=True)
+class _Queries:
+    """The state of one panel of queries, each part of it as [row][query]."""
+
+    packed: Pointer
+    sums: Pointer
+    scale: Pointer
+    maximum: Pointer
+    total: Pointer
+    rounding: Pointer
+
+
+@dataclass(frozen=True)
+class Attention:
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+    scale: float
+    masked: bool
+    key_block: int = KEY_BLOCK
+
+    def emit(self, worker: Worker) -> None:
+        n, width = worker.sizes, worker.isa.panel
+        query_blocks, product = (
+            chunks(n.queries, n.query_block),
+            product_in(worker, self.arithmetic),
+        )
+        layout = self.layout(worker.isa)
+        judge = AttentionJudge(worker, layout, product.noise) if product.scaled else None
+        with loop(*worker.share(n.batch * n.heads * query_blocks)) as task:
+            sequence, query_block = divide(task, query_blocks)
+            batch, head = divide(sequence, n.heads)
+            first = let(query_block * n.query_block)
+            count = let(least(n.query_block, n.queries - first))
+            with loop(0, count, width) as at:
+                self._start(worker, self._queries(worker, at), batch, head, first + at)
+            with loop(n.blocks) as block, loop(0, count, width) as at:
+                queries = self._queries(worker, at)
+                packed = worker.tensors["packed"].row(sequence, block)
+                keys = let(least(self.key_block, n.keys - block * self.key_block))
+                if self.masked:
+                    self._load_mask(worker, batch, head, first + at, block * self.key_block, keys)
+                maxima = self._score(worker, queries, packed, keys)
+                words = self._weigh(worker, queries, maxima, keys)
+                self._add_values(worker, queries, packed, words)
+            with loop(0, count, width) as at:
+                self._finish(worker, self._queries(worker, at), batch, head, first + at)
+            if judge:
+                judge.note_steps(sequence)
+                self._judge(worker, judge, count)
+        if judge:
+            judge.tally.close()
+
+    def layout(self, isa: InstructionSet) -> Layout:
+        return Layout(isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
+
+    def state_rows(self, isa: InstructionSet) -> list[int]:
+        packed = panel_rows(self.arithmetic, self.layout(isa).used_key_words)
+        return [packed, self.value_size, 1, 1, 1, len(fields(Rounding))]
+
+    def _value_product(self, worker: Worker) -> Product:
+        return Product(worker, self.layout(worker.isa).value_arithmetic)
+
+    def _queries(self, worker: Worker, first: Expr) -> _Queries:
+        *starts, rows = np.cumsum([0, *self.state_rows(worker.isa)]).tolist()
+        state = (worker.scratch["state"] + first * rows).fixed()
+        return _Queries(*(state + start * worker.isa.panel for start in starts))
+
+    def _start(
+        self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
+    ) -> None:
+        """Transpose and pack a panel of Q, and clear its sums."""
+        isa, product = worker.isa, product_in(worker, self.arithmetic)
+        words, staged = self.layout(isa).used_key_words, worker.scratch["transposed"]
+        with loop(self.key_size * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
+            (staged + at).store(worker.splat(0.0))
+        with loop(isa.panel) as query:
+            source = worker.tensors["q"].row(batch, least(first + query, worker.sizes.queries - 1))
+            with loop(self.key_size) as channel:
+                value = (source + head * self.key_size + channel).scalar()
+                (staged + channel * isa.panel + query).store(value * self.scale)
+        with loop(0, isa.panel, isa.lanes) as lane:
+            packed = queries.packed + lane
+            product.pack_panel(lambda row: (staged + row * isa.panel + lane).load(), words, packed)
+            # A scale of 0 would turn a score of -inf into NaN.
+            scale = at_least(worker, LEAST_SCALE, (packed + words * isa.panel).load())
+            (queries.scale + lane).store(scale * LOG2_E)
+            (queries.maximum + lane).store(worker.splat(LOWEST))
+            (queries.total + lane).store(worker.splat(0.0))
+            Rounding.at(queries.rounding + lane, isa.panel).clear(worker)
+        with loop(0, self.value_size * isa.panel, isa.lanes) as at:
+            (queries.sums + at).store(worker.splat(0.0))
+
+    def _load_mask(
+        self, worker: Worker, batch: Expr, head: Expr, first: Expr, first_key: Expr, keys: Expr
+    ) -> None:
+        n, width = worker.sizes, worker.isa.panel
+        with loop(width) as query:
+            row = head * n.mask_head_rows + least(first + query, n.queries - 1) * n.mask_query_rows
+            source = worker.tensors["mask"].row(batch, row) + first_key
+            with loop(chunks(keys, worker.isa.tile_rows) * worker.isa.tile_rows) as key:
+                value = (source + least(key, keys - 1)).scalar()
+                (worker.scratch["scores"] + key * width + query).store(value)
+
+    def _score(self, worker: Worker, queries: _Queries, packed: Pointer, keys: Expr) -> list[Expr]:
+        """Fill the "scores" scratch, and return each query's largest."""
+        isa, product = worker.isa, product_in(worker, self.arithmetic)
+        layout = self.layout(isa)
+        maxima = [Register(worker.splat(LOWEST)) for _ in range(isa.tile_vectors)]
+        with loop(0, keys, isa.tile_rows) as first:
+            start = (packed + first * layout.key_stride).fixed()
+            rows = [start + i * layout.key_stride for i in range(isa.tile_rows)]
+            scores = (worker.scratch["scores"] + first * isa.panel).fixed()
+            for i, sums in enumerate(product.tile(rows, queries.packed, worker.sizes.key_words)):
+                for j, (score, maximum) in enumerate(zip(sums, maxima, strict=True)):
+                    target = scores + (i * isa.panel + j * isa.lanes)
+                    if product.scaled:
+                        score *= (rows[i] + layout.key_words).splat()
+                    score = let(score + target.load() if self.masked else score)
+                    target.store(score)
+                    maximum.value = tirx.max(maximum.value, score)
+        return [let(maximum.value) for maximum in maxima]
+
+    def _weigh(self, worker: Worker, queries: _Queries, maxima: list[Expr], keys: Expr) -> Expr:
+        """Turn the scores into packed weights, and return how many words they take."""
+        isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
+        degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
+        words = chunks(keys, product.per_word)
+        with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
+            (scratch["scores"] + at).store(worker.splat(-math.inf))
+        for lane, maximum in zip(range(0, isa.panel, isa.lanes), maxima, strict=True):
+            scale, total = let((queries.scale + lane).load()), Register(worker.splat(0.0))
+            rounded = Register(worker.splat(0, "int32"))
+            with loop(words) as word:
+                scores = scratch["scores"] + word * (product.per_word * isa.panel) + lane
+                weights = [
+                    exp2(worker, ((scores + i * isa.panel).load() - maximum) * scale, degree, top)
+                    for i in range(product.per_word)
+                ]
+                total.value += sum(weights[1:], weights[0])
+                packed = let(product.word(weights))
+                (scratch["weights"] + word * isa.panel + lane).store(packed)
+                if product.scaled:
+                    rounded.value = product.add_halves(rounded.value, packed)
+            earlier = let((queries.maximum + lane).load())
+            running = let(tirx.max(earlier, maximum))
+            old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
+            (queries.maximum + lane).store(running)
+            (queries.total + lane).store((queries.total + lane).load() * old + total.value * new)
+            (scratch["old"] + lane).store(old)
+            (scratch["new"] + lane).store(new)
+            if product.scaled:
+                peak = exp2(worker, worker.splat(0.0), degree, top)
+                rounding = Rounding.at(queries.rounding + lane, isa.panel)
+                rounding.add_block(total.value, single(rounded.value), peak, old, new)
+        return words
+
+    def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, words: Expr) -> None:
+        isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
+        layout = self.layout(isa)
+
+        def add(first: Expr, height: int) -> None:
+            rows = [packed + first + (layout.values + i) for i in range(height)]
+            tile = product.tile(rows, scratch["weights"], words, layout.value_stride)
+            for i, sums in enumerate(tile):
+                for lane, value in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
+                    if product.scaled:
+                        value *= (packed + first + (layout.value_scales + i)).splat()
+                    target = queries.sums + first * isa.panel + (i * isa.panel + lane)
+                    kept = target.load() * (scratch["old"] + lane).load()
+                    target.store(value * (scratch["new"] + lane).load() + kept)
+
+        whole = self.value_size - self.value_size % isa.tile_rows
+        with loop(0, whole, isa.tile_rows) as first:
+            add(first, isa.tile_rows)
+        if whole < self.value_size:
+            add(whole, self.value_size - whole)
+
+    def _judge(self, worker: Worker, judge: AttentionJudge, count: Expr) -> None:
+        isa = worker.isa
+        with loop(0, count, isa.panel) as at:
+            queries = self._queries(worker, at)
+            with loop(0, least(isa.panel, count - at), isa.lanes) as lane:
+                judge.judge(
+                    Rounding.at(queries.rounding + lane, isa.panel),
+                    let((queries.scale + lane).load() * (1 / LOG2_E)),
+                    let((queries.total + lane).load()),
+                    queries.sums + lane,
+                    least(isa.lanes, count - at - lane),
+                )
+
+    def _finish(
+        self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
+    ) -> None:
+        width = worker.isa.panel
+        with loop(least(width, worker.sizes.queries - first)) as query:
+            # As in PyTorch, a query with every key masked gives zeros.
+            total = let((queries.total + query).scalar())
+            factor = let(tirx.Select(total == 0.0, total, 1.0 / total))
+            out = worker.tensors["out"].row(batch, first + query) + head * self.value_size
+            with loop(self.value_size) as channel:
+                (out + channel).store((queries.sums + channel * width + query).scalar() * factor)
+
+
+def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) -> dict[str, int]:
+    return dict(
+        state=query_block * sum(kernel.state_rows(isa)),
+        transposed=round_up(kernel.key_size, isa.lanes) * isa.panel,
+        scores=kernel.key_block * isa.panel,
+        weights=kernel.key_block * isa.panel,
+        old=isa.panel,
+        new=isa.panel,
+        steps=round_up(kernel.value_size, isa.lanes) + isa.lanes,
+        judged=JUDGED_ROWS * isa.lanes,
+    )
+
+
+def attention(
+    isa: InstructionSet,
+    kernel: Attention,
+    shape: tuple[int, int, int, int],
+    mask_rows: tuple[int, int] = (1, 1),
+    query_block: int = QUERY_BLOCK,
+    margin: int = 0,
+) -> tuple[Launch, Launch]:
+    """`shape` is (batch, heads, queries, keys). `mask_rows` is the mask's heads and queries."""
+    batch, heads, queries, keys = shape
+    layout, blocks = kernel.layout(isa), ceil_div(keys, kernel.key_block)
+    sizes = dict(batch=batch, heads=heads, queries=queries, keys=keys, blocks=blocks)
+    # As a constant, LLVM would unroll a short product and spill its sums.
+    sizes["key_words"] = layout.used_key_words
+    padded = round_up(kernel.key_size, isa.lanes)
+    pack = Launch(
+        PackKeys(kernel.arithmetic, kernel.key_size, kernel.value_size, kernel.key_block),
+        ("k", "v"),
+        (batch * heads, blocks, layout.size),
+        sizes,
+        dict(row=padded, centre=padded),
+    )
+    mask_heads, mask_queries = mask_rows
+    inputs = ("packed", "q", "mask") if kernel.masked else ("packed", "q")
+    attend = Launch(
+        kernel,
+        inputs if kernel.arithmetic == "fp32" else (TALLY, *inputs),
+        (batch, queries, heads * kernel.value_size),
+        sizes
+        | dict(
+            query_block=query_block,
+            margin=margin,
+            mask_head_rows=mask_queries * (mask_heads > 1),
+            mask_query_rows=int(mask_queries > 1),
+        ),
+        attention_scratch(isa, kernel, query_block),
+        flops=2 * batch * heads * queries * keys * (kernel.key_size + kernel.value_size),
+    )
+    return pack, attend

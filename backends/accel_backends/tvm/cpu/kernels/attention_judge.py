@@ -1,0 +1,112 @@
+"""Keeps the tally of attention in integers, whose rounding has three sources.
+
+    weights and values   Each block adds the noise of a product.
+    lost weight          Beside a sink, faint weights all round down, which is no mere noise.
+    scores               Their noise moves weight between keys, unless one key has all of it.
+
+Each is a number for the query times the channel's step in V, in the units of the kernel's sums.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ...tir.builder import Expr, Pointer, Register, Worker, double, let, loop, single
+from ...tir.functions import LOG2_E, exp2
+from ..bound import QUANTILE
+from ..formats import NORM
+from .judge import Tally
+from .pack_keys import Layout
+
+# A key's weight may be what it would be with a score this many deviations higher.
+_DEVIATIONS = 3
+# A smaller share of the weight can hide in the rounding of the total.
+_UNSEEN_SHARE = 1e-6
+# Vectors of scratch memory.
+JUDGED_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What one vector of queries has met so far. Each decays with the running maximum."""
+
+    variance: Pointer
+    lost: Pointer
+    peak: Pointer
+
+    @classmethod
+    def at(cls, start: Pointer, stride: int) -> "Rounding":
+        return cls(start, start + stride, start + 2 * stride)
+
+    def clear(self, worker: Worker) -> None:
+        for each in (self.variance, self.lost, self.peak):
+            each.store(worker.splat(0.0))
+
+    def add_block(self, total: Expr, rounded: Expr, peak: Expr, old: Expr, new: Expr) -> None:
+        """Its weights have this `total` before rounding and after it, and none is over `peak`."""
+        variance = (total * peak + NORM**2) * (1 / 12)
+        self.variance.store(self.variance.load() * old * old + variance * new * new)
+        self.lost.store(self.lost.load() * old + (total - rounded) * new)
+        self.peak.store(tirx.max(self.peak.load() * old, peak * new))
+
+
+class AttentionJudge:
+    def __init__(self, worker: Worker, layout: Layout, score_noise: float) -> None:
+        self._worker, self._layout, self._score_noise = worker, layout, score_noise
+        self.tally = Tally(worker)
+
+    def note_steps(self, sequence: Expr) -> None:
+        """The coarsest of any block, for each channel of V and then for K, as they lie in one."""
+        worker, layout = self._worker, self._layout
+        with loop(0, layout.size - layout.value_scales, worker.isa.lanes) as at:
+            coarsest = Register(worker.splat(0.0))
+            with loop(worker.sizes.blocks) as block:
+                steps = worker.tensors["packed"].row(sequence, block) + layout.value_scales + at
+                coarsest.value = tirx.max(coarsest.value, steps.load())
+            (worker.scratch["steps"] + at).store(coarsest.value)
+
+    def judge(
+        self, rounding: Rounding, step: Expr, total: Expr, sums: Pointer, count: Expr
+    ) -> None:
+        """Judge the first `count` of one vector of queries, each as a span."""
+        worker, steps, size = self._worker, self._worker.scratch["steps"], self._layout.value_size
+        below = let(self._noise(rounding, step, total) * worker.splat(single(worker.sizes.margin)))
+        faint, sizes = Register(worker.splat(0.0)), Register(worker.splat(0.0))
+        live, all_steps = Register(tirx.const(0, "int32")), Register(single(0))
+        with loop(size) as channel:
+            result = let(tirx.abs((sums + channel * worker.isa.panel).load()))
+            value_step = let((steps + channel).scalar())
+            faint.value += single(result < below * worker.splat(value_step))
+            sizes.value += result
+            live.value += tirx.Cast("int32", value_step > 0.0)
+            all_steps.value += value_step
+        limits = below * worker.splat(all_steps.value)
+        staged = [worker.scratch["judged"] + i * worker.isa.lanes for i in range(JUDGED_ROWS)]
+        for row, vector in zip(
+            staged, (faint.value, sizes.value / total, limits / total), strict=True
+        ):
+            row.store(vector)
+        with loop(count) as query:
+            faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged)
+            self.tally.count(faint_count, live.value)
+            self.tally.weigh(
+                double(limit) * double(limit), double(size_of_all) * double(size_of_all)
+            )
+            self.tally.require(size_of_all + limit < math.inf)
+
+    def _noise(self, rounding: Rounding, step: Expr, total: Expr) -> Expr:
+        worker, layout, splat = self._worker, self._layout, self._worker.splat
+        key_step = worker.scratch["steps"] + (layout.key_step - layout.value_scales)
+        deviation = let(step * key_step.splat() * self._score_noise)
+        # The weight of all keys but the best, over the best one's.
+        peak = let(rounding.peak.load())
+        hidden = exp2(worker, tirx.min(deviation * (_DEVIATIONS * LOG2_E), splat(64.0)))
+        rest = let((tirx.max(total / peak - 1.0, splat(0.0)) + _UNSEEN_SHARE) * hidden)
+        moved = deviation * peak * tirx.min(rest, tirx.sqrt(rest))
+        # That overrates it where many keys share the weight. It is never far over the deviation.
+        is_small = deviation * splat(single(worker.sizes.margin)) < splat(QUANTILE)
+        moved = let(tirx.Select(is_small, splat(0.0), tirx.min(moved, splat(1e12))))
+        lost = let(rounding.lost.load())
+        squared_value = NORM**2 / layout.key_block
+        return tirx.sqrt(rounding.variance.load() + (lost * lost + moved * moved) * squared_value)

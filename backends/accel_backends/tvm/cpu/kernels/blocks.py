@@ -1,0 +1,57 @@
+"""The sizes of packed rows, and how a product's blocks of them are shared among threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from ...tir.builder import Expr, Worker, chunks, divide, index, least, let, loop, when
+from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, panel_rows, round_up, scale_count
+from ..isa import InstructionSet
+from .launch import CACHE_LINE_WORDS
+
+
+def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
+    """The words that `values` take, padded with zeros to whole vectors."""
+    return round_up(values, isa.lanes) // VALUES_PER_WORD[arithmetic]
+
+
+def row_stride(words: int) -> int:
+    """Room for so many words. An odd count of cache lines avoids set conflicts."""
+    return (ceil_div(words, CACHE_LINE_WORDS) | 1) * CACHE_LINE_WORDS
+
+
+def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> dict[str, int]:
+    """The run-time sizes that a product of rows of so many values reads."""
+    words = row_words(isa, arithmetic, values)
+    stride = row_stride(words + scale_count(arithmetic, words))
+    return dict(words=words, row_stride=stride, panel_rows=panel_rows(arithmetic, words))
+
+
+def even_block(isa: InstructionSet, rows: int, limit: int) -> int:
+    """The size, near `limit` at most, that cuts `rows` into equal blocks of whole tiles."""
+    return round_up(ceil_div(rows, ceil_div(rows, limit)), isa.tile_rows)
+
+
+@contextmanager
+def blocks_and_strips(
+    worker: Worker, rows: Expr, pack_block: Callable[[Expr, Expr], None]
+) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+    """Share out the (block of rows, panel of columns) pairs, and go through them by strips.
+
+    Threads so divide tall products by rows and wide ones by columns. Each packs a block when it
+    meets it. Yields the block's first row and row count, and the strip's first and last column.
+    """
+    n, width = worker.sizes, worker.isa.panel
+    panels = chunks(n.columns, width)
+    start, stop = worker.share(chunks(rows, n.block) * panels)
+    with when(start < stop), loop(divide(start, panels)[0], chunks(stop, panels)) as block:
+        first_row = let(block * n.block)
+        count = let(least(n.block, rows - first_row))
+        pack_block(first_row, count)
+        left = let(tirx.max(start - block * panels, index(0)) * width)
+        right = let(least((stop - block * panels) * width, n.columns))
+        with loop(left, right, n.strip) as column:
+            yield first_row, count, column, let(least(column + n.strip, right))

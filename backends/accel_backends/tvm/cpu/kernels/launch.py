@@ -1,0 +1,92 @@
+"""A kernel, one call of it, and the TensorIR function that carries its arguments."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Protocol
+
+from tvm.script.ir_builder import tirx as ir
+
+from ...tir.builder import Pointer, Tensor, Worker, index, let
+from ...tir.native import Library
+from ..formats import round_up
+from ..isa import InstructionSet
+
+CACHE_LINE_WORDS = 16
+# A kernel that enforces the error bound takes this tensor first. The runtime passes it.
+TALLY = "tally"
+_DTYPES = {TALLY: "float64", "numbers": "int64"}
+_ANY_LENGTH = index(2**48)
+_SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block")
+
+
+class Kernel(Protocol):
+    """A frozen dataclass whose fields are all that the machine code depends on."""
+
+    def emit(self, worker: Worker) -> None: ...
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of a kernel. `inputs` names its tensors in order; the result is called "out"."""
+
+    kernel: Kernel
+    inputs: tuple[str, ...]
+    shape: tuple[int, int, int]
+    sizes: dict[str, int]
+    scratch: dict[str, int] = field(default_factory=dict)
+    flops: int = 0
+
+    @property
+    def symbol(self) -> str:
+        digest = hashlib.sha256(repr(self.kernel).encode()).hexdigest()[:12]
+        return f"{type(self.kernel).__name__}_{digest}"
+
+    @property
+    def schedule(self) -> str:
+        """What was chosen for it, in words for a profile."""
+        chosen = vars(self.kernel) | self.sizes
+        return ", ".join(f"{name} {chosen[name]}" for name in _SCHEDULE if name in chosen)
+
+    @property
+    def scratch_bounds(self) -> list[int]:
+        """Where each of a worker's scratch areas starts, and where the last one ends."""
+        bounds = [0]
+        for words in self.scratch.values():
+            bounds.append(bounds[-1] + round_up(words, CACHE_LINE_WORDS))
+        return bounds
+
+    @property
+    def numbers(self) -> list[int]:
+        """The kernel's integer arguments. Each tensor's two strides follow them."""
+        return [*self.sizes.values(), *self.scratch_bounds]
+
+    @property
+    def pointers(self) -> dict[str, str]:
+        """The dtype of each array that the kernel takes."""
+        names = *self.inputs, "out", "scratch", "numbers"
+        return {name: _DTYPES.get(name, "float32") for name in names}
+
+    def emit(self, library: Library, isa: InstructionSet) -> None:
+        """Write `symbol(*inputs, out, scratch, numbers, worker, workers)`, one thread's share."""
+        parameters = {name: f"{dtype}*" for name, dtype in self.pointers.items()}
+        parameters |= {"worker": "int64", "workers": "int64"}
+        with library.function(self.symbol, parameters) as (*pointers, worker, workers):
+            starts = {
+                name: Pointer(
+                    ir.decl_buffer((_ANY_LENGTH,), dtype, data=at, align=4), index(0), isa.lanes
+                )
+                for (name, dtype), at in zip(self.pointers.items(), pointers, strict=True)
+            }
+            scratch, numbers = starts.pop("scratch"), starts.pop("numbers").buffer
+            values = (let(numbers[i]) for i in range(len(self.numbers) + 2 * len(starts)))
+            sizes = SimpleNamespace(**{name: next(values) for name in self.sizes})
+            offsets = {name: next(values) for name in self.scratch}
+            scratch += worker * next(values)
+            areas = {name: (scratch + offset).fixed() for name, offset in offsets.items()}
+            tensors = {
+                name: Tensor(start, next(values), next(values)) for name, start in starts.items()
+            }
+            self.kernel.emit(Worker(isa, tensors, sizes, areas, worker, workers))

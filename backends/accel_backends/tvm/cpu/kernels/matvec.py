@@ -1,0 +1,48 @@
+"""A dense layer on a few rows, as in decoding, where reading the weights takes all the time.
+
+It shares `gemm`'s packed weights and its formulas. Each thread packs every row, and then streams
+one unbroken run of panels through a single register tile.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+from ...tir.builder import Expr, Pointer, Worker, divide, let, loop
+from ..isa import InstructionSet
+from .gemm import Gemm, gemm
+from .launch import CACHE_LINE_WORDS, Launch
+from .layer import Layer
+from .product import Product
+
+WORDS_AHEAD = 256
+
+
+@dataclass(frozen=True)
+class MatVec(Gemm):
+    rows: int
+
+    def _multiply(
+        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+    ) -> None:
+        n, width = worker.sizes, worker.isa.panel
+        rows = [(worker.scratch["packed"] + i * n.row_stride).fixed() for i in range(self.rows)]
+        sums = [(worker.scratch["sums"] + i * n.sums_stride).fixed() for i in range(self.rows)]
+        with loop(start, stop, width) as column, loop(self.parts) as part:
+            panel = worker.tensors["weights"].row(divide(column, width)[0], part)
+            prefetch = functools.partial(_prefetch, panel + WORDS_AHEAD, width)
+            offset = let(part * n.strip + column - start)
+            product.store_tile(rows, panel, prefetch, [row + offset for row in sums])
+
+
+def _prefetch(start: Pointer, width: int, word: Expr) -> None:
+    for at in range(0, width, CACHE_LINE_WORDS):
+        (start + word * width + at).prefetch(level=1)
+
+
+def suits_matvec(isa: InstructionSet, layer: Layer) -> bool:
+    return not layer.windowed and layer.batch * layer.pixels < isa.tile_rows
+
+
+def matvec(isa: InstructionSet, layer: Layer) -> Launch:
+    launch = gemm(isa, layer)
+    return replace(launch, kernel=MatVec(**vars(launch.kernel), rows=layer.batch * layer.pixels))

@@ -1,0 +1,121 @@
+"""Packs attention's keys and values a block at a time: K by rows, and V by columns.
+
+Keys often share a large offset, which would take up the integers' range. Softmax ignores what all
+keys have in common, so the mean of a sample of them is taken away first.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ...tir.builder import Expr, Pointer, Register, Worker, divide, least, let, loop, single
+from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ..isa import InstructionSet
+from .arithmetics import product_in
+from .blocks import row_words
+from .product import Product
+
+SAMPLED_KEYS = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One packed block: K as [key][word, scale], V as [word, scale][channel], K's largest scale."""
+
+    isa: InstructionSet
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+    key_block: int
+
+    @property
+    def value_arithmetic(self) -> Arithmetic:
+        """In 8 bits, the many faint weights of a long sequence would round to nothing."""
+        return "int16" if self.arithmetic == "int8" else self.arithmetic
+
+    @property
+    def key_words(self) -> int:
+        return row_words(self.isa, self.arithmetic, self.key_size)
+
+    @property
+    def key_stride(self) -> int:
+        return self.key_words + 1
+
+    @property
+    def used_key_words(self) -> int:
+        return ceil_div(self.key_size, VALUES_PER_WORD[self.arithmetic])
+
+    @property
+    def value_stride(self) -> int:
+        return round_up(self.value_size, self.isa.lanes)
+
+    @property
+    def values(self) -> int:
+        return self.key_block * self.key_stride
+
+    @property
+    def value_scales(self) -> int:
+        words = self.key_block // VALUES_PER_WORD[self.value_arithmetic]
+        return self.values + words * self.value_stride
+
+    @property
+    def key_step(self) -> int:
+        return self.value_scales + self.value_stride
+
+    @property
+    def size(self) -> int:
+        return self.key_step + self.isa.lanes
+
+
+@dataclass(frozen=True)
+class PackKeys:
+    arithmetic: Arithmetic
+    key_size: int
+    value_size: int
+    key_block: int
+
+    def emit(self, worker: Worker) -> None:
+        n, lanes, centre = worker.sizes, worker.isa.lanes, worker.scratch["centre"]
+        layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
+        keys, values = product_in(worker, self.arithmetic), Product(worker, layout.value_arithmetic)
+        with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
+            sequence, block = divide(task, n.blocks)
+            batch, head = divide(sequence, n.heads)
+            out, first = worker.tensors["out"].row(sequence, block), let(block * self.key_block)
+
+            def token(name: str, key: Expr, size: int) -> Pointer:
+                """The last key is repeated to fill its block. Its copies get no weight."""
+                return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
+
+            if keys.scaled:
+                self._find_centre(worker, batch, head)
+            coarsest = Register(single(0))
+            with loop(self.key_block) as key:
+                source, staged = token("k", key, self.key_size), worker.scratch["row"]
+                squares = Register(worker.splat(0.0))
+                with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
+                    value = (source + at).load(mask)
+                    value = let(value - (centre + at).load() if keys.scaled else value)
+                    (staged + at).store(value)
+                    squares.value = value * value + squares.value
+                row = out + key * layout.key_stride
+                [step] = keys.pack_rows([staged], [squares.value], [row], layout.key_words)
+                coarsest.value = tirx.max(coarsest.value, step)
+            (out + layout.key_step).store(coarsest.value)
+            with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
+                scales = values.pack_columns(
+                    lambda key: (token("v", key, self.value_size) + at).load(mask),
+                    self.key_block // values.per_word,
+                    out + layout.values + at,
+                    layout.value_stride,
+                )
+                (out + layout.value_scales + at).store(scales)
+
+    def _find_centre(self, worker: Worker, batch: Expr, head: Expr) -> None:
+        with worker.columns(0, self.key_size, self.key_size % worker.isa.lanes != 0) as (at, mask):
+            total = Register(worker.splat(0.0))
+            with loop(SAMPLED_KEYS) as sample:
+                key, _ = divide((2 * sample + 1) * worker.sizes.keys, 2 * SAMPLED_KEYS)
+                source = worker.tensors["k"].row(batch, key) + head * self.key_size
+                total.value += (source + at).load(mask)
+            (worker.scratch["centre"] + at).store(total.value * (1 / SAMPLED_KEYS))

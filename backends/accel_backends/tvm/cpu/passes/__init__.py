@@ -1,0 +1,1 @@
+"""The passes that follow `fuse` when the target is a processor."""

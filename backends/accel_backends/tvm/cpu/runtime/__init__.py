@@ -1,0 +1,1 @@
+"""Runs a built plan on a processor."""

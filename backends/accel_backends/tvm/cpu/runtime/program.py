@@ -1,0 +1,142 @@
+"""A loaded build: the plan's steps, bound to their kernels and their memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import torch
+
+from accel.protocol import Weight
+
+from ...runtime.dtypes import torch_dtype
+from ...runtime.library import OPERATORS
+from ...runtime.memory import Keeper, Memory
+from ...runtime.notes import note
+from ...runtime.plan import Plan, Step
+from ...runtime.weights import Prepared, PreparedWeights
+from .kernels import Kernels
+from .packing import Packer
+from .places import Places
+from .tallies import MOST_THREADS, Tallies
+from .templates import Templates, is_template, runs
+
+
+class Program:
+    def __init__(self, plan: Plan, library: Path, shared: PreparedWeights, keeper: Keeper) -> None:
+        self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
+        self._shared, self._keeper = shared, keeper
+        self._library = Kernels(library) if library.exists() else None
+        self._call_bytes = _call_bytes(plan)
+        self._scratch_bytes = 4 * max((x.attrs.get("scratch", 0) for x in plan.steps), default=0)
+        self._scratch, self._workers = Memory(0), 0
+        self._aliases: list[Prepared] = []
+        self._generation: int | None = None
+        self._calls: list[Callable[[], object] | Step] = []
+        self._single_calls: list[Callable[[], object] | Step] = []
+        self._templates: Templates | None = None
+        with shared.lock, torch.inference_mode(False):
+            self._prepared = shared.of(plan)
+            self._places = Places(plan, self._prepared)
+            self._tallies = Tallies(plan, self._prepared)
+            if self._library and any(map(is_template, plan.steps)):
+                self._templates = Templates(plan, self._places, self._tallies, self._library.entry)
+
+    @property
+    def working_bytes(self) -> int:
+        """What the next call will take, with the weights that no call has packed yet."""
+        needed = self._call_bytes + self._scratch_bytes * torch.get_num_threads()
+        if self._generation is None:
+            needed += sum(value.missing_bytes for value in set(self._prepared.values()))
+        return needed
+
+    def __call__(
+        self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        with self._shared.lock:
+            if not (
+                torch.is_grad_enabled()
+                or torch.is_inference_mode_enabled()
+                or torch.is_autocast_enabled("cpu")
+            ):
+                return self._run(weights, inputs)
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return self._run(weights, inputs)
+
+    def _run(
+        self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        workers = min(torch.get_num_threads(), MOST_THREADS)
+        self._refresh(weights, workers)
+        if workers != self._workers:
+            self._bind(workers)
+        self._keeper.before_call(self._places.arena, self._scratch)
+        try:
+            outputs = self._places.take(inputs)
+            self._tallies.clear()
+            if self._templates:
+                self._templates.aim()
+            if torch.autograd._profiler_enabled():
+                for call, mark in zip(self._one_by_one(), self._marks, strict=True):
+                    with mark:
+                        call() if callable(call) else self._run_alone(call)
+            else:
+                for call in self._calls:
+                    call() if callable(call) else self._run_alone(call)
+            self._tallies.enforce(outputs)
+            return outputs
+        finally:
+            self._places.passing.clear()
+            self._keeper.after_call(self._places.arena, self._scratch)
+
+    @functools.cached_property
+    def _marks(self) -> list[AbstractContextManager[None]]:
+        return [note(self.plan, step).mark() for step in self.plan.steps]
+
+    def _refresh(self, weights: Mapping[str, Weight], workers: int) -> None:
+        generation = self._shared.generation_of(weights)
+        if generation != self._generation:
+            packer = Packer(self._library, workers) if self._library else None
+            self._shared.refresh(list(self._prepared.values()), weights, packer)
+            self._aliases = [value for value in self._prepared.values() if value.is_alias]
+            self._tallies.prepare(workers)
+            self._generation = generation
+        elif self._aliases:
+            self._shared.refresh(self._aliases, weights, None)
+
+    def _bind(self, workers: int) -> None:
+        self._workers, self._scratch = 0, Memory(self._scratch_bytes * workers)
+        self._calls = [self._call(steps, workers) for steps in runs(self.plan)]
+        self._tallies.prepare(workers)
+        self._single_calls, self._workers = [], workers
+
+    def _one_by_one(self) -> list[Callable[[], object] | Step]:
+        if not self._single_calls:
+            steps = range(len(self.plan.steps))
+            self._single_calls = [self._call(range(n, n + 1), self._workers) for n in steps]
+        return self._single_calls
+
+    def _call(self, steps: range, workers: int) -> Callable[[], object] | Step:
+        first = self.plan.steps[steps.start]
+        if not (self._templates and is_template(first)):
+            return first
+        return self._templates.bind(steps, self._scratch.bytes.data_ptr(), workers)
+
+    def _run_alone(self, step: Step) -> None:
+        *args, out = map(self._places.tensor, (*step.args, step.out))
+        if step.op != "kernel":
+            out.copy_(OPERATORS[step.op](*args, **step.attrs))
+            self._tallies.note(step, out)
+        elif self._library:
+            self._library.run_generated(step.attrs, [each.view(-1) for each in (*args, out)])
+
+
+def _call_bytes(plan: Plan) -> int:
+    """PyTorch's operators compute a result elsewhere, and it is then copied into its place."""
+    lent = (step.out for step in plan.steps if step.op not in ("kernel", "copy"))
+    copied = (math.prod(x.shape) * torch_dtype(plan.buffers[x.buffer].dtype).itemsize for x in lent)
+    outputs = sum(buffer.bytes for buffer in plan.buffers if buffer.kind == "output")
+    return plan.arena_bytes + outputs + max(copied, default=0)

@@ -1,0 +1,68 @@
+"""The tallies of a plan's watched steps, and what they ask for after a call. See `bound`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from accel.protocol import InexactError
+
+from ...runtime.memory import Memory
+from ...runtime.plan import Plan, Step
+from ...runtime.weights import Prepared
+from ..bound import FORMS, TALLY_SIZE
+from ..formats import round_up
+from .table import Operand
+
+# Each has a row, whose pages are taken only if it runs.
+MOST_THREADS = 4096
+_CACHE_LINE_VALUES = 8
+
+
+class Tallies:
+    def __init__(self, plan: Plan, prepared: Mapping[int, Prepared]) -> None:
+        steps = [step for step in plan.steps if "moves" in step.attrs]
+        last = {number: plan.buffers[number].recipe[-1].attrs for number in prepared}
+        fixed = [number for number, attrs in last.items() if "moves" in attrs]
+        self._fixed = [prepared[number] for number in fixed]
+        self._moves = [last[n]["moves"] for n in fixed] + [step.attrs["moves"] for step in steps]
+        self._columns = {id(step): n * TALLY_SIZE for n, step in enumerate(steps, len(fixed))}
+        self._stride = round_up(len(self._moves) * TALLY_SIZE + 1, _CACHE_LINE_VALUES)
+        self._memory = Memory(8 * self._stride * MOST_THREADS, huge_pages=False)
+        self._rows = self._memory.bytes.numpy().view(np.float64).reshape(MOST_THREADS, -1)
+        self._in_use, self._start = self._rows[:1], np.zeros((1, self._stride))
+
+    def operands(self, step: Step) -> list[Operand]:
+        """What a kernel takes before its other tensors."""
+        if (column := self._columns.get(id(step))) is None:
+            return []
+        return [(self._rows[0, column:].ctypes.data, (0, self._stride))]
+
+    def prepare(self, threads: int) -> None:
+        """For the calls until the weights or the count of threads change."""
+        self._in_use, self._start = self._rows[:threads], np.zeros((threads, self._stride))
+        for number, value in enumerate(self._fixed):
+            self._start[0, number * TALLY_SIZE] = float(value.tensor)
+
+    def clear(self) -> None:
+        self._in_use[:] = self._start
+
+    def note(self, step: Step, result: torch.Tensor) -> None:
+        """One of PyTorch's steps has its tally as its result, if it is watched."""
+        if (column := self._columns.get(id(step))) is not None:
+            self._in_use[0, column] = float(result)
+
+    def enforce(self, outputs: list[torch.Tensor]) -> None:
+        totals = np.add.reduce(self._in_use)
+        # This is quicker than `max`, and finds a NaN first too.
+        if (worst := totals.item(totals.argmax())) <= 0:
+            return
+        if math.isnan(worst):  # What follows such a value says nothing about any layer.
+            raise InexactError(outputs, {})
+        asked = (self._moves[column // TALLY_SIZE] for column in np.flatnonzero(totals > 0))
+        pairs = [pair for moves in asked for pair in moves.items()]
+        if pairs:
+            raise InexactError(outputs, dict(sorted(pairs, key=lambda pair: FORMS.index(pair[1]))))

@@ -1,0 +1,82 @@
+"""The steps of a plan that are our own templates, as the rows of one table."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+
+from accel import kv_cache
+
+from ...runtime.plan import Plan, Step
+from ..kernels.cache_append import CACHE
+from .places import Places
+from .table import Operand, Table
+from .tallies import Tallies
+
+# Python answers Ctrl-C only between native calls, so each ends after about this much work.
+FLOPS_PER_CALL = 2**35
+
+
+class Templates:
+    def __init__(self, plan: Plan, places: Places, tallies: Tallies, entry: int) -> None:
+        self._steps, self._places, self._tallies = plan.steps, places, tallies
+        numbers = [number for number, step in enumerate(plan.steps) if is_template(step)]
+        self._rows = {number: row for row, number in enumerate(numbers)}
+        self._cache_steps = [number for number in numbers if "cache" in plan.steps[number].attrs]
+        self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
+        # A passing buffer's number, the table's cell for it, and an offset into it.
+        self._patches: list[tuple[int, int, int]] = []
+        self._fill_table(entry)
+
+    def bind(self, steps: range, scratch: int, workers: int) -> Callable[[], None]:
+        first = self._rows[steps.start]
+        return self._table.bind(range(first, first + len(steps)), scratch, workers)
+
+    def aim(self) -> None:
+        """Point the kernels at this call's tensors."""
+        if self._cache_steps and (pool := kv_cache.current.get()) is not self._pool():
+            self._pool = lambda: None
+            for number in self._cache_steps:
+                self._table.write(self._rows[number], self._operands(number, pool))
+            self._pool = weakref.ref(pool)
+        for number, cell, offset in self._patches:
+            self._table.cells[cell] = self._places.passing[number].data_ptr() + offset
+
+    def _fill_table(self, entry: int) -> None:
+        steps = self._steps
+        firsts = {
+            n: len(CACHE if "cache" in steps[n].attrs else self._tallies.operands(steps[n]))
+            for n in self._rows
+        }
+        calls = [(steps[n].attrs, firsts[n] + len(steps[n].args) + 1) for n in self._rows]
+        self._table = Table(entry, calls)
+        for number, row in self._rows.items():
+            if "cache" not in steps[number].attrs:
+                self._table.write(row, self._operands(number))
+            for at, view in enumerate((*steps[number].args, steps[number].out), firsts[number]):
+                if self._places.is_passing(view):
+                    self._patches.append((view.buffer, self._table.cell(row, at), 4 * view.offset))
+
+    def _operands(self, number: int, pool: kv_cache.Pool | None = None) -> list[Operand]:
+        step = self._steps[number]
+        operands = self._tallies.operands(step)
+        if pool:
+            tensors = *pool.layer(*step.attrs["cache"]), pool.mask[None], pool.tokens[None]
+            operands = [(tensor.data_ptr(), tensor.stride()[:2]) for tensor in tensors]
+        views = (*step.args, step.out)
+        return operands + [(self._places.address(view), view.steps[:2]) for view in views]
+
+
+def is_template(step: Step) -> bool:
+    return step.op == "kernel" and not step.attrs.get("generated")
+
+
+def runs(plan: Plan) -> Iterator[range]:
+    """The steps in order, with templates that follow each other together."""
+    start = flops = 0
+    for stop, step in enumerate(plan.steps, 1):
+        flops += step.attrs.get("flops", 0)
+        pair = plan.steps[stop - 1 : stop + 1]
+        if len(pair) < 2 or not all(map(is_template, pair)) or flops > FLOPS_PER_CALL:
+            yield range(start, stop)
+            start, flops = stop, 0

@@ -1,0 +1,1 @@
+"""From ATen operators to Relax, and the passes that every target runs."""

@@ -1,0 +1,11 @@
+"""Compute each distinct expression once, such as the time embedding's activation."""
+
+import tvm
+from tvm import relax
+
+from ...cpu.state import CpuState
+
+
+def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+    module = relax.transform.EliminateCommonSubexpr(call_only=True)(module)
+    return relax.transform.CanonicalizeBindings()(module)

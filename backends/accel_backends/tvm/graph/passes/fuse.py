@@ -1,0 +1,151 @@
+"""Fuse pointwise operators, padding and upsampling into the dense layers and convolutions.
+
+A layer takes in the operators after it (bias, residual, activation, GEGLU) as its epilogue, and
+those before it (normalisation, activation) as its prologue. The rest are fused with each other.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+
+from ...cpu.state import CpuState
+from ..ir import Emitter, Function, Node, rewrite
+from .patterns import as_rows, bias_addition, is_dense
+from .regions import FormulaWriter, grow_backward, grow_forward, is_pointwise
+
+
+@dataclass
+class _Layer:
+    product: Node
+    # What the product reads once padding and upsampling are taken in.
+    source: Node
+    geometry: dict[str, Any]
+    prologue: list[Node] = field(default_factory=list)
+    epilogue: list[Node] = field(default_factory=list)
+    halves: list[Node] = field(default_factory=list)
+
+    @property
+    def result(self) -> Node:
+        return self.epilogue[-1] if self.epilogue else self.product
+
+
+def _dense(node: Node) -> _Layer:
+    line = 1, as_rows(node.shape)[1]
+    return _Layer(node, node.args[0], {"in_size": line, "out_size": line})
+
+
+def _convolution(node: Node, taken: set[Node]) -> _Layer:
+    source, attrs = node.args[0], node.attrs
+    window, padding = node.args[1].shape[2:], attrs["padding"][:2]
+    if source.op == "nn.pad" and source.only_user:
+        widths = source.attrs["pad_width"]
+        if not any(widths[:2] + widths[6:]):
+            taken.add(source)
+            source, padding = source.args[0], [padding[0] + widths[2], padding[1] + widths[4]]
+    plain = (window, attrs["strides"], attrs["dilation"]) == ((3, 3), [1, 1], [1, 1])
+    upsampled = plain and padding == [1, 1] and source.op == "image.resize2d"
+    if upsampled:
+        source = source.args[0]
+    geometry = {
+        "in_size": source.shape[1:3],
+        "out_size": node.shape[1:3],
+        "window": window,
+        "stride": attrs["strides"],
+        "padding": padding,
+        "dilation": attrs["dilation"],
+        "upsampled": upsampled,
+    }
+    return _Layer(node, source, geometry)
+
+
+def _halves(product: Node) -> list[Node]:
+    """The two slices that split a dense layer's result down the middle, as gating does."""
+    whole = bias_addition(product) or product
+    axis, half = len(whole.shape) - 1, whole.shape[-1] // 2
+    wanted = [{"axes": [axis], "begin": [at], "end": [at + half]} for at in (0, half)]
+    slices = [user for user in whole.users if user and user.op == "strided_slice"]
+    slices.sort(key=lambda node: node.attrs["begin"])
+    even = is_dense(product) and whole.shape[-1] % 2 == 0 and len(whole.users) == 2
+    return slices if even and [node.attrs for node in slices] == wanted else []
+
+
+def _emit_layer(emit: Emitter, layer: _Layer) -> Node:
+    before = FormulaWriter(emit, as_rows(layer.source.shape))
+    before.compute(layer.prologue)
+    if not before.steps:
+        before.operand(emit[layer.source], before.rows)
+    after = FormulaWriter(emit, as_rows(layer.result.shape))
+    addition = bias_addition(layer.product)
+    for part, node in enumerate(layer.halves or [layer.product]):
+        after.known[node] = after.step("product", part)
+        if layer.halves and addition:
+            width = node.shape[-1]
+            bias = emit.slice(emit[addition.args[1]], 0, part * width, (part + 1) * width)
+            after.known[node] = after.step(
+                "add", after.known[node], after.operand(bias, (1, 1, width))
+            )
+    after.compute(layer.epilogue)
+    weight = emit[layer.product.args[1]]
+    if is_dense(layer.product):
+        weight = emit.reshape(emit.permute(weight, [1, 0]), (*weight.shape[::-1], 1, 1))
+    attrs = layer.geometry | {
+        "prologue": before.steps,
+        "epilogue": after.steps,
+        "parts": len(layer.halves) or 1,
+    }
+    fused = emit.packed("layer", [weight, *before.operands, *after.operands], attrs, after.rows)
+    return emit.reshape(fused, layer.result.shape)
+
+
+def _emit_region(emit: Emitter, region: list[Node]) -> Node:
+    writer = FormulaWriter(emit, as_rows(region[-1].shape))
+    writer.compute(region)
+    fused = emit.packed("pointwise", writer.operands, {"formula": writer.steps}, writer.rows)
+    return emit.reshape(fused, region[-1].shape)
+
+
+def _find_layers(function: Function, position: dict[Node, int], taken: set[Node]) -> list[_Layer]:
+    layers = [
+        _dense(node) if is_dense(node) else _convolution(node, taken)
+        for node in function.nodes
+        if node.op in ("matmul", "nn.conv2d") and node.args[1].fixed and not node.fixed
+    ]
+    for layer in layers:
+        if halves := _halves(layer.product):
+            layer.epilogue = grow_forward(halves, position, taken)
+            layer.halves = halves if layer.epilogue else []
+        layer.epilogue = layer.epilogue or grow_forward([layer.product], position, taken)
+        taken.update(layer.epilogue)
+    for layer in layers:
+        if layer.source.only_user and is_pointwise(layer.source) and layer.source not in taken:
+            layer.prologue = grow_backward(layer.source, position, taken)
+            taken.update(layer.prologue)
+    return layers
+
+
+def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+    function = Function(module)
+    position = {node: i for i, node in enumerate(function.nodes)}
+    taken: set[Node] = set()
+    layers = {layer.result: layer for layer in _find_layers(function, position, taken)}
+    regions: dict[Node, list[Node]] = {}
+    for node in reversed(function.nodes):
+        if node not in taken and is_pointwise(node) and node.op != "reshape":
+            regions[node] = grow_backward(node, position, taken)
+            taken.update(regions[node])
+
+    def rule(emit: Emitter, node: Node) -> Node | None:
+        if node in layers:
+            return _emit_layer(emit, layers[node])
+        if node in regions:
+            return _emit_region(emit, regions[node])
+        if node.op.startswith("nn.attention") and not node.fixed:
+            return emit.packed(
+                "attention", [emit[arg] for arg in node.args], node.attrs, node.shape
+            )
+        return None
+
+    return rewrite(function, rule)

@@ -1,0 +1,101 @@
+"""Put channels last.
+
+Each convolution and group norm is wrapped in a pair of permutations. The outer one then sinks
+through the operators that do not mind the order of axes, until it cancels against an inner one.
+"""
+
+from collections.abc import Sequence
+
+import tvm
+
+from ...cpu.state import CpuState
+from ...runtime.layout import dense_strides, reshaped_strides
+from ...tir.formula import OPERATORS
+from ..ir import Emitter, Function, Node, rewrite
+from .patterns import with_rank
+
+# The kernels, and the library's versions of these, take only channels last.
+REORDERED = ("nn.conv2d", "nn.group_norm", "image.resize2d")
+
+
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def _stored_order(args: Sequence[Node]) -> list[int] | None:
+    """The order of axes that undoes the first permutation among `args`."""
+    permuted = (arg for arg in args if arg.op == "permute_dims" and not arg.fixed)
+    return next((_inverse(arg.attrs["axes"]) for arg in permuted), None)
+
+
+def _channels_last(emit: Emitter, node: Node, args: list[Node]) -> Node:
+    rank = len(node.shape)
+    order = [0, *range(2, rank), 1]
+    changes = {
+        "nn.conv2d": {"data_layout": "NHWC"},
+        "image.resize2d": {"layout": "NHWC"},
+        "nn.group_norm": {"channel_axis": rank - 1, "axes": list(range(1, rank - 1))},
+    }[node.op]
+    result = emit.like(node, [emit.permute(args[0], order), *args[1:]], **changes)  # type: ignore[arg-type]
+    return emit.permute(result, _inverse(order))
+
+
+def _sink(emit: Emitter, node: Node, args: list[Node], order: list[int]) -> Node:
+    def stored(arg: Node) -> Node:
+        if not arg.shape:
+            return arg
+        return emit.permute(emit.reshape(arg, with_rank(arg.shape, len(order))), order)
+
+    changes: dict[str, object] = {}
+    if node.op == "concat":
+        changes["axis"] = order.index(node.attrs["axis"])
+    elif node.op == "strided_slice":
+        changes["axes"] = [order.index(axis) for axis in node.attrs["axes"]]
+    elif node.op == "nn.pad":
+        widths = node.attrs["pad_width"]
+        changes["pad_width"] = [widths[2 * axis + side] for axis in order for side in (0, 1)]
+    return emit.permute(emit.like(node, list(map(stored, args)), **changes), _inverse(order))
+
+
+def _library_as_stored(emit: Emitter, node: Node, args: list[Node]) -> Node | None:
+    """PyTorch's operators keep their input's order of axes, so have the result stored in it too."""
+    order = _stored_order([arg for arg in args if len(arg.shape) == len(node.shape)])
+    if order != [0, 2, 3, 1]:
+        return None
+    shape = tuple(node.shape[axis] for axis in order)
+    stored = emit.packed("torch", args, node.attrs | {"axes": order}, shape, node.dtype)
+    return emit.permute(stored, _inverse(order))
+
+
+def _reshape_as_stored(emit: Emitter, node: Node, permuted: Node) -> Node | None:
+    stored = permuted.args[0]
+    strides = [dense_strides(stored.shape)[axis] for axis in permuted.attrs["axes"]]
+    reshaped = reshaped_strides(permuted.shape, strides, node.shape)
+    if reshaped is None:
+        return None
+    long_axes = [axis for axis, size in enumerate(node.shape) if size > 1]
+    by_stride = iter(sorted(long_axes, key=lambda axis: -reshaped[axis]))
+    order = [next(by_stride) if size > 1 else axis for axis, size in enumerate(node.shape)]
+    return emit.permute(emit.reshape(stored, [node.shape[axis] for axis in order]), _inverse(order))
+
+
+def _rule(emit: Emitter, node: Node) -> Node | None:
+    args = [emit[arg] for arg in node.args]
+    if node.op in REORDERED:
+        return _channels_last(emit, node, args)
+    if node.op == "permute_dims":
+        return emit.permute(args[0], node.attrs["axes"])
+    if node.op == "reshape":
+        sunk = _reshape_as_stored(emit, node, args[0]) if _stored_order(args) else None
+        return sunk or emit.reshape(args[0], node.shape)
+    if node.op == "torch":
+        return _library_as_stored(emit, node, args) if len(node.shape) == 4 else None
+    if node.op in OPERATORS:
+        order = _stored_order([arg for arg in args if arg.shape == node.shape])
+    else:
+        order = _stored_order(args) if node.op in ("concat", "strided_slice", "nn.pad") else None
+    return _sink(emit, node, args, order) if order else None
+
+
+def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+    return rewrite(Function(module), _rule)

@@ -1,0 +1,204 @@
+"""The last pass: from Relax to a `Plan`, a list of calls on places in one arena.
+
+Reshapes, permutations and slices become strides. Kernels write straight into the concatenation or
+the output that they are part of. What depends only on weights becomes a recipe, which the runtime
+follows when those weights change.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+
+from ...cpu.formats import round_up
+from ...runtime.layout import dense_strides, reshaped_strides
+from ...runtime.plan import Buffer, Operation, Plan, Step, View
+from ..ir import Function, Node, Shape
+from .patterns import VIEWS, as_rows
+
+ALIGNMENT = 64
+
+
+def _library_flops(node: Node) -> int:
+    outputs = 2 * math.prod(node.shape)
+    if node.op == "matmul":
+        return outputs * node.args[1].shape[0]
+    if node.op == "nn.conv2d":
+        return outputs * math.prod(node.args[1].shape[1:])
+    if node.op.startswith("nn.attention"):
+        q, k, _ = (arg.shape for arg in node.args[:3])
+        return (outputs + 2 * math.prod(q)) * k[1]
+    if node.op == "attend":  # A build cannot know what the cache holds, but only its own tokens.
+        q = node.args[0].shape
+        return (outputs + 2 * math.prod(q)) * (1 if node.attrs["decoding"] else q[0])
+    return node.attrs.get("flops", 0)
+
+
+def _viewed(view: View, node: Node) -> View | None:
+    """The place of `node`, if it is only another way to look at `view`."""
+    strides: Any = view.strides
+    if node.op == "reshape":
+        strides = reshaped_strides(view.shape, view.strides, node.shape)
+    elif node.op == "permute_dims":
+        strides = [view.strides[axis] for axis in node.attrs["axes"]]
+    elif node.op == "broadcast_to":
+        strides = [0] * (len(node.shape) - len(view.shape)) + view.steps
+    else:
+        view = view.narrowed(node.attrs["axes"][0], node.attrs["begin"][0], node.shape)
+    return None if strides is None else replace(view, shape=node.shape, strides=tuple(strides))
+
+
+@dataclass
+class _Planner:
+    function: Function
+    vector: int
+
+    def __post_init__(self) -> None:
+        self.weights = json.loads(str(self.function.attrs["weights"]))
+        self.input_count = len(self.function.params) - len(self.weights)
+        self.buffers: list[Buffer] = []
+        self.steps: list[Step] = []
+        self.views: dict[Node, View] = {}
+        self.prepared: dict[tuple[Node, bool], View] = {}
+        self.flops = {"kernel": 0, "library": 0}
+
+    def plan(self) -> Plan:
+        for index, node in enumerate(self.function.params[: self.input_count]):
+            self.views[node] = self.allocate(node.shape, node.dtype, kind="input", at=index)
+        live = [node for node in self.function.nodes if not node.fixed]
+        for node in live:
+            if node.op == "concat":
+                self.reserve_parts(node)
+        for node in live:
+            self.views[node] = self.place(node)
+        layouts = json.loads(str(self.function.attrs["outputs"]))
+        results = iter(self.function.outputs)
+        outputs = [self.output(next(results), **layout) for layout in layouts]
+        for kept in results:
+            self.read(kept)  # One that depends only on weights has no step, and gets its recipe.
+        share = self.flops["library"] / max(sum(self.flops.values()), 1)
+        return Plan(self.buffers, self.steps, outputs, self.assign_offsets(), share)
+
+    def allocate(self, shape: Shape, dtype: str, kind: str = "arena", **fields: Any) -> View:
+        self.buffers.append(Buffer(kind, dtype, math.prod(shape), **fields))
+        return View(len(self.buffers) - 1, 0, shape, dense_strides(shape))
+
+    def dtype(self, view: View) -> str:
+        return self.buffers[view.buffer].dtype
+
+    def copy(self, source: View, target: View | None = None) -> View:
+        target = target or self.allocate(source.shape, self.dtype(source))
+        self.steps.append(Step("copy", {}, [source], target))
+        return target
+
+    def suits_kernel(self, view: View) -> bool:
+        """Whether its columns are adjacent, and each row starts on a whole vector."""
+        *outer, last = view.steps
+        vector = math.gcd(view.shape[-1], self.vector)
+        adjacent = last == 1 or view.shape[-1] <= 1
+        return adjacent and all(step % vector == 0 for step in (view.offset, *outer))
+
+    def read(self, node: Node, by_kernel: bool = False) -> View:
+        if not node.fixed:
+            view = self.views[node]
+            return self.copy(view) if by_kernel and not self.suits_kernel(view) else view
+        if (node, by_kernel) not in self.prepared:
+            self.prepared[node, by_kernel] = self.allocate(
+                node.shape, node.dtype, "packed" if by_kernel else "fixed", recipe=self.recipe(node)
+            )
+        return self.prepared[node, by_kernel]
+
+    def recipe(self, result: Node) -> list[Operation]:
+        operations: list[Operation] = []
+        done: dict[Node, int] = {}
+
+        def visit(node: Node) -> int:
+            if node not in done:
+                args, attrs = [visit(arg) for arg in node.args], node.attrs
+                if node.op == "weight":
+                    name = self.weights[attrs["index"] - self.input_count]
+                    attrs = {"name": name, "shape": node.shape}
+                operations.append(Operation(node.op, attrs, args))
+                done[node] = len(operations) - 1
+            return done[node]
+
+        visit(result)
+        return operations
+
+    def reserve_parts(self, concat: Node) -> None:
+        """Give the kernels that feed a concatenation of columns their places in its result."""
+        whole = self.views[concat] = self.allocate(concat.shape, concat.dtype)
+        if concat.attrs["axis"] != len(concat.shape) - 1:
+            return
+        rows, begin = as_rows(concat.shape), 0
+        for part in concat.args:
+            source = part.args[0] if part.op == "reshape" else part
+            if source.op == "kernel" and source.shape == as_rows(part.shape):
+                view = View(whole.buffer, begin, source.shape, dense_strides(rows))
+                if self.suits_kernel(view):
+                    self.views.setdefault(source, view)
+            begin += part.shape[-1]
+
+    def place(self, node: Node) -> View:
+        if node.op in VIEWS:
+            source = self.read(node.args[0])
+            view = _viewed(source, node) or _viewed(self.copy(source), node)
+            assert view
+            return view
+        out = self.views.get(node) or self.allocate(node.shape, node.dtype)
+        args = [self.read(arg, node.op == "kernel") for arg in node.args]
+        if node.op == "concat":
+            axis, begin = node.attrs["axis"], 0
+            for part in args:
+                target = out.narrowed(axis, begin, part.shape)
+                if not part.same_place(target):
+                    self.copy(part, target)
+                begin += part.shape[axis]
+        elif node.op == "kernel":
+            self.flops["kernel"] += node.attrs["flops"]
+            self.steps.append(Step("kernel", node.attrs, args, out))
+        else:
+            self.flops["library"] += _library_flops(node)
+            self.steps.append(Step(node.op, node.attrs, args, out))
+        return out
+
+    def output(self, node: Node, dtype: str, strides: list[int]) -> View:
+        view = self.read(node)
+        buffer, wanted = self.buffers[view.buffer], View(view.buffer, 0, node.shape, tuple(strides))
+        whole = (buffer.kind, buffer.dtype, buffer.size) == ("arena", dtype, math.prod(node.shape))
+        if whole and view.same_place(wanted):
+            buffer.kind = "output"
+            return wanted
+        fresh = self.allocate(node.shape, dtype, "output")
+        return self.copy(view, replace(wanted, buffer=fresh.buffer))
+
+    def assign_offsets(self) -> int:
+        """Put each buffer, largest first, in the lowest gap that is free throughout its life."""
+        lives: dict[int, tuple[int, int]] = {}
+        for time, step in enumerate(self.steps):
+            for view in (*step.args, step.out):
+                if self.buffers[view.buffer].kind == "arena":
+                    lives[view.buffer] = lives.get(view.buffer, (time,))[0], time
+
+        def size(number: int) -> int:
+            return round_up(self.buffers[number].bytes, ALIGNMENT)
+
+        placed: list[tuple[int, int, int, int]] = []
+        for number in sorted(lives, key=size, reverse=True):
+            (born, dead), offset = lives[number], 0
+            for start, stop, _, _ in sorted(p for p in placed if p[2] <= dead and born <= p[3]):
+                if offset + size(number) <= start:
+                    break
+                offset = max(offset, stop)
+            self.buffers[number].at = offset
+            placed.append((offset, offset + size(number), born, dead))
+        return max((stop for _, stop, _, _ in placed), default=0)
+
+
+def run(module: tvm.IRModule, vector: int = 1) -> Plan:
+    """Kernels may take each row as aligned to `vector` values, or to what divides its width."""
+    return _Planner(Function(module), vector).plan()

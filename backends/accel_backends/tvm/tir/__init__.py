@@ -1,0 +1,1 @@
+"""The vocabulary over TensorIR in which every target's kernels are written."""

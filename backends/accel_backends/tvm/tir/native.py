@@ -1,0 +1,72 @@
+"""Plain host functions in TensorIR, which may call the C library and each other by name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as ir
+from tvm.tirx import transform
+
+from .builder import Expr, let
+
+ANY_X86 = {"kind": "llvm", "mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64"}
+
+
+def call(name: str, *args: Expr) -> Expr:
+    return let(tirx.call_extern("int32", name, *args))
+
+
+def words(count: int) -> Any:
+    return ir.alloc_buffer((count,), "int64", scope="local")
+
+
+def pointer(name: str, dtype: str) -> tirx.Var:
+    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
+def memory_at(address: Expr, count: int, dtype: str = "int64") -> Any:
+    variable = pointer("pointer", dtype)
+    start = ir.Bind(tirx.reinterpret(variable.ty, address), var=variable)
+    return ir.decl_buffer((count,), dtype, data=start, align=1)
+
+
+def address_of(memory: Any, at: Expr = 0) -> Expr:
+    return tirx.reinterpret("int64", tirx.address_of(memory[at]))
+
+
+class Library:
+    """Functions that become one object file."""
+
+    def __init__(self, target: tvm.target.Target | None = None) -> None:
+        self._target = target or tvm.target.Target(ANY_X86)
+        self._functions: dict[str, tirx.PrimFunc] = {}
+
+    @contextlib.contextmanager
+    def function(self, symbol: str, parameters: Mapping[str, str]) -> Iterator[list[Expr]]:
+        """Emit its body within this. A type such as "float32*" is a pointer that has no alias."""
+        with IRBuilder() as builder, ir.prim_func(s_tir=True):
+            ir.func_attr({"global_symbol": symbol, "tirx.noalias": True})
+            ir.func_ret(tvm.ir.PrimType("int32"))
+            yield [
+                ir.arg(name, pointer(name, kind[:-1]) if "*" in kind else tirx.Var(name, kind))
+                for name, kind in parameters.items()
+            ]
+            ir.Return(tirx.const(0, "int32"))
+        self._functions[symbol] = builder.get()
+
+    def write(self, path: Path) -> Path:
+        module = tvm.IRModule(self._functions)
+        for lower in (
+            transform.BindTarget(self._target),
+            transform.FlattenBuffer(),
+            transform.LowerIntrin(),
+        ):
+            module = lower(module)
+        tvm.get_global_func("target.build.llvm")(module, self._target).write_to_file(str(path), "o")
+        return path
