@@ -28,7 +28,7 @@ class InductorCompiler:
 
     def __init__(self, settings: Settings) -> None:
         self._device, self._options = settings.device, options.resolve(settings)
-        self._prepared = Prepared(self._device)
+        self._prepared = Prepared()
         self.tolerance = self._options.tolerance
         # The number of threads decides which loops are run in parallel.
         config = {"cpp.threads": max(2, torch.get_num_threads()), **self._options.config}
@@ -48,7 +48,7 @@ class InductorCompiler:
         chosen, on_cpu = self._options, self._device.type == "cpu"
         with optimised(context.graph(), self._device, chosen.dtype, chosen.fuse_qkv) as graph:
             quantisation.quantise(graph, chosen.quantisations)
-            if on_cpu and not chosen.is_exact:  # It would round a folded LoRA.
+            if on_cpu and not chosen.is_exact:  # 16-bit weights would round a folded LoRA.
                 thin.keep_weights_narrow(graph)
             if on_cpu:
                 onednn.lower(graph)

@@ -16,7 +16,7 @@ from ..shared.layers import Layer, layers
 from ..shared.nodes import CONV, DECONV, LINEAR, opaque, replace, val
 
 _ops = torch.ops.mkldnn
-# With more, packing a weight on each call costs nothing, and MKL is as fast or faster.
+# With more rows, packing the weight on each call is a small cost, and MKL is at least as fast.
 _MOST_ROWS = 512
 
 

@@ -33,8 +33,8 @@ def product(layer: Layer, narrow: fx.Node) -> fx.Node:
     wide = before(place, CAST, narrow, dtype=torch.float32)
     wide.meta["fixed"] = False
     x = before(place, aten.reshape.default, cast(place, layer.x, torch.float32), [layer.rows, -1])
-    # Or Inductor would work the rows out again for each output.
-    x = opaque(place, val(x), finished, x)
+    # Without this, Inductor would compute the rows again for each output.
+    x = opaque(place, val(x), fusion_barrier, x)
     rows = (before(place, aten.select.int, x, 0, row) for row in range(layer.rows))
     sums = [
         before(place, aten.sum.dim_IntList, before(place, aten.mul.Tensor, wide, row), [1])
@@ -43,8 +43,8 @@ def product(layer: Layer, narrow: fx.Node) -> fx.Node:
     return before(place, aten.stack.default, sums)
 
 
-def finished(x: torch.Tensor) -> torch.Tensor:
-    """Ends a piece, since it is not an operator."""
+def fusion_barrier(x: torch.Tensor) -> torch.Tensor:
+    """Inductor fuses nothing across this, since it is not an operator."""
     return x
 
 

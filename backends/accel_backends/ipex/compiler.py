@@ -36,7 +36,7 @@ class IpexCompiler:
         repairs.mend_layer_norm()
         self._device = settings.device
         self._dtype = compute_dtype(options["dtype"], settings.device)
-        self._prepared = Prepared(settings.device)
+        self._prepared = Prepared()
         self.tolerance = tolerance(options)
         self._fuse_qkv = options["fuse_qkv"]
         self.key = [

@@ -1,1 +1,1 @@
-"""What the backends that run on PyTorch's runtime share: FX passes, and programs made from them."""
+"""What backends share: FX rewrites, values derived from weights, and programs that PyTorch runs."""

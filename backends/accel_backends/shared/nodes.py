@@ -1,6 +1,6 @@
 """Editing an FX graph while keeping two facts about each node true.
 
-`meta["val"]` is its fake value, and `meta["fixed"]` says that it depends on no input of the call.
+`meta["val"]` is its value, without data. `meta["fixed"]` says that no input of the call affects it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.operator_schemas import normalize_function
 
 aten = torch.ops.aten
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -61,10 +60,24 @@ def calls(graph: fx.Graph, *targets: Any) -> Iterator[fx.Node]:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An operator's arguments by name, with defaults. `self` is named `input`."""
-    target: Any = node.target
-    named = normalize_function(target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
-    assert named
-    return named.kwargs
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    named = {each.name: each.default_value for each in schema}
+    named |= dict(zip(named, node.args, strict=False)) | node.kwargs
+    return {"input" if name == "self" else name: value for name, value in named.items()}
+
+
+def ancestors(node: fx.Node) -> list[fx.Node]:
+    """All that computing it takes, in an order that works. It is the last itself."""
+    found: dict[fx.Node, None] = {}
+
+    def visit(each: fx.Node) -> None:
+        if each not in found:
+            for source in each.all_input_nodes:
+                visit(source)
+            found[each] = None
+
+    visit(node)
+    return list(found)
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
@@ -72,7 +85,7 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def infer(node: fx.Node) -> None:
-    """Work out both facts from its arguments'. The graph's fake mode must be active."""
+    """Work out both facts from its arguments'. The graph's fake mode, if any, must be active."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), val)
     describe(node, node.target(*args, **kwargs))  # type: ignore[operator]
 

@@ -1,4 +1,4 @@
-"""The passes that every graph goes through, in order."""
+"""The FX passes in order: those of every backend, and those of PyTorch's runtime."""
 
 from __future__ import annotations
 
@@ -9,41 +9,81 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map
 
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
 
-from . import attention, epilogue, layout, precision, rewrites, simplify
-from .nodes import HALF_DTYPES, aten, before, calls, cast, infer, val
+from . import epilogue, layout, precision, rewrites, simplify
+from .nodes import HALF_DTYPES, aten, before, calls, cast, describe, infer, val
+from .recognise import recognise
+
+# Q, K and V. More would only spread each one's rows further apart.
+_MAX_MERGED = 3
+
+
+def editable(graph: Graph) -> fx.Graph:
+    """A copy of it that `nodes` can edit, with values on the meta device."""
+    copy, names = fx.Graph(), iter(graph.weights)
+    copies: dict[fx.Node, Any] = {}
+    for node in graph.module.graph.nodes:
+        if str(node.target).startswith("aten.as_strided"):
+            raise UnsupportedError("it uses as_strided, which depends on how tensors are laid out")
+        if isinstance(node.meta.get("val"), torch.dtype):
+            copies[node] = val(node)
+        elif node.users or node.op != "call_function":
+            new = copies[node] = copy.node_copy(node, copies.__getitem__)
+            if node.op == "placeholder":
+                name = next(names, None)
+                new.meta = {"val": _on_meta(node), "fixed": name is not None, "weight": name}
+            elif node.op == "call_function":
+                describe(new, _on_meta(node))
+    return copy
+
+
+def _on_meta(node: fx.Node) -> Any:
+    def like(x: Any) -> torch.Tensor | None:
+        if x is None:
+            return None
+        if not torch.is_tensor(x) or not all(type(size) is int for size in x.shape):
+            raise UnsupportedError(f"the result of {node.target} depends on a tensor's values")
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    return tree_map(like, node.meta.get("val"))
+
+
+def rewrite(graph: fx.Graph) -> None:
+    """The rewrites that suit every backend and every target."""
+    simplify.simplify(graph)
+    simplify.merge_duplicates(graph)
+    recognise(graph)
+    rewrites.drop_empty_masks(graph)
 
 
 @contextlib.contextmanager
 def optimised(
     graph: Graph, device: torch.device, dtype: torch.dtype | None, fuse_qkv: bool
 ) -> Iterator[fx.Graph]:
-    """A faster copy of the graph, in a context where `nodes` can edit it further.
+    """A copy of the graph for PyTorch's runtime, in a context where `nodes` can edit it further.
 
     Its products are computed in `dtype`. None keeps a 16-bit model as it is, and means fp16 for
     any other.
     """
-    _require_static(graph.module.graph)
+    copy = editable(graph)
     with plain_mode(device), FakeTensorMode():
-        copy = _on_device(graph, device)
+        _move(copy, device)
         has_half_dtypes = any(
             val(node).dtype in HALF_DTYPES for node in copy.find_nodes(op="placeholder")
         )
-        simplify.simplify(copy)
         if dtype:
-            precision.widen(copy)
             simplify.simplify(copy)
-        simplify.merge_duplicates(copy)
-        attention.fuse_attention(copy)
-        rewrites.fold_batch_norms(copy)
+            precision.widen(copy)
+        rewrite(copy)
+        rewrites.fold_batch_norms(copy, into_weights=True)
         if device.type == "cpu":
             rewrites.fold_upsampling(copy)
         if fuse_qkv:
-            rewrites.merge_projections(copy)
+            rewrites.merge_projections(copy, _MAX_MERGED)
         if dtype in HALF_DTYPES or not (dtype or has_half_dtypes):
             precision.narrow(copy, dtype or torch.float16)
         layout.channels_last(copy)
@@ -61,36 +101,17 @@ def plain_mode(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _require_static(graph: fx.Graph) -> None:
-    for node in calls(graph):
-        values = tree_leaves(node.meta.get("val"))
-        if not all(
-            torch.is_tensor(v) and all(type(n) is int for n in v.shape)
-            for v in values
-            if v is not None
-        ):
-            raise UnsupportedError(f"the result of {node.target} depends on a tensor's values")
-        if node.target is aten.as_strided.default:
-            raise UnsupportedError("it uses as_strided, which depends on how tensors are laid out")
-
-
-def _on_device(graph: Graph, device: torch.device) -> fx.Graph:
+def _move(graph: fx.Graph, device: torch.device) -> None:
     """Python numbers arrive as tensors on the CPU, which a CUDA graph could not follow."""
 
     def moved(argument: Any) -> Any:
         return device if isinstance(argument, torch.device) else argument
 
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph.module.graph, {}))
-    names = iter(graph.weights)
-    for node in copy.find_nodes(op="placeholder"):
-        like, name = val(node), next(names, None)
-        value = torch.empty(like.shape, dtype=like.dtype, device=device)
-        node.meta = {"val": value, "fixed": name is not None, "weight": name}
-    for node in calls(copy):
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta["val"] = torch.empty(val(node).shape, dtype=val(node).dtype, device=device)
+    for node in calls(graph):
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)  # type: ignore[misc]
         infer(node)
-    return copy
 
 
 def _restore_results(graph: fx.Graph, original: fx.Graph) -> None:

@@ -34,6 +34,7 @@ _TOLERANT = {
     *(aten.group_norm, aten.silu, aten.gelu, aten.relu, aten.sigmoid, aten.mul),
     *(aten.cat, aten.upsample_nearest2d, aten.max_pool2d, aten.pad),
 }
+_PROMOTING = (aten.mul.Tensor, aten.cat.default)
 
 
 def widen(graph: fx.Graph) -> None:
@@ -90,22 +91,13 @@ def _wanted(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> torch.dtype |
         return torch.float32
     if node.target in _PRODUCTS:
         return dtype
-    if node.target is CAST or (may_alias(node) and not is_foreign(node) and _keeps_dtype(node)):
+    is_view = may_alias(node) and not is_foreign(node) and _dtype(node) == torch.float32
+    if node.target is CAST or is_view:
         return None
     is_tolerant = getattr(node.target, "overloadpacket", None) in _TOLERANT
     # A norm's own weights may be wider than its input, but not narrower.
-    return (
-        None
-        if is_tolerant and (source is node.args[0] or node.target in _PROMOTING)
-        else torch.float32
-    )
-
-
-_PROMOTING = (aten.mul.Tensor, aten.cat.default)
-
-
-def _keeps_dtype(node: fx.Node) -> bool:
-    return _dtype(node) == torch.float32
+    may_be_narrow = is_tolerant and (source is node.args[0] or node.target in _PROMOTING)
+    return None if may_be_narrow else torch.float32
 
 
 def _dtype(node: fx.Node) -> torch.dtype | None:

@@ -16,7 +16,7 @@ from accel.protocol import Weight
 
 from . import source
 from .nodes import aten, calls, is_fixed, is_foreign, may_alias, opaque, val
-from .prepared import Prepared, Recipe, recipe
+from .prepared import Prepared, Recipe, Value, recipe
 
 _SOURCE, _FACTS = "program.py", "program.json"
 Run = Callable[[Sequence[Any], Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -77,7 +77,8 @@ class Program:
         self.kernels, self.has_state = frozenset(facts["kernels"]), facts["has_state"]
         run = source.load((folder / _SOURCE).read_text(encoding="utf-8"), device, functions)
         self.run: Run = lambda values, inputs: run(*values, *inputs)
-        self._values = prepared.reader([Recipe(*each) for each in facts["recipes"]])
+        self._prepared, self._recipes = prepared, [Recipe(*each) for each in facts["recipes"]]
+        self._values: list[Value] = []
         self._device, self._on_cpu = device, facts["on_cpu"]
         self._finite: list[int] = facts["finite"]
 
@@ -86,5 +87,10 @@ class Program:
     ) -> list[torch.Tensor]:
         if not all(math.isfinite(inputs[n].sum(dtype=torch.float32)) for n in self._finite):
             raise UnsupportedError("an input is not finite, which a fused ReLU would hide")
-        results = self.run(self._values(weights), [x.to(self._device).contiguous() for x in inputs])
+        with self._prepared.lock:
+            for each in self._recipes[len(self._values) :]:
+                self._values.append(self._prepared.get(each, self._device, weights))
+            self._prepared.refresh(self._values, weights)
+            values = [value.read(weights) for value in self._values]
+        results = self.run(values, [x.to(self._device).contiguous() for x in inputs])
         return [x.cpu() if on_cpu else x for x, on_cpu in zip(results, self._on_cpu, strict=True)]

@@ -1,30 +1,37 @@
-"""Exact rewrites that move work from each call to the weights."""
+"""Exact rewrites that move work from each call to the weights, or to the build."""
 
 from __future__ import annotations
 
 import collections
+import functools
+import math
 import operator
 from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from . import source
 from .nodes import (
+    ATTENTION,
     CONV,
     DECONV,
     LINEAR,
+    ancestors,
     arguments,
     aten,
     before,
     calls,
+    cast,
     is_fixed,
     only_user,
     replace,
     val,
 )
+from .simplify import is_bias
 
-# Q, K and V. More would only spread each one's rows further apart.
-_MOST_MERGED = 3
+_BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
 
 
 def is_layer(node: Any) -> bool:
@@ -36,55 +43,84 @@ def is_layer(node: Any) -> bool:
     )
 
 
-def fold_batch_norms(graph: fx.Graph) -> None:
-    for norm in calls(
-        graph, aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default
-    ):
-        given = arguments(norm)
-        conv, result = given["input"], norm
-        if conv.target is not CONV or only_user(conv) is not norm or given.get("training"):
+def drop_empty_masks(graph: fx.Graph) -> None:
+    """Under export, transformers spells out an attention mask even where there is no padding."""
+
+    @functools.cache
+    def hides_nothing(mask: fx.Node) -> bool:
+        body = ancestors(mask)
+        if any(node.op == "placeholder" for node in body):  # A weight may change.
+            return False
+        with unset_fake_temporarily():
+            value = source.load(source.write([], body, mask), torch.device("cpu"))()
+            return bool(value.all() if value.dtype == torch.bool else not value.any())
+
+    for node in calls(graph, ATTENTION):
+        mask = arguments(node)["attn_mask"]
+        if mask and is_fixed(mask) and hides_nothing(mask):
+            node.update_arg(3, None) if node.args[3:] else node.update_kwarg("attn_mask", None)
+
+
+def fold_batch_norms(graph: fx.Graph, into_weights: bool) -> None:
+    """With stored statistics a batch norm is a scale and a shift.
+
+    `into_weights` moves them into the convolution before it, and leaves other batch norms alone.
+    Without it they are written out, for a backend whose kernels take them in.
+    """
+    for norm in calls(graph, *_BATCH_NORMS):
+        given, result = arguments(norm), norm
+        if given.get("training") or not given["running_mean"]:
             continue
         if isinstance(val(norm), tuple | list):
             result = only_user(norm) or norm
             if result.target is not operator.getitem or result.args[1] != 0:
                 continue
-        if is_layer(conv) and is_layer(norm) and val(conv).ndim == 4:
-            layer = arguments(conv)
-            scale = before(norm, norm_scale, given["weight"], given["running_var"], given["eps"])
-            weight = before(norm, scaled_weight, layer["weight"], scale)
-            shifts = layer["bias"], given["running_mean"], given["bias"]
-            bias = before(norm, shifted_bias, scale, *shifts, val(conv).dtype)
-            replace(result, before(norm, CONV, layer["input"], weight, bias, *conv.args[3:]))
+        x, new = given["input"], functools.partial(before, norm)
+        dtype, rank = val(x).dtype, val(x).ndim
+        if not into_weights:
+            shape = [-1, *[1] * (rank - 2)]
+            scale, shift = (new(aten.reshape.default, a, shape) for a in _scale_and_shift(norm))
+            y = new(aten.add.Tensor, new(aten.mul.Tensor, x, scale), shift)
+            replace(result, cast(norm, y, dtype))
+        elif x.target is CONV and only_user(x) and is_layer(x) and is_layer(norm) and rank == 4:
+            scale, shift = _scale_and_shift(norm, arguments(x)["bias"])
+            scale = new(aten.reshape.default, scale, [-1, 1, 1, 1])
+            weight = cast(norm, new(aten.mul.Tensor, x.args[1], scale), dtype)
+            replace(result, new(CONV, x.args[0], weight, cast(norm, shift, dtype), *x.args[3:]))
 
 
-def norm_scale(gain: torch.Tensor | None, variance: torch.Tensor, eps: float) -> torch.Tensor:
-    return (variance.double() + eps).rsqrt() * (1 if gain is None else gain)
+def _scale_and_shift(norm: fx.Node, offset: fx.Node | None = None) -> tuple[fx.Node, fx.Node]:
+    """In at least fp32, for an input to which `offset` is yet to be added."""
+    given, new = arguments(norm), functools.partial(before, norm)
+    dtype = torch.promote_types(val(given["input"]).dtype, torch.float32)
+    names = "running_mean", "running_var", "weight", "bias"
+    mean, variance, gain, bias = (given[name] and cast(norm, given[name], dtype) for name in names)
+    deviation = new(aten.sqrt.default, new(aten.add.Tensor, variance, given["eps"]))
+    scale = new(aten.div.Tensor, gain or 1.0, deviation)
+    mean = new(aten.sub.Tensor, mean, offset) if offset else mean
+    return scale, new(aten.sub.Tensor, bias or 0.0, new(aten.mul.Tensor, mean, scale))
 
 
-def scaled_weight(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return (weight * scale.view(-1, 1, 1, 1)).to(weight.dtype)
+def merge_projections(
+    graph: fx.Graph, max_neighbours: int | None = None, max_weights: float = math.inf
+) -> None:
+    """Linear layers on one input, such as Q, K and V, become one product.
 
-
-def shifted_bias(
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    mean: torch.Tensor,
-    shift: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    centred = (0 if bias is None else bias) - mean.double()
-    return (centred * scale + (0 if shift is None else shift)).to(dtype)
-
-
-def merge_projections(graph: fx.Graph) -> None:
-    """Neighbouring linear layers on one input, such as Q, K and V, become one product."""
+    With `max_neighbours`, only that many are merged, and only if no other layer runs between them.
+    """
     layers = [node for node in calls(graph, LINEAR) if is_layer(node)]
     layers = [node for node in layers if val(node.args[1]).ndim == 2]
     groups: dict[Any, list[list[fx.Node]]] = collections.defaultdict(list)
     for previous, node in zip([None, *layers], layers, strict=False):
-        runs = groups[node.args[0], arguments(node)["bias"] is None]
-        if runs and runs[-1][-1] is previous and len(runs[-1]) < _MOST_MERGED:
-            runs[-1].append(node)
+        if (bias := arguments(node)["bias"]) and not is_bias(bias, node):
+            continue
+        runs = groups[node.args[0], bias is None]
+        run = runs[-1] if runs else []
+        fits = sum(val(each.args[1]).numel() for each in (*run, node)) <= max_weights
+        if max_neighbours:
+            fits = fits and run[-1:] == [previous] and len(run) < max_neighbours
+        if run and fits:
+            run.append(node)
         else:
             runs.append([node])
     for runs in groups.values():
@@ -98,8 +134,9 @@ def _merge(run: list[fx.Node]) -> None:
 
     def joined(name: str) -> fx.Node | None:
         parts = [layer[name] for layer in layers]
-        for part in filter(None, parts):
-            _hoist(part, first)
+        for needed in (each for part in filter(None, parts) for each in ancestors(part)):
+            if needed > first:
+                first.prepend(needed)
         return parts[0] and before(first, aten.cat.default, parts)
 
     merged = before(first, LINEAR, first.args[0], joined("weight"), joined("bias"))
@@ -108,13 +145,6 @@ def _merge(run: list[fx.Node]) -> None:
         stop = start + val(node).shape[-1]
         replace(node, before(node, aten.slice.Tensor, merged, -1, start, stop))
         start = stop
-
-
-def _hoist(node: fx.Node, place: fx.Node) -> None:
-    if node > place:
-        for source in node.all_input_nodes:
-            _hoist(source, place)
-        place.prepend(node)
 
 
 def fold_upsampling(graph: fx.Graph) -> None:

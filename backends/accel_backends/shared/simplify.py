@@ -19,6 +19,7 @@ from .nodes import (
     cast,
     is_fixed,
     is_foreign,
+    only_user,
     replace,
     val,
 )
@@ -61,14 +62,39 @@ def _reshape(node: Any) -> fx.Node | None:
     return before(node, aten.reshape.default, source, list(result.shape))
 
 
-def _times_one(node: Any) -> fx.Node | None:
-    source, factor = node.args[:2]
-    is_plain = isinstance(source, fx.Node) and not node.kwargs and factor == 1
-    return source if is_plain and val(source).dtype == val(node).dtype else None
+def _same_shape(node: Any) -> fx.Node | None:
+    return node.args[0] if val(node.args[0]).shape == val(node).shape else None
+
+
+def _padding(node: Any) -> fx.Node | None:
+    return None if any(node.args[1]) else node.args[0]
+
+
+def _arithmetic(node: Any) -> fx.Node | None:
+    """Adding 0 and multiplying by 1 are dropped, and a linear layer takes in a bias after it."""
+    x, other = node.args[:2]
+    if node.kwargs or node.args[2:] or not isinstance(x, fx.Node):
+        return None
+    if val(x).dtype != val(node).dtype:
+        return None
+    if other == (1 if node.target.overloadpacket in (aten.mul, aten.div) else 0):
+        return x
+    is_sum = node.target is aten.add.Tensor and x.target is LINEAR and only_user(x)
+    if is_sum and not arguments(x)["bias"] and is_bias(other, x) and val(x.args[1]).ndim == 2:
+        return before(node, LINEAR, *x.args[:2], cast(node, other, val(x).dtype))
+    return None
+
+
+def is_bias(node: Any, product: fx.Node) -> bool:
+    """Whether it is fixed, with one value for each of the product's columns."""
+    is_constant = isinstance(node, fx.Node) and is_fixed(node)
+    return is_constant and val(node).shape == val(product).shape[-1:]
 
 
 def _part(node: Any) -> fx.Node | None:
     whole, index = node.args
+    if whole.target is aten.unbind.int:
+        return before(node, aten.select.int, whole.args[0], arguments(whole)["dim"], index)
     if getattr(whole.target, "overloadpacket", None) not in _SPLITS:
         return None
     dim = arguments(whole)["dim"]
@@ -78,12 +104,14 @@ def _part(node: Any) -> fx.Node | None:
 
 def _product(node: Any) -> fx.Node | None:
     """A product with a fixed matrix is a linear layer, as in GPT-2."""
-    bias, x, matrix = (None, *node.args)[-3:]
-    if node.kwargs or not (is_fixed(matrix) and is_fixed(bias) and val(matrix).ndim == 2):
+    addend, x, matrix = (None, *node.args)[-3:]
+    if node.kwargs or node.target._overloadname != "default":
         return None
-    if bias and val(bias).shape != val(matrix).shape[1:]:
+    if not is_fixed(matrix) or val(matrix).ndim != 2:
         return None
-    return before(node, LINEAR, x, before(node, aten.t.default, matrix), bias)
+    bias = addend if is_bias(addend, node) else None
+    layer = before(node, LINEAR, x, before(node, aten.t.default, matrix), bias)
+    return layer if bias is addend else before(node, aten.add.Tensor, layer, addend)
 
 
 def _convolution(node: Any) -> fx.Node | None:
@@ -103,7 +131,9 @@ _RULES: dict[Any, Callable[[fx.Node], fx.Node | None]] = {
     **dict.fromkeys((aten.to, aten._to_copy, aten.type_as), _conversion),
     **dict.fromkeys((aten.view, aten._unsafe_view, aten.reshape, aten.view_as), _reshape),
     **dict.fromkeys((aten.flatten, aten.unflatten), _reshape),
-    **dict.fromkeys((aten.mul, aten.div), _times_one),
+    **dict.fromkeys((aten.expand, aten.expand_as, aten.slice), _same_shape),
+    **dict.fromkeys((aten.pad, aten.constant_pad_nd), _padding),
+    **dict.fromkeys((aten.add, aten.sub, aten.mul, aten.div), _arithmetic),
     **dict.fromkeys((aten.addmm, aten.mm, aten.matmul), _product),
     aten.convolution: _convolution,
     operator.getitem: _part,

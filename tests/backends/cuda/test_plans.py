@@ -10,7 +10,7 @@ from torch.nn import functional
 from accel.errors import UnsupportedError
 from tests.backends.cuda.harness import halves, plan_of
 from tests.backends.tvm.harness import Lambda
-from tests.backends.tvm.models import Block, picture
+from tests.backends.tvm.models import Block, picture, spelled_out_attention
 
 
 def decisions(state) -> list[tuple[str, str]]:
@@ -49,6 +49,11 @@ def test_a_head_that_no_template_fits_is_left_to_pytorch():
     module = Lambda(functional.scaled_dot_product_attention)
     plan, _ = plan_of(module, *(halves(1, 2, 5, 12) for _ in range(3)))
     assert "nn.attention" in [step.op for step in plan.steps] and plan.library_share == 1
+
+
+def test_attention_that_is_spelled_out_gets_the_kernel():
+    plan, state = plan_of(Lambda(spelled_out_attention), *halves(3, 1, 2, 24, 16), halves(24, 24))
+    assert [type(site) for site in state.sites] == [AttentionSite] and plan.library_share == 0
 
 
 def test_rows_that_are_not_aligned_are_copied_first():

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.activations import NewGELUActivation
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 from transformers.pytorch_utils import Conv1D
 
 import accel
@@ -97,6 +99,13 @@ def keeping_the_map(net, q, k, v, mask):
 def test_attention_that_is_spelt_out(backend, attend, fused):
     inputs = noise(2, 5, 8), noise(2, 7, 8, seed=1), noise(2, 7, 8, seed=2), noise(2, 5, 7)
     assert exact(backend, Net(attend), *inputs).count(SDPA) == fused
+
+
+def test_a_spelled_out_norm_and_gelu_keep_their_values(backend):
+    def layers():
+        return {"norm": T5LayerNorm(16), "gelu": NewGELUActivation()}
+
+    exact(backend, Net(lambda net, x: net.gelu(net.norm(x)), layers), noise(2, 5, 16))
 
 
 def test_a_row_that_is_all_padding_survives_bf16(backend):

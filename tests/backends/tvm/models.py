@@ -30,3 +30,8 @@ class Block(nn.Module):
 def picture() -> Tensor:
     """More pixels than attention takes in fp32."""
     return torch.randn(2, 3, 17, 19)
+
+
+def spelled_out_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    scores = q @ k.transpose(-1, -2) * 0.25 + mask
+    return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v

@@ -12,8 +12,15 @@ from accel_backends.tvm.runtime.plan import Plan
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import NO_TEMPLATES, Harness, Lambda, compiler_for
-from tests.backends.tvm.models import Block, picture
+from tests.backends.tvm.harness import (
+    NO_TEMPLATES,
+    BuildContext,
+    Built,
+    Harness,
+    Lambda,
+    compiler_for,
+)
+from tests.backends.tvm.models import Block, picture, spelled_out_attention
 
 
 def on_pictures(function, *parts: nn.Module) -> Lambda:
@@ -185,3 +192,29 @@ def test_a_constant_mask_may_be_drawn_as_a_picture(harness: Harness) -> None:
         return [functional.scaled_dot_product_attention(x, x, x, mask) for mask in masks]
 
     harness.check(Lambda(attend), torch.randn(1, 2, 16, 8))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 9, 16), (6, 9, 16)])
+def test_attention_that_is_spelled_out_gets_the_kernel(harness: Harness, shape: tuple) -> None:
+    mask = torch.randn(9, 9)
+    mask[0] = torch.finfo(torch.float32).min  # A row that is all padding.
+    built = harness.check(Lambda(spelled_out_attention), *torch.randn(3, *shape), mask)
+    assert built.steps.count("Attention") == 1 and built.program.library_share == 0
+
+
+def test_an_export_is_planned_as_its_model_is(harness: Harness, tmp_path: Path) -> None:
+    def function(block: nn.Module, norm: nn.Module, x: Tensor) -> Tensor:
+        y = norm(block(x)).flatten(2)
+        return y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 0.1)
+
+    module, x = Lambda(function, Block(), nn.BatchNorm2d(70)), picture()
+    compiler, file = compiler_for(), tmp_path / "model.relax.json"
+    direct = harness.check(module, x, precision="auto", compiler=compiler)
+    compiler.export(direct.context, file)
+    context = BuildContext(None, harness.store)
+    context.exported = file
+    compiler.build(context, tmp_path)
+    built = Built(compiler.load(context, tmp_path), direct.weights, context, tmp_path)
+    assert built.program.kernels == direct.program.kernels
+    assert built.program.plan.movable == direct.program.plan.movable
+    assert torch.equal(built(x)[0], direct(x)[0])

@@ -49,7 +49,7 @@ MAX_COMPILERS = 8
 
 
 def code_versions() -> dict[str, object]:
-    source = source_digest(Path(__file__).parent)
+    source = source_digest(Path(__file__).parents[1], Path(__file__).parents[2] / "shared")
     return {"tvm": [version("apache-tvm"), version("apache-tvm-ffi")], "source": source}
 
 
@@ -123,7 +123,7 @@ class TvmCompiler:
 
     def build(self, context: Context, folder: Path) -> None:
         state, dump = self._state({}), dump_folder(self._dump)
-        module = optimise(module_of(context), state, dump, FUSION_PASSES)
+        module = optimise(module_of(context, state.has_kernels), state, dump, FUSION_PASSES)
         plan = self._finish(context, module, state, folder, dump)
         if plan.movable:
             (folder / FUSED).write_bytes(zlib.compress(tvm.ir.save_json(module).encode(), 1))

@@ -1,4 +1,4 @@
-"""From a graph of ATen operators to Relax.
+"""From a graph of ATen operators to Relax, after the rewrites that all backends share.
 
 Operators that our passes and kernels know become Relax's own. Every other one becomes a call back
 into PyTorch, so any graph can be imported. 16-bit floats are widened to fp32 on the way in.
@@ -6,6 +6,7 @@ into PyTorch, so any graph can be imported. 16-bit floats are widened to fp32 on
 
 from __future__ import annotations
 
+import inspect
 import json
 import operator
 from pathlib import Path
@@ -14,134 +15,135 @@ from typing import Any
 import torch
 import tvm
 from torch import fx
-from torch.utils._pytree import tree_map
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map
 from tvm import relax
 
 from accel import flops
 from accel.errors import UnsupportedError
-from accel.protocol import Context, Graph
+from accel.protocol import Context, Graph, tracing
 
-from ..runtime.dtypes import dtype_name, widened
-from ..runtime.library import encode_argument
+from ...shared import passes, rewrites
+from ...shared.nodes import arguments, calls, val
+from ..runtime.dtypes import dtype_name, torch_dtype, widened
+from ..runtime.library import OPERATORS, encode_argument
 from . import ir
 from .converters import CONVERTERS, Call
 from .ir import Emitter, Node
 
+# Merged weights exist in fp32 while they are packed, so their number is bounded.
+MAX_MERGED_WEIGHTS = 32 * 2**20
 # These read a tensor's memory layout, which the passes change.
-_LAYOUT_DEPENDENT = ("aten.as_strided", "aten.view.dtype", "aten._reshape_alias")
+_LAYOUT_DEPENDENT = ("aten.view.dtype", "aten._reshape_alias")
+_CPU = torch.device("cpu")
+# An export is traced through these. Unlike the library's own, they take channels first.
+_TRACED = {op: inspect.unwrap(function) for op, function in OPERATORS.items()} | {
+    "broadcast_to": lambda x, shape: torch.full(shape, x) if type(x) is float else x.expand(shape),
+    "strided_slice": lambda x, axes, begin, end: torch.ops.aten.slice(x, *axes, *begin, *end),
+}
 
 
-def module_of(context: Context) -> tvm.IRModule:
+def module_of(context: Context, merge_projections: bool = True) -> tvm.IRModule:
+    """An export is turned back into a graph, so that it gets the same rewrites as its model."""
     if context.exported is None:
-        return import_graph(context.graph())
-    return tvm.ir.load_json(context.exported.read_text(encoding="utf-8"))
+        return import_graph(context.graph(), merge_projections)
+    function = ir.Function(tvm.ir.load_json(context.exported.read_text(encoding="utf-8")))
+    return import_graph(_trace(function), merge_projections, str(function.attrs["outputs"]))
 
 
 def export_module(context: Context, file: Path) -> None:
-    """Write the module as it is before any pass, when it still suits every target."""
-    file.write_text(tvm.ir.save_json(module_of(context)), encoding="utf-8")
+    """Write the module while it still suits every target, with each layer on its own."""
+    file.write_text(tvm.ir.save_json(module_of(context, False)), encoding="utf-8")
 
 
-def import_graph(graph: Graph) -> tvm.IRModule:
-    """The parameters of "main" are the inputs and then the weights."""
-    fx_nodes = list(graph.module.graph.nodes)
-    placeholders = [node for node in fx_nodes if node.op == "placeholder"]
-    weights, inputs = placeholders[: len(graph.weights)], placeholders[len(graph.weights) :]
-    params = {node: _parameter(node, node in weights) for node in (*inputs, *weights)}
-    results = list(fx_nodes[-1].args[0])
+def _trace(function: ir.Function) -> Graph:
+    count = int(function.attrs["num_input"])
+    params = [*function.params[count:], *function.params[:count]]
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        values = dict(zip(params, tensors, strict=True))
+        for node in function.nodes:
+            args = [x.attrs["value"] if x.op == "constant" else values[x] for x in node.args]
+            values[node] = _TRACED[node.op](*args, **node.attrs)
+        return [values[output] for output in function.outputs]
+
+    with tracing, passes.plain_mode(_CPU), torch._subclasses.FakeTensorMode():
+        examples = [torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=_CPU) for x in params]
+        module = make_fx(run, pre_dispatch=True)(*examples)
+    return Graph(module, tuple(json.loads(str(function.attrs["weights"]))))
+
+
+def import_graph(graph: Graph, merge_projections: bool = True, layouts: str = "") -> tvm.IRModule:
+    """The parameters of "main" are the inputs and then the weights.
+
+    `layouts` has the results' dtypes and strides as JSON, if they are not the graph's own.
+    """
+    copy = passes.editable(graph)
+    layouts = layouts or json.dumps([_layout(val(x)) for x in tree_leaves(copy.output_node().args)])
+    with passes.plain_mode(_CPU):
+        passes.rewrite(copy)
+        rewrites.fold_batch_norms(copy, into_weights=False)
+        if merge_projections:
+            rewrites.merge_projections(copy, max_weights=MAX_MERGED_WEIGHTS)
+    placeholders, count = list(copy.find_nodes(op="placeholder")), len(graph.weights)
+    params = {node: _parameter(node) for node in (*placeholders[count:], *placeholders[:count])}
 
     def body(emit: Emitter) -> list[Node]:
-        values: dict[fx.Node, Any] = {
-            node: emit.cast(param, _type(node.meta["val"])[1]) for node, param in params.items()
-        }
-        for node in fx_nodes:
-            if node.op == "call_function" and node.users:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = _convert(emit, node, args, kwargs)
-        return [values[result] for result in results]
+        values = {node: emit.cast(param, _type(val(node))[1]) for node, param in params.items()}
+        for node in calls(copy):
+            values[node] = _convert(emit, node, values)
+        return [values[result] for result in tree_leaves(copy.output_node().args)]
 
-    layouts = [_layout(result.meta["val"]) for result in results]
-    attrs = {
-        "num_input": len(inputs),
-        "weights": json.dumps(graph.weights),
-        "outputs": json.dumps(layouts),
-    }
-    return ir.write(list(params.values()), attrs, body)
+    attrs = {"num_input": len(params) - count, "weights": json.dumps(graph.weights)}
+    return ir.write(list(params.values()), attrs | {"outputs": layouts}, body)
 
 
-def _parameter(node: fx.Node, is_weight: bool) -> Node:
-    value = node.meta["val"]
-    var = relax.Var(node.name, relax.TensorType(_type(value)[0], dtype_name(value.dtype)))
+def _parameter(node: fx.Node) -> Node:
+    value, is_weight = val(node), node.meta["fixed"]
+    var = relax.Var(node.name, relax.TensorType(tuple(value.shape), dtype_name(value.dtype)))
     return Node("weight" if is_weight else "input", (), {}, var, is_weight)
 
 
-def _type(value: object) -> tuple[ir.Shape, str]:
-    if not isinstance(value, torch.Tensor) or not all(type(size) is int for size in value.shape):
-        raise UnsupportedError("a size or a Python number depends on a tensor's values")
+def _type(value: torch.Tensor) -> tuple[ir.Shape, str]:
     return tuple(value.shape), dtype_name(widened(value.dtype))
 
 
 def _layout(value: torch.Tensor) -> dict[str, Any]:
     """Results get eager's dtype and order of axes, since callers may `view` them."""
-    dense = torch.empty_like(_on_meta(value))
-    return {"dtype": dtype_name(value.dtype), "strides": dense.stride()}
+    return {"dtype": dtype_name(value.dtype), "strides": torch.empty_like(value).stride()}
 
 
-def _on_meta(value: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(
-        value.shape, value.stride(), dtype=widened(value.dtype), device="meta"
-    )
-
-
-def _convert(emit: Emitter, node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _convert(emit: Emitter, node: Any, values: dict[fx.Node, Any]) -> Any:
     if node.target is operator.getitem:
-        return args[0][args[1]]
-    name, value = str(node.target), node.meta.get("val")
-    if isinstance(value, torch.dtype):
-        return value
-    if not isinstance(node.target, torch._ops.OpOverload) or name.startswith(_LAYOUT_DEPENDENT):
+        return values[node.args[0]][node.args[1]]
+    name, results = str(node.target), tree_leaves(val(node))
+    is_aten = isinstance(node.target, torch._ops.OpOverload) and all(map(torch.is_tensor, results))
+    if not is_aten or name.startswith(_LAYOUT_DEPENDENT):
         raise UnsupportedError(f"the tvm backend cannot run the operator {name}")
-    several = isinstance(value, list | tuple)
-    types = [_type(item) for item in value] if several else [_type(value)]  # type: ignore[union-attr]
     converter = CONVERTERS.get(name.removeprefix("aten.").rpartition(".")[0])
-    if name.startswith("aten._native_batch_norm_legit_no_training"):
-        types = types[:1]  # The rest are empty, and only for gradients.
-    empty = any(0 in shape for shape, _ in types) or any(
-        isinstance(v := source.meta.get("val"), torch.Tensor) and v.numel() == 0
-        for source in node.all_input_nodes
-    )
-    if converter and not empty:
-        schema = node.target._schema.arguments
-        given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-        named = {
-            argument.name: given.get(argument.name, argument.default_value) for argument in schema
-        }
-        result = converter(Call(emit, named, [shape for shape, _ in types], types[0][1]))
-        if result is not None:
-            return [result] if several and isinstance(result, Node) else result
-    return _library_call(emit, node, (args, kwargs), types, several)
+    if converter and all(val(each).numel() for each in (node, *node.all_input_nodes)):
+        named: Any = fx.map_arg(arguments(node), values.__getitem__)
+        if result := converter(Call(emit, node.target, named, *_type(val(node)))):
+            return result
+    return _library_call(emit, node, values)
 
 
-def _library_call(
-    emit: Emitter, node: fx.Node, arguments: Any, types: list[tuple[ir.Shape, str]], several: bool
-) -> Node | list[Node]:
+def _library_call(emit: Emitter, node: Any, values: dict[fx.Node, Any]) -> Node | list[Node]:
     tensors: list[Node] = []
 
     def encode(argument: object) -> object:
-        if not isinstance(argument, Node):
+        if not isinstance(argument, fx.Node):
             return encode_argument(argument)
-        tensors.append(argument)
+        tensors.append(values[argument])
         return {"tensor": len(tensors) - 1}
 
-    args, kwargs = tree_map(encode, arguments)
-    attrs = {"op": str(node.target), "args": args, "kwargs": kwargs, "flops": _flops(node)}
-    results = [
-        emit.packed("torch", tensors, attrs | {"item": item if several else None}, shape, dtype)
-        for item, (shape, dtype) in enumerate(types)
-    ]
-    return results if several else results[0]
+    args, kwargs = tree_map(encode, (node.args, node.kwargs))
+    count = flops.of_call(node.target, *fx.map_arg((node.args, node.kwargs), val))
+    attrs = {"op": str(node.target), "args": args, "kwargs": kwargs, "flops": count}
 
+    def result(item: int | None, value: torch.Tensor) -> Node:
+        return emit.packed("torch", tensors, attrs | {"item": item}, *_type(value))
 
-def _flops(node: fx.Node) -> int:
-    values = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    return flops.of_call(node.target, *values)
+    if torch.is_tensor(val(node)):
+        return result(None, val(node))
+    return [result(item, value) for item, value in enumerate(val(node))]

@@ -65,6 +65,11 @@ class Node:
         self.dtype = str(self.expr.ty.dtype)
 
     @property
+    def target(self) -> str:
+        """Its operator's name in a pattern. PyTorch's go by their ATen names."""
+        return self.attrs.get("op", self.op)
+
+    @property
     def only_user(self) -> Node | None:
         return self.users[0] if len(self.users) == 1 else None
 

@@ -7,26 +7,14 @@ from typing import Any
 import tvm
 
 from ..cpu.passes import choose_kernels, mixed_precision, watch
-from .passes import (
-    combine_parallel_dense,
-    common_subexpressions,
-    find_decisions,
-    fuse,
-    nhwc,
-    recognise,
-    simplify,
-    split_norms,
-)
+from .passes import common_subexpressions, find_decisions, fuse, nhwc, split_norms
 
 # A pass takes the module and its target's state.
 Pass = Callable[[tvm.IRModule, Any], tvm.IRModule]
 Passes = tuple[tuple[str, Pass], ...]
 
 GRAPH_PASSES: Passes = (
-    ("simplify", simplify.run),
-    ("recognise", recognise.run),
     ("common_subexpressions", common_subexpressions.run),
-    ("combine_parallel_dense", combine_parallel_dense.run),
     ("nhwc", nhwc.run),
 )
 # Without templates for the processor the rest are left out, and PyTorch's kernels serve.

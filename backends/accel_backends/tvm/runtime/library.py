@@ -75,7 +75,9 @@ def _aten(
 
 
 def _channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, *args, **attrs: function(x.movedim(-1, 1), *args, **attrs).movedim(1, -1)
+    return functools.wraps(function)(
+        lambda x, *args, **attrs: function(x.movedim(-1, 1), *args, **attrs).movedim(1, -1)
+    )
 
 
 def _attention(

@@ -1,16 +1,15 @@
-"""Values made from weights. A component's builds share them, and remake only what changed."""
+"""Following a plan's recipes, which make its buffers from weights."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from accel.protocol import Weight
 
+from ...shared.derived import Derived, DerivedValues
 from .dtypes import torch_dtype
 from .library import OPERATORS
 from .memory import Memory
@@ -20,17 +19,13 @@ from .plan import Buffer, Plan
 Pack = Callable[[Mapping[str, Any], torch.Tensor, torch.Tensor], None]
 
 
-class Prepared:
+class Prepared(Derived):
     """One recipe's result. A packed one is remade in place, so kernels stay bound to it."""
 
     def __init__(self, buffer: Buffer) -> None:
+        super().__init__([step.attrs["name"] for step in buffer.recipe if step.op == "weight"])
         self._recipe, self._dtype = buffer.recipe, torch_dtype(buffer.dtype)
-        self._names = [step.attrs["name"] for step in buffer.recipe if step.op == "weight"]
-        self._versions: list[Hashable] | None = None
         self._packed = buffer.kind == "packed"
-        self.generation = -1
-        # A view of the user's tensor, which an equal one may replace, is taken anew on each call.
-        self.is_alias = False
         self.tensor = torch.empty(0)
         self.memory = self._allocate(buffer.bytes) if self._packed else None
 
@@ -50,13 +45,6 @@ class Prepared:
 
     def _store(self, value: torch.Tensor) -> None:
         self.tensor.view(value.shape).copy_(value)
-
-    def refresh(self, weights: Mapping[str, Weight], pack: Pack | None) -> None:
-        versions = [weights[name].version for name in self._names]
-        if versions != self._versions or self.is_alias:
-            self._versions = None  # in case the work is interrupted
-            self._make(weights, pack)
-            self._versions = versions
 
     def _make(self, weights: Mapping[str, Weight], pack: Pack | None) -> None:
         values: list[torch.Tensor] = []
@@ -79,15 +67,10 @@ class Prepared:
             self.is_alias = any(source.untyped_storage() is storage for source in sources)
 
 
-class PreparedWeights:
-    """Holds a value for as long as a loaded build uses it. Take `lock` while using any."""
-
+class PreparedWeights(DerivedValues[Prepared]):
     def __init__(self, kind: Callable[[Buffer], Prepared] = Prepared) -> None:
+        super().__init__()
         self._kind = kind
-        self.lock = threading.Lock()
-        self._values: weakref.WeakValueDictionary[str, Prepared] = weakref.WeakValueDictionary()
-        self._weights: Mapping[str, Weight] | None = None
-        self._generation = 0
 
     def of(self, plan: Plan) -> dict[int, Prepared]:
         """The values that a plan reads, by the numbers of their buffers."""
@@ -95,22 +78,4 @@ class PreparedWeights:
 
     def _get(self, buffer: Buffer) -> Prepared:
         key = repr(buffer)
-        value = self._values.get(key) or self._kind(buffer)
-        self._values[key] = value
-        return value
-
-    def generation_of(self, weights: Mapping[str, Weight]) -> int:
-        """A number that changes whenever the weights may have."""
-        if weights is not self._weights:
-            self._generation += 1
-            self._weights = weights
-        return self._generation
-
-    def refresh(
-        self, values: Sequence[Prepared], weights: Mapping[str, Weight], pack: Pack | None
-    ) -> None:
-        self.generation_of(weights)
-        for value in values:
-            if value.generation != self._generation or value.is_alias:
-                value.refresh(weights, pack)
-                value.generation = self._generation
+        return self._values.get(key) or self._values.setdefault(key, self._kind(buffer))

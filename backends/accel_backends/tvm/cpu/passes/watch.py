@@ -14,8 +14,8 @@ from typing import Any
 
 import tvm
 
+from ....shared.matching import match
 from ...graph.ir import Emitter, Function, Node, rewrite
-from ...graph.passes.matching import match
 from ...graph.passes.patterns import (
     PRODUCTS,
     STATISTICS,
@@ -27,8 +27,9 @@ from ...graph.passes.patterns import (
 from ..bound import FORMS, most_magnified, next_form
 from ..state import CpuState
 
-# The shift of a batch norm with stored statistics, as its converter writes it.
-_STORED = ("subtract", "bias", ("multiply", "mean", ("divide", "gain", ("sqrt", "variance"))))
+# The shift of a batch norm with stored statistics, as `fold_batch_norms` writes it.
+_SCALE = ("divide", "gain", ("aten.sqrt.default", "variance"))
+_STORED = ("subtract", "bias", ("multiply", "mean", _SCALE))
 _FORMULAS = {"layer": ("prologue", "epilogue"), "pointwise": ("formula",)}
 _VARIANCES = ("var", "std", "var_mean", "std_mean")
 

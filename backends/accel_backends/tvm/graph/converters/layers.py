@@ -18,19 +18,6 @@ def _linear(call: Call) -> Node | None:
     return _with_bias(call, call.emit("matmul", call.x, weight), call["bias"])
 
 
-@TABLE.converts("addmm")
-def _add_product(call: Call) -> Node | None:
-    if (call["alpha"], call["beta"]) != (1, 1):
-        return None
-    return _with_bias(call, call.emit("matmul", call["mat1"], call["mat2"]), call.x)
-
-
-@TABLE.converts("matmul", "mm")
-def _product(call: Call) -> Node | None:
-    left, right = call.named.values()
-    return call.emit("matmul", left, right) if len(right.shape) == 2 else None
-
-
 def _pair(values: list[int]) -> list[int]:
     return list(values) * (2 // len(values))
 

@@ -6,11 +6,12 @@ from .table import Call, Table
 TABLE = Table()
 
 
-def _affine(call: Call, size: int) -> tuple[Node, Node]:
-    return (
-        call["weight"] or call.filled((size,), 1.0),
-        call.named.get("bias") or call.filled((size,), 0.0),
-    )
+def _affine(call: Call, size: int) -> list[Node]:
+    emit = call.emit
+    return [
+        call.named.get(name) or emit("broadcast_to", emit.constant(default), shape=[size])
+        for name, default in (("weight", 1.0), ("bias", 0.0))
+    ]
 
 
 @TABLE.converts("group_norm")
@@ -26,21 +27,6 @@ def _group_norm(call: Call) -> Node | None:
         axes=list(range(2, len(call.shape))),
         epsilon=call["eps"],
     )
-
-
-@TABLE.converts("batch_norm", "_native_batch_norm_legit_no_training")
-def _batch_norm(call: Call) -> Node | None:
-    """With stored statistics it is a scale and a shift, which the layer before takes in."""
-    if call.named.get("training") or call["running_mean"] is None:
-        return None
-    emit, (gain, bias) = call.emit, _affine(call, call.shape[1])
-    variance = emit("add", call["running_var"], emit.constant(call["eps"]))
-    scale = emit("divide", gain, emit.packed("sqrt", [variance], {}, variance.shape))
-    shift = emit("subtract", bias, emit("multiply", call["running_mean"], scale))
-    scale, shift = (
-        emit.reshape(x, (*x.shape, *(1 for _ in call.shape[2:]))) for x in (scale, shift)
-    )
-    return emit("add", emit("multiply", call.x, scale), shift)
 
 
 @TABLE.converts("layer_norm")

@@ -1,4 +1,4 @@
-"""Compute each distinct expression once, such as the time embedding's activation."""
+"""Compute once what the converters write for each layer, such as an attention mask's bias."""
 
 import tvm
 from tvm import relax

@@ -25,7 +25,8 @@ class _Layer:
     geometry: dict[str, Any]
     prologue: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
-    halves: list[Node] = field(default_factory=list)
+    # The value and the gate of a gated layer, such as GEGLU.
+    parts: list[Node] = field(default_factory=list)
 
     @property
     def result(self) -> Node:
@@ -61,7 +62,7 @@ def _convolution(node: Node, taken: set[Node]) -> _Layer:
     return _Layer(node, source, geometry)
 
 
-def _halves(product: Node) -> list[Node]:
+def _gated_parts(product: Node) -> list[Node]:
     """The two slices that split a dense layer's result down the middle, as gating does."""
     whole = bias_addition(product) or product
     axis, half = len(whole.shape) - 1, whole.shape[-1] // 2
@@ -79,9 +80,9 @@ def _emit_layer(emit: Emitter, layer: _Layer) -> Node:
         before.operand(emit[layer.source], before.rows)
     after = FormulaWriter(emit, as_rows(layer.result.shape))
     addition = bias_addition(layer.product)
-    for part, node in enumerate(layer.halves or [layer.product]):
+    for part, node in enumerate(layer.parts or [layer.product]):
         after.known[node] = after.step("product", part)
-        if layer.halves and addition:
+        if layer.parts and addition:
             width = node.shape[-1]
             bias = emit.slice(emit[addition.args[1]], 0, part * width, (part + 1) * width)
             after.known[node] = after.step(
@@ -94,7 +95,7 @@ def _emit_layer(emit: Emitter, layer: _Layer) -> Node:
     attrs = layer.geometry | {
         "prologue": before.steps,
         "epilogue": after.steps,
-        "parts": len(layer.halves) or 1,
+        "parts": len(layer.parts) or 1,
     }
     fused = emit.packed("layer", [weight, *before.operands, *after.operands], attrs, after.rows)
     return emit.reshape(fused, layer.result.shape)
@@ -114,9 +115,9 @@ def _find_layers(function: Function, position: dict[Node, int], taken: set[Node]
         if node.op in ("matmul", "nn.conv2d") and node.args[1].fixed and not node.fixed
     ]
     for layer in layers:
-        if halves := _halves(layer.product):
-            layer.epilogue = grow_forward(halves, position, taken)
-            layer.halves = halves if layer.epilogue else []
+        if parts := _gated_parts(layer.product):
+            layer.epilogue = grow_forward(parts, position, taken)
+            layer.parts = parts if layer.epilogue else []
         layer.epilogue = layer.epilogue or grow_forward([layer.product], position, taken)
         taken.update(layer.epilogue)
     for layer in layers:
