@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import datetime
 import decimal
 import enum
@@ -64,6 +65,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset"),
     functools.cached_property: ("func",),
+    dataclasses.Field: ("name", "default", "default_factory"),
     # As decorators, these two also keep what they need to undo themselves.
     contextlib._GeneratorContextManager: ("func", "args", "kwds"),
     torch.autocast: ("device", "fast_dtype", "_enabled"),
