@@ -60,7 +60,8 @@ CONVERTED: dict[str, Callable] = {
         f.linear(x[0, 0, 0], w, w[0]),
         torch.addmm(w[1], x[0, 0], w),
         x @ w[:, :5],
-        x[0, 0].mm(x[1, 1].t()),
+        x[0, 0].mm(w.t()),
+        torch.addmm(x[1, 1], x[0, 0], w),
         f.linear(w, x[0, 0]),
     ],
     "convolutions": lambda w, x: [
@@ -81,7 +82,7 @@ CONVERTED: dict[str, Callable] = {
     ],
     "batch norm": lambda w, x: [
         f.batch_norm(x, w[0], w[1] * w[1], w[2], w[3]),
-        f.batch_norm(x[0, 0], w[0], x[0, 0, 0] * x[0, 0, 0]),
+        f.batch_norm(x[0, 0], x[0, 0, 0], w[0] * w[0]),
         aten._native_batch_norm_legit_no_training(x, None, w[0], w[1], w[2] * w[2], 0.1, 0.2)[0],
     ],
     "spelled out": lambda w, x: [
@@ -104,12 +105,14 @@ LEFT_TO_PYTORCH: dict[str, Callable] = {
     "integers": lambda w, x: (x * 9).long() * 3 + 1,
     "doubles": lambda w, x: f.linear(x.double(), w.double()),
     "scaled product": lambda w, x: torch.addmm(w[0], x[0, 0], w, beta=0.5),
+    "product of inputs": lambda w, x: x[0, 0].mm(x[1, 1].t()),
     "batched product": lambda w, x: x @ x.mT,
     "grouped convolution": lambda w, x: f.conv2d(x, w.view(6, 3, 2, 1), groups=2),
     "unbatched convolution": lambda w, x: f.conv2d(x[0], w.view(6, 6, 1, 1)),
     "same padding": lambda w, x: f.conv2d(x, w.view(2, 6, 3, 1), padding="same"),
     "norm of two axes": lambda w, x: f.layer_norm(x, (4, 6)),
     "norm of the batch itself": lambda w, x: f.batch_norm(x, None, None, training=True),
+    "variance as an input": lambda w, x: f.batch_norm(x, w[0], x[0, 0, 0] * x[0, 0, 0]),
     "nearly RMSNorm": lambda w, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 0.1),
     "nearly GELU": lambda w, x: 0.5 * x * (1 + torch.tanh(0.79 * (x + 0.044715 * x.pow(3)))),
     "pooling": lambda w, x: f.max_pool2d(f.conv2d(x, w.view(6, 6, 1, 1)), 2, return_indices=True),
