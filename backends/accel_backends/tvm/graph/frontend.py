@@ -37,7 +37,7 @@ MAX_MERGED_WEIGHTS = 32 * 2**20
 _LAYOUT_DEPENDENT = ("aten.view.dtype", "aten._reshape_alias")
 _CPU = torch.device("cpu")
 # An export is traced through these. Unlike the library's own, they take channels first.
-_TRACED = {op: inspect.unwrap(function) for op, function in OPERATORS.items()} | {
+_TRACED: dict[str, Any] = {op: inspect.unwrap(each) for op, each in OPERATORS.items()} | {
     "broadcast_to": lambda x, shape: torch.full(shape, x) if type(x) is float else x.expand(shape),
     "strided_slice": lambda x, axes, begin, end: torch.ops.aten.slice(x, *axes, *begin, *end),
 }
