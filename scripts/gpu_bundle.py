@@ -21,9 +21,8 @@ from typing import Any
 import accel_backends
 import torch
 from accel_backends.tvm import TvmBackend
-from accel_backends.tvm.cpu.compiler import PLAN
 from accel_backends.tvm.cuda.compiler import RESOURCES, CudaCompiler
-from accel_backends.tvm.runtime.plan import Plan
+from accel_backends.tvm.runtime.plan import PLAN, Plan
 
 import accel
 from accel.dispatch.contexts import CallContext

@@ -19,7 +19,7 @@ from accel_backends.tvm.cuda.runtime.bare_device import BareDevice
 from accel_backends.tvm.cuda.runtime.program import CudaProgram
 from accel_backends.tvm.cuda.runtime.session import Session
 from accel_backends.tvm.cuda.runtime.torch_device import TorchDevice
-from accel_backends.tvm.runtime.plan import Plan
+from accel_backends.tvm.runtime.plan import PLAN, Plan
 
 BUILDS, CALL = "builds", "call.pt"
 # Relative L2 against eager fp32, as accel allows for precision="auto".
@@ -69,7 +69,7 @@ def check(folder: Path, repeats: int, compile_too: bool) -> Iterator[tuple[str, 
     """Yield each contender's name, error and seconds. One that fails gets NaN."""
     cpu = torch.device("cpu")
     device = torch.device("cuda", 0) if torch.cuda.is_available() else cpu
-    call, plan = torch.load(folder / CALL, weights_only=True), Plan.load(folder / "plan.json")
+    call, plan = torch.load(folder / CALL, weights_only=True), Plan.load(folder / PLAN)
     weights = {
         name: _Weight(_made(stored, seed, True).to(device))
         for seed, (name, stored) in enumerate(call["weights"].items())
@@ -89,7 +89,9 @@ def check(folder: Path, repeats: int, compile_too: bool) -> Iterator[tuple[str, 
     contenders = {"accel, from the CPU": lambda: ours(Session(BareDevice(0), cpu))}
     if device != cpu:
         contenders |= {
-            "accel, own kernels only": lambda: ours(Session(TorchDevice(0), device, rivals=False)),
+            "accel, own kernels only": lambda: ours(
+                Session(TorchDevice(0), device, library_kernels=False)
+            ),
             "accel": lambda: ours(Session(TorchDevice(0), device)),
             "eager": lambda: theirs(lambda function: function),
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import shutil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from accel.protocol import Availability, Compiler, Settings
 
@@ -40,11 +40,18 @@ class TvmBackend:
         if kind == "cuda":
             from .cuda.compiler import CudaCompiler
 
-            return CudaCompiler(settings)
+            return CudaCompiler(settings, _tune)
         if kind == "rocm":
             from .cuda.rocm import refusal
 
             raise refusal()
-        from .cpu.compiler import TvmCompiler
+        from .cpu.compiler import CpuCompiler
 
-        return TvmCompiler(settings)
+        return CpuCompiler(settings, _tune)
+
+
+def _tune(*arguments: Any) -> object:
+    """Only a tuning job imports the tuner."""
+    from .tuning.job import tune
+
+    return tune(*arguments)

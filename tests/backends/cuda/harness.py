@@ -46,5 +46,5 @@ def plan_of(module: nn.Module, *inputs: Tensor, precision: str = "auto") -> tupl
     return gpu_compiler(precision).plan(BuildContext(capture(module, inputs)[0], None))
 
 
-def halves(*shape: int) -> Tensor:
+def randn_fp16(*shape: int) -> Tensor:
     return torch.randn(shape).half()

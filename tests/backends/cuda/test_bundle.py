@@ -17,7 +17,7 @@ from accel.store import Store
 from accel.tools.survey import survey
 from scripts import gpu_bundle, gpu_bundle_check
 from tests.backends.cuda import simulator
-from tests.backends.cuda.harness import RTX_3070, halves
+from tests.backends.cuda.harness import RTX_3070, randn_fp16
 
 ON_THE_SIMULATOR = """
 import sys
@@ -62,7 +62,7 @@ def python(tmp_path):
 def test_a_bundle_checks_its_builds_without_the_checkout(nvcc, no_gpu, python, tmp_path):
     layers = nn.Linear(96, 96), nn.Softmax(-1), nn.Linear(96, 24)
     model, out = nn.Sequential(*layers).half().eval(), tmp_path / "out"
-    [(context, _)] = survey(model, {"input": halves(5, 96)}, None, Store(tmp_path / "work"))
+    [(context, _)] = survey(model, {"input": randn_fp16(5, 96)}, None, Store(tmp_path / "work"))
     [folder] = gpu_bundle.write([context], RTX_3070, out)
     needs = gpu_bundle.needs(folder)
     assert needs["on tensor cores"] and needs["PyTorch steps"]

@@ -10,7 +10,7 @@ from accel_backends.tvm.cuda.kernels.gemm import Product, Tile
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.cuda.harness import check, gpu_compiler, halves, in_fp32
+from tests.backends.cuda.harness import check, gpu_compiler, in_fp32, randn_fp16
 from tests.backends.cuda.simulator.devices import SharedDevice
 from tests.backends.tvm.harness import TOLERANCE, Lambda, error
 
@@ -44,19 +44,21 @@ def gated() -> nn.Module:
 
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolution(planner, case):
-    built = check(planner, convolution(case), halves(2, 6, 8, 72))
+    built = check(planner, convolution(case), randn_fp16(2, 6, 8, 72))
     assert built.steps == ["Gemm"]
 
 
 def test_a_gated_layer_of_odd_width_reads_and_writes_the_callers_tensors(planner):
-    assert check(planner, gated(), halves(3, 5, 40)).steps == ["Gemm"]
+    assert check(planner, gated(), randn_fp16(3, 5, 40)).steps == ["Gemm"]
 
 
 @pytest.mark.parametrize("tile", [Tile(128, 128, 2, 4, 16, 3), Tile(128, 64, 2, 2, 16, 3)], ids=str)
 def test_the_tiles_of_large_layers(planner, monkeypatch, tile):
     monkeypatch.setattr(Product, "default_tile", tile)
     check(
-        planner, Lambda(lambda f, x: f(x), nn.Conv2d(40, 150, 3, 1, 1)).half(), halves(2, 40, 9, 9)
+        planner,
+        Lambda(lambda f, x: f(x), nn.Conv2d(40, 150, 3, 1, 1)).half(),
+        randn_fp16(2, 40, 9, 9),
     )
 
 
@@ -69,13 +71,13 @@ def test_attention(planner, precision, size, queries, keys):
         q, k, v = (x.unflatten(2, (2, -1)).transpose(1, 2) for x in (q, k, v))
         return attend(q, k, v).transpose(1, 2).flatten(2)
 
-    inputs = [halves(2, tokens, 2 * size) for tokens in (queries, keys, keys)]
+    inputs = [randn_fp16(2, tokens, 2 * size) for tokens in (queries, keys, keys)]
     inputs = [x.float() for x in inputs] if precision == "fp32" else inputs
     assert "Attention" in check(planner, Lambda(function), *inputs, precision=precision).steps
 
 
 def test_attention_with_rows_that_are_masked_throughout(planner):
-    q, k, v = (halves(2, 2, 19, 16) for _ in range(3))
+    q, k, v = (randn_fp16(2, 2, 19, 16) for _ in range(3))
     mask = torch.randn(2, 1, 19, 19)
     mask[:, :, :, 5], mask[0, :, 3], mask[1, :, 4] = -torch.inf, -torch.inf, torch.finfo().min
     module = Lambda(lambda q, k, v, mask: attend(q.float(), k.float(), v.float(), mask))
@@ -84,7 +86,7 @@ def test_attention_with_rows_that_are_masked_throughout(planner):
 
 def test_causal_attention_with_a_mask(planner):
     module = Lambda(lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True))
-    inputs = *(halves(2, 2, 19, 16) for _ in range(3)), torch.rand(2, 1, 1, 19) > 0.4
+    inputs = *(randn_fp16(2, 2, 19, 16) for _ in range(3)), torch.rand(2, 1, 1, 19) > 0.4
     assert "Attention" in check(planner, module, *inputs).steps
 
 
@@ -135,8 +137,8 @@ def test_a_residual_stream_beyond_fp16_stays_finite(planner):
 
     parts = nn.Conv2d(3, 16, 1), nn.GroupNorm(4, 16), nn.Conv2d(16, 16, 3, padding=1)
     built = check(planner, Lambda(function, *parts), torch.randn(1, 3, 5, 7) * 1e6)
-    rivals = [s.attrs["rival"] for s in built.program.plan.steps if "rival" in s.attrs]
-    assert [rival and rival["arithmetic"] for rival in rivals] == ["tf32", None]
+    libraries = [s.attrs["library"] for s in built.program.plan.steps if "library" in s.attrs]
+    assert [library and library["arithmetic"] for library in libraries] == ["tf32", None]
 
 
 @pytest.mark.parametrize("case", [*CONVOLUTIONS, "gated", "attention"])
@@ -144,11 +146,11 @@ def test_pytorchs_kernels_take_over_where_they_are_faster(planner, gpu, monkeypa
     """On a simulated GPU they always are."""
     monkeypatch.setattr(compiler, "open_device", lambda _: SharedDevice(gpu))
     if case in CONVOLUTIONS:
-        module, x = convolution(case), halves(2, 6, 8, 72)
+        module, x = convolution(case), randn_fp16(2, 6, 8, 72)
     elif case == "gated":
-        module, x = gated(), halves(3, 5, 40)
+        module, x = gated(), randn_fp16(3, 5, 40)
     else:
-        module, x = Lambda(_self_attention, nn.Linear(40, 240)).half(), halves(2, 9, 40)
+        module, x = Lambda(_self_attention, nn.Linear(40, 240)).half(), randn_fp16(2, 9, 40)
     built = check(planner, module, x)
     assert built.program.library_share > 0 and built.program.plan.library_share == 0
     assert error(built(-x)[0], in_fp32(module, -x)[0]) <= TOLERANCE["auto"]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from accel.errors import UnsupportedError
-from tests.backends.cuda.harness import halves, plan_of
+from tests.backends.cuda.harness import plan_of, randn_fp16
 from tests.backends.tvm.harness import Lambda
 from tests.backends.tvm.models import Block, picture
 
@@ -33,10 +33,10 @@ def test_an_fp32_model_keeps_its_residual_stream_in_fp32():
     assert qkv == attention == ("fp16", "float16")
 
 
-def test_precision_fp32_rounds_nothing_and_lends_nothing():
+def test_precision_fp32_rounds_nothing_and_tries_no_library_kernel():
     plan, state = plan_of(Block(32).half(), picture().half(), precision="fp32")
     assert set(decisions(state)) == {("fp32", "float32")}
-    assert not any(step.attrs.get("rival") for step in plan.steps)
+    assert not any(step.attrs.get("library") for step in plan.steps)
 
 
 def test_the_angles_of_a_timestep_are_not_rounded():
@@ -47,7 +47,7 @@ def test_the_angles_of_a_timestep_are_not_rounded():
 
 def test_a_head_that_no_template_fits_is_left_to_pytorch():
     module = Lambda(functional.scaled_dot_product_attention)
-    plan, _ = plan_of(module, *(halves(1, 2, 5, 12) for _ in range(3)))
+    plan, _ = plan_of(module, *(randn_fp16(1, 2, 5, 12) for _ in range(3)))
     assert "nn.attention" in [step.op for step in plan.steps] and plan.library_share == 1
 
 
@@ -55,7 +55,9 @@ def test_rows_that_are_not_aligned_are_copied_first():
     def function(f, g, x):
         return g(torch.cat([x[..., :4], f(x[..., 4:20]), x[..., :4]], -1))
 
-    plan, _ = plan_of(Lambda(function, nn.Linear(16, 8), nn.Linear(16, 8)).half(), halves(2, 3, 24))
+    plan, _ = plan_of(
+        Lambda(function, nn.Linear(16, 8), nn.Linear(16, 8)).half(), randn_fp16(2, 3, 24)
+    )
     products = [step for step in plan.steps if step.attrs["symbol"].startswith("Gemm")]
     assert len(products) == 2
     assert all(view.offset % 8 == 0 for step in products for view in (*step.args, step.out))

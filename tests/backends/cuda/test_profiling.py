@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from tests.backends.cuda.harness import check, halves
+from tests.backends.cuda.harness import check, randn_fp16
 
 
 def test_under_a_profiler_each_step_is_launched_and_named(planner, gpu):
-    module, x = nn.Sequential(*(nn.Linear(24, 24) for _ in range(4))).half(), halves(5, 24)
+    module, x = nn.Sequential(*(nn.Linear(24, 24) for _ in range(4))).half(), randn_fp16(5, 24)
     built = check(planner, module, x)
     expected = built(x)[0]
     gpu.calls.clear()

@@ -11,7 +11,7 @@ from accel_backends.tvm.cuda import compiler
 from accel_backends.tvm.cuda.runtime import driver
 from torch import nn
 
-from tests.backends.cuda.harness import check, gpu_compiler, halves, in_fp32
+from tests.backends.cuda.harness import check, gpu_compiler, in_fp32, randn_fp16
 from tests.backends.cuda.simulator.devices import SharedDevice
 from tests.backends.tvm.harness import TOLERANCE, Lambda, error
 
@@ -26,18 +26,18 @@ def agrees(built, module, x) -> bool:
 
 @pytest.mark.parametrize(("graphs", "calls"), [(True, (2, 1)), (False, (4, 0))])
 def test_later_calls_launch_a_graph_and_return_new_tensors(planner, gpu, graphs, calls):
-    module, x = layers(), halves(5, 24)
+    module, x = layers(), randn_fp16(5, 24)
     built = check(planner, module, x, cuda_graphs=graphs)
     first = built(x)[0]
     kept = first.clone()
     gpu.calls.clear()
-    assert agrees(built, module, halves(24, 5).T)
+    assert agrees(built, module, randn_fp16(24, 5).T)
     assert (gpu.calls["cuLaunchKernel"], gpu.calls["cuGraphLaunch"]) == calls
     assert torch.equal(first, kept)
 
 
 def test_changed_weights_reach_a_recorded_graph(planner, gpu):
-    module, x = layers(), halves(5, 24)
+    module, x = layers(), randn_fp16(5, 24)
     built = check(planner, module, x)
     module[1].weight.data *= -2
     built.weights["1.weight"].version += 1
@@ -48,7 +48,7 @@ def test_changed_weights_reach_a_recorded_graph(planner, gpu):
 
 
 def test_sizes_share_weights_and_an_arena_and_all_is_freed(planner, gpu):
-    module, shared, small, large = layers(), gpu_compiler(), halves(5, 24), halves(70, 24)
+    module, shared, small, large = layers(), gpu_compiler(), randn_fp16(5, 24), randn_fp16(70, 24)
     first, second = (planner.build(module, x, compiler=shared) for x in (small, large))
     second.weights = first.weights
     assert agrees(first, module, small) and agrees(second, module, large)
@@ -79,11 +79,11 @@ def test_other_operators_run_in_pytorch_between_kernels(planner, gpu, monkeypatc
 
 def test_an_input_that_is_not_aligned_is_copied(planner, gpu, monkeypatch):
     monkeypatch.setattr(compiler, "open_device", lambda _: SharedDevice(gpu))
-    check(planner, layers(), halves(121)[1:].view(5, 24), library_kernels=False)
+    check(planner, layers(), randn_fp16(121)[1:].view(5, 24), library_kernels=False)
 
 
 def test_a_full_gpu_is_an_error_that_passes(planner, gpu):
-    module, x = layers(), halves(5, 24)
+    module, x = layers(), randn_fp16(5, 24)
     built = planner.build(module, x, compiler=gpu_compiler())
     gpu.free_bytes = 0
     with pytest.raises(driver.DriverError, match=r"cuMemAlloc.*CUDA_ERROR_OUT_OF_MEMORY"):

@@ -7,7 +7,7 @@ from accel_backends.tvm.cuda.kernels import gemm
 from torch import nn
 
 from accel.errors import AccelError
-from tests.backends.cuda.harness import gpu_compiler, halves
+from tests.backends.cuda.harness import gpu_compiler, randn_fp16
 from tests.backends.cuda.simulator.memory import FaultError, GlobalMemory
 from tests.backends.tvm.harness import Harness
 
@@ -17,7 +17,7 @@ from tests.backends.tvm.harness import Harness
 )
 def test_a_kernel_that_does_not_wait(gpu, tmp_path, monkeypatch, left_out, fault):
     monkeypatch.setattr(gemm, left_out, lambda *_: None)
-    x = halves(5, 24)
+    x = randn_fp16(5, 24)
     built = Harness(tmp_path).build(nn.Linear(24, 24, dtype=torch.half), x, compiler=gpu_compiler())
     with pytest.raises(AccelError, match="CUDA_ERROR_LAUNCH_FAILED"):
         built(x)

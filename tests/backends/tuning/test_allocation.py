@@ -1,10 +1,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from accel_backends.tvm.records import Record, Task
 from accel_backends.tvm.tuning.allocation import Allocation
 from accel_backends.tvm.tuning.history import History
-from accel_backends.tvm.tuning.interface import Task
-from accel_backends.tvm.tuning.records import Record
 
 from accel.protocol import Budget
 

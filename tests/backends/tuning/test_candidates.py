@@ -5,18 +5,17 @@ from collections import Counter
 import pytest
 import torch
 import tvm
-from accel_backends.tvm import TvmBackend
+from accel_backends.tvm import TvmBackend, records
+from accel_backends.tvm.cpu.compiler import CpuCompiler
+from accel_backends.tvm.cpu.hardware import Processor
 from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS, best_instruction_set
-from accel_backends.tvm.cpu.processor import Processor
 from accel_backends.tvm.cpu.state import CpuState
 from accel_backends.tvm.graph.frontend import import_graph
-from accel_backends.tvm.graph.pipeline import optimise
+from accel_backends.tvm.graph.pipeline import optimise, run_passes
+from accel_backends.tvm.records import Task, canonical
 from accel_backends.tvm.target import host_features
-from accel_backends.tvm.tuning import records
-from accel_backends.tvm.tuning.cpu.platform import CpuPlatform
 from accel_backends.tvm.tuning.generated_search import WARM_UP, GeneratedSearch
 from accel_backends.tvm.tuning.history import History
-from accel_backends.tvm.tuning.interface import Task, canonical
 from accel_backends.tvm.tuning.template_search import TemplateSearch
 from torch import nn
 from torch.nn import functional
@@ -60,9 +59,9 @@ CASES = {
 
 
 def site_of(module, *inputs, isa=HOST):
-    sites = []
-    optimise(import_graph(capture(module, inputs)[0]), CpuState(isa, "auto", sites.append))
-    (site,) = sites
+    state = CpuState("auto", isa=isa)
+    run_passes(CpuCompiler.passes, optimise(import_graph(capture(module, inputs)[0]), state), state)
+    (site,) = state.sites
     return site
 
 
@@ -74,7 +73,7 @@ def harness(tmp_path_factory):
 @pytest.fixture
 def check_with(harness, tmp_path):
     def check(case, task, choice):
-        log = records.Log(tmp_path, Processor.of(None, HOST).name)
+        log = records.Log(tmp_path, Processor.of(None).records_name)
         log.append(records.VERDICTS, records.Record(task, choice, 1.0, 2.0, use=True))
         compiler = TvmBackend().compiler(Settings(None, torch.device("cpu"), "auto", {}, tmp_path))
         return harness.check(*case, precision="auto", compiler=compiler)
@@ -83,7 +82,7 @@ def check_with(harness, tmp_path):
 
 
 def generated_search(history):
-    return GeneratedSearch(CpuPlatform(Processor.of(None, HOST), "auto", print), [history])
+    return GeneratedSearch(Processor.of(None).target, [history])
 
 
 @pytest.mark.parametrize(

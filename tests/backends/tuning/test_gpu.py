@@ -9,20 +9,21 @@ from collections import Counter
 import pytest
 import torch
 import tvm
-from accel_backends.tvm import TvmBackend
+from accel_backends.tvm import TvmBackend, records
 from accel_backends.tvm.cpu.codegen import link
 from accel_backends.tvm.cuda.codegen import find_nvcc
 from accel_backends.tvm.tir import native
 from accel_backends.tvm.tir.builder import loop, when
-from accel_backends.tvm.tuning import records, timers
-from accel_backends.tvm.tuning.cuda import launcher
+from accel_backends.tvm.tuning import timers
+from accel_backends.tvm.tuning.cuda import timer
+from accel_backends.tvm.tuning.cuda.platform import CudaPlatform
 from accel_backends.tvm.tuning.history import History
 from accel_backends.tvm.tuning.template_search import TemplateSearch
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
 import accel
-from accel.protocol import Settings, Workload
+from accel.protocol import Settings
 from tests.backends.tuning import jobs
 from tests.backends.tvm.harness import BuildContext, capture
 from tests.backends.tvm.models import Block, picture
@@ -96,14 +97,14 @@ def write_driver(folder, tensors, count, image_bytes):
     for name in ("cuStreamSynchronize", "cuModuleUnload"):
         with function(name, 1):
             pass
-    link([library.write(folder / "driver.o")], folder / launcher.DRIVER)
+    link([library.write(folder / "driver.o")], folder / timer.DRIVER)
 
 
 @needs_nvcc
 @pytest.mark.parametrize("operator", ["layer", "attention"])
 def test_a_candidate_builds_into_a_library_that_tvm_launches(context, operator, tmp_path):
     site, choice = candidate(context, operator)
-    platform = compiler().platform([Workload("block", context, 1)])
+    platform = CudaPlatform(compiler(), context)
     trial, image = platform.trial(site, choice, tmp_path), platform.image(site.launch(choice))
     (call,) = trial["calls"]
     blocks, threads, *args = call["args"]
@@ -115,12 +116,12 @@ def test_a_candidate_builds_into_a_library_that_tvm_launches(context, operator, 
     )
     values = (100 + arg["tensor"] if isinstance(arg, dict) else arg for arg in args)
     load, launch = [*image, call["symbol"]], [blocks, 1, 1, threads, 1, 1, *values]
-    assert printed.split() == list(map(str, load + launch * (1 + launcher.LAUNCHES) + load))
+    assert printed.split() == list(map(str, load + launch * (1 + timer.LAUNCHES) + load))
 
 
 def test_a_record_is_used_only_for_its_gpu(context, tmp_path):
     site, choice = candidate(context, "layer")
-    log = records.Log(tmp_path, compiler().platform([]).name)
+    log = records.Log(tmp_path, compiler().hardware.records_name)
     log.append(records.VERDICTS, records.Record(site.task, choice, 1.0, 2.0, use=True))
     symbol = site.launch(choice).symbol
     assert symbol in compiler(tmp_path).plan(context)[1].launches
@@ -137,9 +138,10 @@ def test_a_record_is_used_only_for_its_gpu(context, tmp_path):
         ("cuda", "", True),
     ],
 )
-def test_a_worker_must_have_the_targets_gpu(context, target, model, refused):
-    machine = {"address": "127.0.0.1:9090", "model": model, "threads": 1}
-    assert (compiler(target=target).platform([]).refusal(machine) is not None) == refused
+def test_a_worker_must_have_the_targets_gpu(target, model, refused):
+    assert (
+        compiler(target=target).hardware.refusal("127.0.0.1:9090", model) is not None
+    ) == refused
 
 
 def test_without_the_gpu_a_job_asks_for_a_tracker(tmp_path):

@@ -94,13 +94,7 @@ def test_a_stopped_job_leaves_no_process_and_resumes(untuned, stop):
     finally:
         job.kill()
 
-    def ended(child):
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    jobs.wait_until(lambda: all(map(ended, children)), 60)
+    jobs.wait_until(lambda: all(map(jobs.has_ended, children)), 60)
     before = jobs.lines(untuned)
     assert children and not any(trial["error"] for trial in before)
     (path,) = untuned.rglob("trials.jsonl")

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from accel_backends.tvm.tuning import records
-from accel_backends.tvm.tuning.choices import Choices, winners
-from accel_backends.tvm.tuning.interface import Task
+from accel_backends.tvm import records
+from accel_backends.tvm.records import Task, winners
+from accel_backends.tvm.sites import TunedChoices
 
 from tests.backends.tuning import jobs
 
@@ -25,7 +25,7 @@ def read(work_dir):
 
 
 def key(work_dir):
-    return Choices.read(work_dir / "tuning", TARGET).key
+    return TunedChoices(work_dir / "tuning", TARGET).key
 
 
 def test_format_1_is_read_whole_and_written_the_same(tmp_path):

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from accel_backends.tvm.cpu.hardware import Processor
 from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS
-from accel_backends.tvm.cpu.processor import Processor
 from accel_backends.tvm.tuning import machines
 from accel_backends.tvm.tuning.tracker import Tracker
 
@@ -118,5 +118,5 @@ def test_a_missing_tracker_is_named():
     ],
 )
 def test_a_worker_must_suit_the_target(processor, worker, refused):
-    refusal = processor.refusal({"address": f"{HOST}:9090", "model": worker, "threads": 1})
+    refusal = processor.refusal(f"{HOST}:9090", worker)
     assert (refusal is not None) == refused

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from accel_backends.tvm.cpu import isa
-from accel_backends.tvm.cpu.kernels import product
+from accel_backends.tvm.cpu.kernels import product, thread
 from accel_backends.tvm.target import host_features
 from accel_backends.tvm.tir import builder
 from tvm import tirx
@@ -41,11 +41,11 @@ def precision(request: pytest.FixtureRequest) -> str:
 
 def _spelled_out_dot(dtype: str, name: str, total: builder.Expr, *pairs: builder.Expr) -> object:
     """vpdpwssd and vpdpbusd in shifts and multiplications, which LLVM can lower at any width."""
-    left, right = (builder.let(builder.as_int(builder.as_float(pair))) for pair in pairs)
+    left, right = (builder.let(thread.as_int(thread.as_float(pair))) for pair in pairs)
     bits = 8 if "vpdpbusd" in name else 16
 
     def splat(value: int) -> builder.Expr:
-        return tirx.Broadcast(tirx.const(value, "int32"), builder.lanes_of(left))
+        return tirx.Broadcast(tirx.const(value, "int32"), thread.lanes_of(left))
 
     for shift in range(0, 32, bits):
         a, b = ((word << splat(shift)) >> splat(32 - bits) for word in (left, right))

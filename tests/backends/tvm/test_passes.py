@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from accel_backends.tvm.graph.pipeline import GRAPH_PASSES, KERNEL_PASSES
+from accel_backends.tvm.cpu.compiler import CpuCompiler
+from accel_backends.tvm.graph.pipeline import FUSION_PASSES, GRAPH_PASSES
 from accel_backends.tvm.runtime.dtypes import torch_dtype
 from accel_backends.tvm.runtime.plan import Plan
 from torch import Tensor, nn
@@ -99,7 +100,7 @@ def test_a_new_size_needs_no_new_kernel(harness: Harness) -> None:
 
 def test_the_ir_is_dumped_after_each_pass(harness: Harness, tmp_path: Path) -> None:
     harness.check(Block(), picture(), compiler=compiler_for("fp32", dump_ir=tmp_path))
-    names = ["imported", *(name for name, _ in GRAPH_PASSES + KERNEL_PASSES)]
+    names = ["imported", *(name for name, _ in GRAPH_PASSES + FUSION_PASSES + CpuCompiler.passes)]
     (folder,) = tmp_path.iterdir()
     expected = {f"{number}_{name}.py" for number, name in enumerate(names)}
     assert {path.name for path in folder.iterdir()} == expected | {"plan.json"}

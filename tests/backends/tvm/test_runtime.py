@@ -99,11 +99,12 @@ def test_only_the_last_size_keeps_its_arena_and_only_if_it_is_modest(
 
 def test_many_small_sizes_keep_a_bounded_amount_of_memory(monkeypatch) -> None:
     monkeypatch.setattr(memory, "MOST_KEPT_BYTES", 3 * 8192)
-    keeper, pairs = memory.Keeper(), [(memory.Memory(4096), memory.Memory(4096)) for _ in range(9)]
+    arenas = memory.ArenaCache()
+    pairs = [(memory.Memory(4096), memory.Memory(4096)) for _ in range(9)]
     for arena, scratch in pairs * 2:
-        keeper.before_call(arena, scratch)
+        arenas.before_call(arena, scratch)
         arena.bytes.fill_(1)
-        keeper.after_call(arena, scratch)
+        arenas.after_call(arena, scratch)
     assert [number for number, (arena, _) in enumerate(pairs) if arena.bytes.any()] == [5, 6, 7, 8]
 
 

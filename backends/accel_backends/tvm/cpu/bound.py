@@ -12,6 +12,7 @@ from typing import Literal, get_args
 
 from accel.protocol import Precision
 
+from ..runtime.cancellation import QUANTILE
 from .formats import Arithmetic
 
 # From the least exact to the most. The last does without Winograd's method.
@@ -23,10 +24,6 @@ LIMITS: dict[Precision, float] = {"int8": 5e-2, "auto": 4e-3, "fp32": 4e-5}
 # What a layer adds on ordinary data. In fp32 only Winograd's method adds more than eager does.
 USUAL_ERRORS: dict[Form, float] = {"int8": 1e-2, "int16": 6e-4, "fp32": 2e-6}
 
-# One result in this many may be faint, and so many of normal values are under this many deviations.
-ONE_IN, QUANTILE = 8, 0.16
-# A run of neighbouring results is drowned if this many eighths of it are faint.
-DROWNED_EIGHTHS = 5
 # A tally is this many float64 values for each thread, which are summed over the threads.
 TALLY_SIZE = 2
 

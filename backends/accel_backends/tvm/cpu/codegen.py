@@ -9,8 +9,8 @@ import tvm
 
 from accel.errors import AccelError
 
+from ..tir import traces
 from ..tir.native import Library
-from ..tuning import traces
 from .isa import InstructionSet
 from .kernels.generated import Generated, with_our_arguments
 from .kernels.launch import Launch
@@ -24,16 +24,11 @@ def llvm_target(isa: InstructionSet, cores: int = 1) -> tvm.target.Target:
     return tvm.target.Target({"kind": "llvm", "num-cores": cores, **description})
 
 
-def compile_generated(kernel: Generated, symbol: str, isa: InstructionSet) -> tvm.runtime.Module:
-    schedule = traces.replay(kernel.anchor.function(), json.loads(kernel.trace))
-    function = with_our_arguments(schedule.mod["main"], symbol)
-    return tvm.tirx.build(function, llvm_target(isa), pipeline="s_tir")
-
-
 def compile_kernel(launch: Launch, isa: InstructionSet, path: Path) -> None:
-    """The templates are already scheduled and flat, so they skip most of TVM's lowering."""
     if isinstance(launch.kernel, Generated):
-        compile_generated(launch.kernel, launch.symbol, isa).write_to_file(str(path), "o")
+        schedule = traces.replay(launch.kernel.anchor.function(), json.loads(launch.kernel.trace))
+        function = with_our_arguments(schedule.mod["main"], launch.symbol)
+        tvm.tirx.build(function, llvm_target(isa), pipeline="s_tir").write_to_file(str(path), "o")
     else:
         library = Library(llvm_target(isa))
         launch.emit(library, isa)

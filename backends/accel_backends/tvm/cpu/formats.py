@@ -16,6 +16,8 @@ Winograd's fp32 weights are not scaled, but keep int16's scales, from which thei
 
 from typing import Literal, NamedTuple
 
+from ..runtime.layout import ceil_div
+
 Arithmetic = Literal["int8", "int16", "fp32"]
 
 
@@ -33,14 +35,6 @@ GROUP_WORDS, GROUP_EXTRA_ROWS = 32, 2
 # Rounding 64 values adds at most 4 to a norm, and 199 * 164 < 2**15. Weights stop at 64, since
 # vpmaddubsw saturates where two products exceed int16.
 ROW_BOUNDS, COLUMN_BOUNDS = Bounds(195.0, 127.0), Bounds(160.0, 64.0)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
 
 
 def scale_count(arithmetic: Arithmetic, words: int) -> int:

@@ -36,6 +36,10 @@ class Scheme:
         """What each point's squared noise adds to an average output's, for taps of size 1."""
         return (self.output_transform**2).mean(axis=0) * self.filter_gains**2
 
+    def executed_flops(self, flops: int) -> int:
+        """How many it takes for a 3x3 convolution whose definition has `flops`."""
+        return flops * self.points**2 // (9 * self.outputs**2)
+
 
 def _toom_cook(points: list[float], upsampled: bool = False) -> Scheme:
     size = len(points) + 1

@@ -1,4 +1,4 @@
-"""Which kernels can serve a fused operator, and with which parameters."""
+"""Each product's default kernel, and the other kernels and parameters that can serve it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from typing import Any
 import tvm
 
 from ..graph.ir import Node
-from ..tuning.interface import Choice, Task, canonical
-from .formats import round_up
+from ..records import Choice, Task, canonical
+from ..runtime.layout import round_up
+from ..sites import Site
+from ..tir.geometry import PAIRS, AttentionShape
 from .isa import InstructionSet
 from .kernels.attention import KEY_BLOCK, QUERY_BLOCK, Attention
 from .kernels.gemm import gemm
@@ -47,10 +49,9 @@ def _up_to(sizes: Sequence[int], unit: int, extent: int, default: int = 0) -> li
 
 
 @dataclass(frozen=True)
-class LayerSite:
+class LayerSite(Site):
     isa: InstructionSet
     layer: Layer
-    upsampled: bool
     node: Node = field(compare=False)
     direct: bool = False  # Whether Winograd's method is ruled out.
 
@@ -64,9 +65,8 @@ class LayerSite:
             return Task.of(
                 "dense", shape | dict(rows=layer.batch * layer.pixels, parts=layer.parts)
             )
-        geometry = ("batch", "in_size", "out_size", "window", "stride", "padding", "dilation")
-        shape |= {name: getattr(layer, name) for name in geometry}
-        return Task.of("conv2d", shape | dict(upsampled=self.upsampled))
+        names = "batch", *PAIRS, "upsampled"
+        return Task.of("conv2d", shape | {name: getattr(layer, name) for name in names})
 
     @property
     def label(self) -> str:
@@ -75,7 +75,7 @@ class LayerSite:
         if not layer.windowed:
             return f"dense {widths}, {layer.batch * layer.pixels} rows"
         window, size = ("x".join(map(str, pair)) for pair in (layer.window, layer.in_size))
-        step = " up" if self.upsampled else f"/{layer.stride[0]}" * (layer.stride != (1, 1))
+        step = " up" if layer.upsampled else f"/{layer.stride[0]}" * (layer.stride != (1, 1))
         return f"conv {window}{step} {widths}, {layer.batch}x{size}"
 
     @property
@@ -90,7 +90,7 @@ class LayerSite:
 
     @property
     def schemes(self) -> list[str | None]:
-        return [None] if self.direct else usable_schemes(self.layer, self.upsampled)
+        return [None] if self.direct else usable_schemes(self.layer)
 
     def template(self, choice: Choice | None) -> tuple[Launch, str | None]:
         """The launch, and the scheme that its weights are packed for."""
@@ -104,7 +104,7 @@ class LayerSite:
     def _launch(self, scheme: str | None, **sizes: int) -> Launch:
         if scheme:
             return winograd(self.isa, self.layer, scheme, **sizes)
-        return gemm(self.isa, self.layer, upsampled=self.upsampled, **sizes)
+        return gemm(self.isa, self.layer, upsampled=self.layer.upsampled, **sizes)
 
     def _choice(self, scheme: str | None, **sizes: int) -> Choice:
         """With the sizes that the kernel ends up with, so that equal kernels are equal choices."""
@@ -135,22 +135,21 @@ class LayerSite:
         )
 
     def anchor(self) -> tvm.tirx.PrimFunc | None:
-        if self.layer.parts > 1:
-            return None
-        return Anchor.of(self.isa, self.layer, self.upsampled).function()
+        return None if self.layer.parts > 1 else Anchor.of_layer(self.isa, self.layer).function()
 
 
 @dataclass(frozen=True)
-class AttentionSite:
+class AttentionSite(Site):
+    """It has no anchor, since a generated schedule would write every score to memory."""
+
     isa: InstructionSet
     kernel: Attention
-    shape: tuple[int, int, int, int]
+    shape: AttentionShape
     node: Node = field(compare=False)
 
     @property
     def task(self) -> Task:
-        shape = dict(zip(("batch", "heads", "queries", "keys"), self.shape, strict=True))
-        names = ("arithmetic", "key_size", "value_size", "masked")
+        shape, names = self.shape._asdict(), ("arithmetic", "key_size", "value_size", "masked")
         return Task.of("attention", shape | {name: getattr(self.kernel, name) for name in names})
 
     @property
@@ -160,8 +159,7 @@ class AttentionSite:
 
     @property
     def flops(self) -> int:
-        batch, heads, queries, keys = self.shape
-        return 2 * batch * heads * queries * keys * (self.kernel.key_size + self.kernel.value_size)
+        return 2 * math.prod(self.shape) * (self.kernel.key_size + self.kernel.value_size)
 
     @property
     def tolerance(self) -> float:
@@ -174,9 +172,8 @@ class AttentionSite:
         return replace(self.kernel, key_block=choice["key_block"]), choice["query_block"]
 
     def space(self) -> list[Choice]:
-        _, _, queries, keys = self.shape
-        key_blocks = _up_to(KEY_BLOCKS, self.isa.tile_rows, keys)
-        query_blocks = _up_to(QUERY_BLOCKS, self.isa.panel, queries, QUERY_BLOCK)
+        key_blocks = _up_to(KEY_BLOCKS, self.isa.tile_rows, self.shape.keys)
+        query_blocks = _up_to(QUERY_BLOCKS, self.isa.panel, self.shape.queries, QUERY_BLOCK)
         return [
             {"kernel": "attention", "key_block": key_block, "query_block": query_block}
             for key_block, query_block in itertools.product(key_blocks[::-1], query_blocks[::-1])
@@ -186,6 +183,3 @@ class AttentionSite:
     def accepts(self, choice: Choice) -> bool:
         units = {"key_block": self.isa.tile_rows, "query_block": self.isa.panel}
         return choice["kernel"] == "attention" and _has_multiples(choice, units, set())
-
-    def anchor(self) -> None:
-        """A generated schedule would write every score to memory."""

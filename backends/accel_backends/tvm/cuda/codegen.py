@@ -10,12 +10,10 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-import tvm
-from tvm.tirx import transform
-
 from accel.errors import AccelError
 
-from .gpu import Gpu
+from ..tir.native import lower
+from .hardware import Gpu
 from .kernels.launch import Launch
 from .nvcc import find_nvcc
 
@@ -35,17 +33,13 @@ class Binary:
 
 
 def source(launch: Launch, gpu: Gpu) -> str:
-    """The templates are already scheduled, so they skip most of TVM's lowering."""
-    target = tvm.target.Target({"kind": "cuda", "arch": gpu.name})
-    module = tvm.IRModule({launch.symbol: launch.function()})
-    for lower in (transform.BindTarget(target), transform.FlattenBuffer(), transform.LowerIntrin()):
-        module = lower(module)
+    functions = {launch.symbol: launch.function()}
     # Where it finds a GPU, TVM would go on to compile for that one, and keep no PTX.
     with _environment:
         earlier = os.environ.get(_SOURCE_ONLY)
         os.environ[_SOURCE_ONLY] = "1"
         try:
-            return tvm.get_global_func("target.build.cuda")(module, target).inspect_source()
+            return lower(functions, gpu.target).inspect_source()
         finally:
             if earlier is None:
                 del os.environ[_SOURCE_ONLY]

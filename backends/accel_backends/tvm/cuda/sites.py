@@ -1,4 +1,4 @@
-"""The operators that have a choice of schedules, as a build and the tuner see them."""
+"""Each product's default schedule, and the other schedules that can serve it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+from ..records import Choice, Task
+from ..sites import Site
 from ..tir.formula import Formula
-from ..tuning.interface import Choice, Task
+from ..tir.geometry import AttentionShape
 from .kernels.attention import Attention, Head, attention
 from .kernels.gemm import TILES, Product, gemm
 from .kernels.launch import Launch
@@ -17,22 +19,13 @@ Shapes = tuple[tuple[int, int, int], ...]
 
 
 @dataclass(frozen=True)
-class Site(abc.ABC):
+class CudaSite(Site):
     """`shapes` are those of the kernel's tensors. `dtypes` leaves out the product's operands."""
 
     shapes: Shapes
     dtypes: tuple[str, ...]
 
     template: ClassVar[str]
-
-    @property
-    @abc.abstractmethod
-    def task(self) -> Task:
-        """Users' records are filed under this, so the fields in it must keep their names."""
-
-    @property
-    @abc.abstractmethod
-    def label(self) -> str: ...
 
     @abc.abstractmethod
     def schedules(self) -> Sequence[Any]:
@@ -53,19 +46,12 @@ class Site(abc.ABC):
     def space(self) -> list[Choice]:
         return [{"kernel": self.template, **asdict(each)} for each in self.schedules()]
 
-    def accepts(self, choice: Choice) -> bool:
-        return choice in self.space()
-
-    def anchor(self) -> None:
-        """TVM's generated spaces are not searched on a GPU."""
-        return None
-
     def launch(self, choice: Choice | None = None) -> Launch:
         return self.scheduled(self.schedules()[self.space().index(choice) if choice else 0])
 
 
 @dataclass(frozen=True)
-class ProductSite(Site):
+class ProductSite(CudaSite):
     product: Product
     epilogue: Formula
 
@@ -89,11 +75,11 @@ class ProductSite(Site):
 
 
 @dataclass(frozen=True)
-class AttentionSite(Site):
-    """`shape` is (batch, heads, queries, keys), and `mask_rows` any mask's (heads, queries)."""
+class AttentionSite(CudaSite):
+    """`mask_rows` is any mask's (heads, queries)."""
 
     head: Head
-    shape: tuple[int, int, int, int]
+    shape: AttentionShape
     scale: float
     mask_rows: tuple[int, int] | None
 
@@ -101,7 +87,7 @@ class AttentionSite(Site):
 
     @property
     def task(self) -> Task:
-        sizes = dict(zip(("batch", "heads", "queries", "keys"), self.shape, strict=True))
+        sizes = self.shape._asdict()
         return Task.of("attention", asdict(self.head) | sizes | {"masked": bool(self.mask_rows)})
 
     @property

@@ -1,4 +1,4 @@
-"""Tallies for the cancellations that no kernel of ours computes. `bound` says what a tally is.
+"""The error bound's tallies for subtractions that PyTorch computes. See `cpu/bound.py`.
 
 Each takes `most_magnified`: how many times larger than what is left a value may be.
 """
@@ -6,8 +6,11 @@ Each takes `most_magnified`: how many times larger than what is left a value may
 import torch
 from torch import Tensor
 
-from ..cpu.bound import DROWNED_EIGHTHS, ONE_IN, QUANTILE
-
+# The kernels' own tallies use these too.
+# One result in this many may be faint, and so many of normal values are under this many deviations.
+ONE_IN, QUANTILE = 8, 0.16
+# A run of neighbouring results is drowned if this many eighths of it are faint.
+DROWNED_EIGHTHS = 5
 _SAMPLE = 4096
 
 

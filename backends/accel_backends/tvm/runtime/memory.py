@@ -29,7 +29,7 @@ class Memory:
             self._mapping.madvise(getattr(mmap, advice))
 
 
-class Keeper:
+class ArenaCache:
     """Fresh pages are slow to get, so a component's latest builds keep theirs between calls."""
 
     def __init__(self) -> None:

@@ -4,40 +4,30 @@ from __future__ import annotations
 
 from accel.protocol import KernelNote
 
-from ..cpu.schemes import SCHEMES
 from .plan import Operation, Plan, Step, View
 
 _ARITHMETIC = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_TAPS = 9
 
 
-def note(plan: Plan, step: Step, lent: bool = False) -> KernelNote:
-    """`lent` says that PyTorch computes a step that has a kernel of ours too."""
-    attrs, is_ours = step.attrs, step.op == "kernel" and not lent
+def note(plan: Plan, step: Step, on_library: bool = False) -> KernelNote:
+    """`on_library` says that PyTorch's kernel runs in place of ours."""
+    attrs, is_ours = step.attrs, step.op == "kernel" and not on_library
     recipes = [(view, plan.buffers[view.buffer].recipe) for view in step.args]
-    packing = next((r[-1].attrs for _, r in recipes if r and r[-1].op == "pack"), {})
     # The first operand that is made from weights is the layer's own. Later ones may be a norm's.
     weights = next(filter(None, (_weights(recipe) for _, recipe in recipes)), [])
-    flops = attrs.get("flops", 0)
     return KernelNote(
         name=attrs["symbol"] if is_ours else f"torch.{_library_name(step)}",
         shapes=", ".join("x".join(map(str, _shape(*each))) for each in recipes),
-        flops=flops,
-        executed_flops=_winograd_flops(flops, packing["scheme"]) if packing.get("scheme") else 0,
-        arithmetic=attrs.get("arithmetic") or packing.get("arithmetic") or _operands(plan, step),
-        schedule=_schedule(step) if is_ours else "PyTorch's kernel",
+        flops=attrs.get("flops", 0),
+        executed_flops=attrs.get("executed_flops", 0),
+        arithmetic=attrs.get("arithmetic") or _operands(plan, step),
+        schedule=attrs["schedule"] if is_ours else "PyTorch's kernel",
         weights="\n".join(weights),
     )
 
 
-def _schedule(step: Step) -> str:
-    attrs = step.attrs
-    grid = f"{attrs['blocks']} blocks of {attrs['threads']} threads" if "blocks" in attrs else ""
-    return attrs.get("schedule", grid)
-
-
 def _library_name(step: Step) -> str:
-    name = step.attrs["rival"]["op"] if step.op == "kernel" else step.attrs.get("op", step.op)
+    name = step.attrs["library"]["op"] if step.op == "kernel" else step.attrs.get("op", step.op)
     return name.removesuffix(".default")
 
 
@@ -53,8 +43,3 @@ def _shape(view: View, recipe: list[Operation]) -> tuple[int, ...]:
 
 def _operands(plan: Plan, step: Step) -> str:
     return _ARITHMETIC.get(plan.buffers[step.args[0].buffer].dtype, "") if step.args else ""
-
-
-def _winograd_flops(flops: int, name: str) -> int:
-    scheme = SCHEMES[name]
-    return flops * scheme.points**2 // (_TAPS * scheme.outputs**2)

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .dtypes import torch_dtype
+from .layout import broadcast_strides
+
+PLAN = "plan.json"
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,7 @@ class View:
 
     @property
     def steps(self) -> list[int]:
-        """The strides, with 0 for an axis of one element so that it broadcasts."""
-        return [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
+        return broadcast_strides(self.shape, self.strides)
 
     def same_place(self, other: View) -> bool:
         return (self.buffer, self.offset, self.steps) == (other.buffer, other.offset, other.steps)
@@ -96,11 +98,6 @@ class Plan:
         recipes = (buffer.recipe[-1] for buffer in self.buffers if buffer.recipe)
         attrs = [each.attrs for each in self.steps] + [each.attrs for each in recipes]
         return frozenset(name for each in attrs for name in each.get("moves", ()))
-
-    def is_steady(self, step: Step) -> bool:
-        """Whether a step's memory is the same in every call."""
-        views = (*step.args, step.out)
-        return all(self.buffers[view.buffer].kind in ("arena", "packed") for view in views)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)), encoding="utf-8")

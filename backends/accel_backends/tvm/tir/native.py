@@ -40,6 +40,17 @@ def address_of(memory: Any, at: Expr = 0) -> Expr:
     return tirx.reinterpret("int64", tirx.address_of(memory[at]))
 
 
+def lower(
+    functions: Mapping[str, tirx.PrimFunc], target: tvm.target.Target, *passes: Any
+) -> tvm.runtime.Module:
+    """Generate code. Our functions are already scheduled, so they skip most of TVM's lowering."""
+    module = tvm.IRModule(functions)
+    first = transform.BindTarget(target), transform.FlattenBuffer()
+    for run in (*first, *passes, transform.LowerIntrin()):
+        module = run(module)
+    return tvm.get_global_func(f"target.build.{target.kind.name}")(module, target)
+
+
 class Library:
     """Functions that become one object file."""
 
@@ -61,12 +72,5 @@ class Library:
         self._functions[symbol] = builder.get()
 
     def write(self, path: Path) -> Path:
-        module = tvm.IRModule(self._functions)
-        for lower in (
-            transform.BindTarget(self._target),
-            transform.FlattenBuffer(),
-            transform.LowerIntrin(),
-        ):
-            module = lower(module)
-        tvm.get_global_func("target.build.llvm")(module, self._target).write_to_file(str(path), "o")
+        lower(self._functions, self._target).write_to_file(str(path), "o")
         return path

@@ -1,1 +1,1 @@
-"""Searches for faster kernels, and keeps what it measured. Builds import only the light parts."""
+"""Searches for faster kernels, and keeps what it measured. No build imports this."""

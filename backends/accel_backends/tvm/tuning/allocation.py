@@ -12,8 +12,8 @@ from .history import History
 
 # A task's rounds start this small and double, so that a short job reaches many tasks.
 FIRST_ROUND = 4
-# The generated space's odds beside the templates': before any of its trials, and at worst.
-FIRST_PROMISE, LEAST_PROMISE = 0.6, 0.01
+# The weight of the generated space, where the templates' is 1: before any trial, and at worst.
+FIRST_WEIGHT, LEAST_WEIGHT = 0.6, 0.01
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,22 @@ class Allocation:
         self._exhausted.add((last.history, last.generated))
 
     def next_round(self, machines: int) -> Round | None:
-        """The task and space with the most time to save for each trial that they have had."""
+        """The task and space that take the most time, relative to the trials they have had."""
         budget, left = self._budget, self._budget.trials - self.spent
         rates = {history: _generated_rate(history) for history in self._histories}
         best_rate = max((rate for rate in rates.values() if rate is not None), default=None)
 
-        def worth(arm: tuple[History, bool]) -> float:
-            history, generated = arm
-            seconds, promise = (history.seconds or 0) * history.ratio, 1.0
+        def worth(option: tuple[History, bool]) -> float:
+            history, generated = option
+            seconds, weight = (history.seconds or 0) * history.ratio, 1.0
             if generated:
                 rate = best_rate if rates[history] is None else rates[history]
                 speed = math.inf if rate is None else rate * seconds / history.site.flops
-                promise = max(min(speed**2, FIRST_PROMISE), LEAST_PROMISE)
+                weight = max(min(speed**2, FIRST_WEIGHT), LEAST_WEIGHT)
             tried = len(history.of_space(generated))
-            return history.calls * seconds * promise / (tried + FIRST_ROUND)
+            return history.calls * seconds * weight / (tried + FIRST_ROUND)
 
-        arms = [
+        options = [
             (history, generated)
             for history in self._histories
             for generated in (False, True)
@@ -59,12 +59,12 @@ class Allocation:
             and len(history.trials) < budget.trials_per_task
             and (history, generated) not in self._exhausted
         ]
-        if left <= 0 or not arms:
+        if left <= 0 or not options:
             return None
-        history, generated = max(arms, key=worth)
+        history, generated = max(options, key=worth)
         wanted = max(FIRST_ROUND, machines, len(history.of_space(generated)))
-        room = budget.trials_per_task - len(history.trials)
-        return Round(history, generated, min(wanted, budget.trials_per_round, room, left))
+        task_left = budget.trials_per_task - len(history.trials)
+        return Round(history, generated, min(wanted, budget.trials_per_round, task_left, left))
 
 
 def _generated_rate(history: History) -> float | None:

@@ -12,12 +12,14 @@ from typing import TypeVar
 
 from accel.errors import AccelError, summarise
 
+from ..records import Choice, Record
+from ..sites import Site
 from .child import ChildError
 from .clock import Clock
 from .history import MARGIN, History
-from .interface import Choice, Platform, Site, Trial
-from .machines import Effort, Machines, Measurement
-from .records import Record
+from .interface import Platform, Trial
+from .machines import Machines
+from .measure import Effort, Measurement
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -86,7 +88,7 @@ class Bench:
                 yield from filter(None, _each(measure, built, machines))
 
     def verdict(self, history: History, choice: Choice) -> Record:
-        """Measure again, for longer and in every fused operator that has the anchor.
+        """Measure again, for longer and in every fused operator that has the task.
 
         The best of many short trials is often only the luckiest.
         """
@@ -134,7 +136,7 @@ def _record(site: Site, choice: Choice, measurement: Measurement) -> Record:
     if measurement.error:
         return Record(site.task, choice, error=measurement.error, machine=measurement.machine)
     defaults, candidates = measurement.times
-    # On a busy machine either figure can flatter a candidate, but seldom both.
+    # Load on the machine can make either ratio too low, but seldom both.
     ratio = max(statistics.median(_ratios(measurement)), min(candidates) / min(defaults))
     default = statistics.median(defaults)
     return Record(site.task, choice, default * ratio, default, machine=measurement.machine)

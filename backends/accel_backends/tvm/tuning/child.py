@@ -1,15 +1,10 @@
-"""Calls functions in other processes, since a candidate can crash or hang a compiler or a run.
-
-Requests and replies are lines of JSON on pipes. A child ends as soon as its parent does.
-"""
+"""Calls functions in other processes, since a candidate can crash or hang a compiler or a run."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import json
 import os
-import queue
 import select
 import subprocess
 import sys
@@ -17,6 +12,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from tvm.support.popen_pool import PopenWorker
 
 from accel.errors import AccelError, summarise
 
@@ -33,86 +30,82 @@ class LostError(ChildError):
     """A process crashed or hung, or a connection broke."""
 
 
-class Child:
-    """One process, which is replaced when it is lost."""
+class Child(PopenWorker):
+    """TVM's worker process, which is replaced when it is lost. We start it, and time it, ourselves.
+
+    TVM's start takes no environment and leaves it open to Ctrl-C, which would look like a
+    candidate's crash. Its timeout runs inside the child, and so cannot end one that holds the GIL.
+    """
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
-        self._module = module
+        super().__init__()
+        self._module, self._lock = module, threading.RLock()
         self._environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)}
-        self._lock = threading.Lock()
         self._closed = False
-        self._start()
+        self._launch()
 
-    def _start(self) -> None:
-        self._calls, self._ready = 0, False
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        # In its own session it misses Ctrl-C, which would look like a candidate's crash.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, self._module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
+    def _launch(self) -> None:
+        (read, child_write), (child_read, write) = os.pipe(), os.pipe()
+        self._reader, self._writer = os.fdopen(read, "rb"), os.fdopen(write, "wb")
+        self._calls, self._ready, self._output = 0, False, tempfile.TemporaryFile()  # noqa: SIM115
+        ends = child_read, child_write
+        self._proc = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tvm.exec.popen_worker", *map(str, ends)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=ends,
             env=self._environment,
             start_new_session=True,
-            text=True,
         )
+        for end in ends:
+            os.close(end)
+        self.send(_guarded, (_prepare, self._module, child_read))
 
-    def _stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for file in (self._process.stdin, self._process.stdout, self._errors):
-            with contextlib.suppress(OSError):
-                file.close()  # type: ignore[union-attr]
-
-    def close(self) -> None:
+    def kill(self, for_good: bool = False) -> None:
         with self._lock:
-            self._closed = True
-            self._stop()
-
-    def restart(self) -> None:
-        with self._lock:
-            self._stop()
-            if not self._closed:
-                self._start()
+            self._closed |= for_good
+            super().kill()
 
     def wait_until_ready(self) -> None:
-        if self._calls >= CALLS_IN_A_LIFE or self._process.poll() is not None:
-            self.restart()
+        with self._lock:
+            if self._closed:
+                raise AccelError("The tuning job has ended.")
+            if self._calls >= CALLS_IN_A_LIFE or not self.is_alive():
+                self.kill()
+                self._launch()
         if not self._ready:
             try:
                 self._receive(START_SECONDS)
-            except LostError as error:
+            except ChildError as error:
+                self.kill()
                 raise AccelError(f"A tuning process did not start: {error}") from error
             self._ready = True
 
     def call(self, function: Callable[..., Any], *args: Any, timeout: float) -> Any:
-        """Call a function of the child's module, with JSON values."""
-        if not self._ready:
+        if self._proc is None:
             self.wait_until_ready()
-        self._calls += 1
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([function.__name__, args]), file=self._process.stdin, flush=True)
-        reply = self._receive(timeout)
-        if "error" in reply:
-            raise (LostError if reply["lost"] else ChildError)(reply["error"])
-        return reply["result"]
+        with self._lock:
+            self._calls += 1
+            if not self._closed:  # TVM would start a process of its own.
+                self.send(_guarded, (function, *args))
+        return self._receive(timeout)
 
     def _receive(self, timeout: float) -> Any:
-        assert self._process.stdout
-        poller = select.poll()
-        poller.register(self._process.stdout, select.POLLIN)
+        process, poller = self._proc, select.poll()
+        poller.register(self._reader, select.POLLIN)
         if not poller.poll(1000 * timeout):
-            cause = f"no answer within {timeout:.0f} s"
-        elif (line := self._process.stdout.readline()).endswith("\n"):
-            return json.loads(line)
-        else:
-            status = self._process.wait()
-            self._errors.seek(0)
-            last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            cause = f"the process ended with status {status}. {last[:300]}".strip()
-        self.restart()
-        raise LostError(cause)
+            self.kill()
+            raise LostError(f"no answer within {timeout:.0f} s")
+        try:
+            reply = self.recv()
+        except ChildProcessError:
+            self._output.seek(0)
+            last = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            reply = LostError(f"the process ended with status {process.wait()}. {last[:300]}")
+        if isinstance(reply, ChildError):
+            raise reply
+        return reply
 
 
 class Children:
@@ -122,25 +115,21 @@ class Children:
         self._module, self._environment = module, environment or {}
         self._all: list[Child] = []
         self._idle: list[Child] = []
-        self._lock = threading.Lock()
-        self._closed = False
+        self._lock, self._closed = threading.RLock(), False
 
     def start_one(self) -> None:
-        """Let a process do its imports while the caller does something else."""
+        """Let a process import the module while the caller does something else."""
         with self._lock:
-            self._add()
-
-    def _add(self) -> None:
-        self._all.append(Child(self._module, self._environment))
-        self._idle.append(self._all[-1])
+            if self._closed:
+                raise AccelError("The tuning job has ended.")
+            self._all.append(Child(self._module, self._environment))
+            self._idle.append(self._all[-1])
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Child]:
         with self._lock:
-            if self._closed:
-                raise AccelError("The tuning job has ended.")
             if not self._idle:
-                self._add()
+                self.start_one()
             child = self._idle.pop()
         try:
             child.wait_until_ready()
@@ -152,30 +141,24 @@ class Children:
         with self._lock:
             self._closed = True
         for child in self._all:
-            child.close()
+            child.kill(for_good=True)
 
 
-def _serve(module_name: str) -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+def _guarded(function: Callable[..., Any], *args: Any) -> Any:
+    """Return any error in one line, where TVM would send its whole traceback."""
+    try:
+        return function(*args)
+    except Exception as error:
+        return (LostError if isinstance(error, ConnectionError) else ChildError)(summarise(error))
 
-    def listen() -> None:
-        for line in sys.stdin:
-            requests.put(line)
+
+def _prepare(module: str, requests: int) -> None:
+    def exit_with_parent() -> None:
+        """Even in the middle of a call. With no events named, `poll` waits for a hang-up."""
+        poller = select.poll()
+        poller.register(requests, 0)
+        poller.poll()
         os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
-    module = importlib.import_module(module_name)
-    reply: dict[str, Any] = {}
-    while True:
-        print(json.dumps(reply), file=replies, flush=True)
-        name, args = json.loads(requests.get())
-        try:
-            reply = {"result": getattr(module, name)(*args)}
-        except Exception as error:
-            reply = {"error": summarise(error), "lost": isinstance(error, ConnectionError)}
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    importlib.import_module(module)

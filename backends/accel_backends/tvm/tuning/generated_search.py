@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from . import traces
+from ..records import GENERATED, Choice, canonical
+from ..tir import traces
 from .history import History
-from .interface import Choice, Platform, canonical
 
 # The trials after which the model guides the search. Until then it samples at random.
 WARM_UP = 16
@@ -31,8 +31,8 @@ class _Space:
 
 
 class GeneratedSearch:
-    def __init__(self, platform: Platform, histories: list[History]) -> None:
-        self._platform, self._histories = platform, histories
+    def __init__(self, target: tvm.target.Target, histories: list[History]) -> None:
+        self._target, self._histories = target, histories
         self._threads = len(os.sched_getaffinity(0))
         # The data are few, so more threads would mostly wait for each other.
         trainers = max(self._threads // 4, 1)
@@ -61,7 +61,8 @@ class GeneratedSearch:
         )
         context = self._context(space.module, strategy)
         context.pre_tuning(wanted, wanted, database=space.database, cost_model=self._model)
-        choices = (traces.to_choice(c.sch) for c in context.generate_measure_candidates() or ())
+        found = (traces.to_json(c.sch) for c in context.generate_measure_candidates() or ())
+        choices = ({"kernel": GENERATED, "tvm": tvm.__version__, "trace": each} for each in found)
         fresh = {name: c for c in choices if (name := canonical(c)) not in history.trials}
         return list(fresh.values())[:count]
 
@@ -89,14 +90,14 @@ class GeneratedSearch:
     def _context(self, module: tvm.IRModule, strategy: ms.SearchStrategy | None) -> ms.TuneContext:
         """The constructor would parse every target's tensor intrinsics, which takes minutes."""
         # Named outright, since for AVX-512 TVM would add rules that need those intrinsics.
-        rules = self._platform.target.kind.name
+        rules = self._target.kind.name
         generator = ms.space_generator.PostOrderApply(
             sch_rules=rules, postprocs=rules, mutator_probs=rules
         )
         context = ms.TuneContext.__new__(ms.TuneContext)
         context.__init_handle_by_constructor__(
             tvm.get_global_func("s_tir.meta_schedule.TuneContext"),
-            *(module, self._platform.target, generator, strategy, "main", self._threads),
+            *(module, self._target, generator, strategy, "main", self._threads),
             -1,  # a random seed
             lambda *message: None,
         )

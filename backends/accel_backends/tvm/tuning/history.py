@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .choices import fits, is_current, winners
-from .interface import GENERATED, Site, Task
-from .records import Record
+from ..records import GENERATED, Record, Task, winners
+from ..sites import Site
 
 # A candidate must take at most this share of the time of the kernel that it replaces.
 MARGIN = 0.97
@@ -18,7 +17,7 @@ MARGIN = 0.97
 
 @dataclass(eq=False)
 class History:
-    # How often the example runs each fused operator that has this anchor.
+    # How often the example runs each fused operator that has this task.
     sites: Counter[Site] = field(default_factory=Counter)
     trials: dict[str, Record] = field(default_factory=dict)
     verdicts: list[Record] = field(default_factory=list)
@@ -67,13 +66,13 @@ def restore(
     unfit: set[tuple[Task, str]] = set()
     for record in verdicts:
         if history := histories.get(record.task):
-            if fits(history.site, record.choice):
+            if history.site.fits(record.choice):
                 history.verdicts.append(record)
             else:
                 unfit.add((record.task, record.name))
     for record in trials:
         if history := histories.get(record.task):
-            if is_current(history.site, record.choice) and (record.task, record.name) not in unfit:
+            if history.site.is_current(record.choice) and (record.task, record.name) not in unfit:
                 history.trials.setdefault(record.name, record)
             else:
                 unfit.add((record.task, record.name))

@@ -1,72 +1,19 @@
-"""What the tuner asks of a target. Nothing else in this package knows one target from another."""
+"""What the tuner asks of a target. The search and the measuring know no more of one than this."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import abc
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NotRequired, Protocol, TypedDict
-
-import tvm
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NotRequired, TypedDict
 
 from accel.protocol import Context
 
-# A template's name and parameters, as in {"kernel": "gemm", "block": 96, "strip": 128}, or a
-# schedule from TVM's generated space: {"kernel": "generated", "tvm": version, "trace": [...]}.
-Choice = Mapping[str, Any]
-GENERATED = "generated"
+from ..records import Choice
 
-
-def canonical(value: object) -> str:
-    """Equal for equal JSON values."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
-
-
-@dataclass(frozen=True)
-class Task:
-    """An anchor: the product in a fused operator, without the pointwise work around it.
-
-    Records are filed under this, so the names in `shape` must keep their meaning for good.
-    """
-
-    operator: str
-    shape: str  # a JSON object
-
-    @classmethod
-    def of(cls, operator: str, shape: Mapping[str, Any]) -> Task:
-        return cls(operator, canonical(shape))
-
-
-class Site(Protocol):
-    """A fused operator in a graph. Sites are hashable, and equal if they run the same kernels."""
-
-    @property
-    def task(self) -> Task: ...
-
-    @property
-    def label(self) -> str:
-        """The task in a few words."""
-
-    @property
-    def flops(self) -> int: ...
-
-    @property
-    def tolerance(self) -> float:
-        """How far, in relative L2, a candidate's result may be from the default kernel's."""
-
-    def space(self) -> Sequence[Choice]:
-        """The templates' candidates, with each template's likeliest one first."""
-
-    def accepts(self, choice: Choice) -> bool:
-        """Whether a template can safely be built with these parameters, which come from a file."""
-
-    def anchor(self) -> tvm.tirx.PrimFunc | None:
-        """The task as unscheduled TensorIR, if a schedule of it can stand in for the templates."""
-
-
-# How a pass learns which kernel a site gets. None means the default.
-Choose = Callable[[Site], Choice | None]
+if TYPE_CHECKING:  # A measuring process would import PyTorch for nothing.
+    from ..compiler import TvmCompiler
 
 
 class Noise(TypedDict):
@@ -114,28 +61,24 @@ class Machine(TypedDict):
     threads: int
 
 
-class Platform(Protocol):
+class Platform(abc.ABC):
     """One target, as the tuner sees it."""
 
-    @property
-    def name(self) -> str:
-        """Names the target's folder of records, and so must never change."""
+    device: ClassVar[str]  # TVM's name for the kind of device
 
-    @property
-    def device(self) -> str:
-        """TVM's name for the kind of device: "cpu" or "cuda"."""
+    def __init__(self, compiler: TvmCompiler, context: Context) -> None:
+        """Templates are compiled through `context`'s store, where later builds find them."""
+        assert compiler.hardware
+        self.hardware, self._compiler, self._context = compiler.hardware, compiler, context
+        # Threads that want the same file take turns.
+        self._locks: dict[str, threading.Lock] = {}
 
-    @property
-    def target(self) -> tvm.target.Target: ...
-
-    def sites(self, context: Context, /) -> Sequence[Site]:
-        """Run the passes of a build, and return a site for each use of an operator."""
-
+    @abc.abstractmethod
     def trial(self, site: Any, choice: Choice | None, folder: Path) -> Trial:
         """Build a site into a folder that lasts as long as the job. Threads call this at once.
 
         An `AccelError` or `OSError` ends the job. Any other error fails only this candidate.
         """
 
-    def refusal(self, machine: Machine) -> str | None:
-        """Why this machine's timings would not hold for the target, and what to do about it."""
+    def close(self) -> None:  # noqa: B027
+        """End any processes that it has started."""

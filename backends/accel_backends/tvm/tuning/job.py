@@ -15,10 +15,13 @@ from tqdm.auto import tqdm
 from accel.errors import AccelError
 from accel.protocol import Budget, Workload
 
-from . import records
+from .. import records
+from ..compiler import TvmCompiler
 from .allocation import Allocation
 from .bench import Bench
 from .clock import Clock
+from .cpu.platform import CpuPlatform
+from .cuda.platform import CudaPlatform
 from .generated_search import GeneratedSearch
 from .history import History, group, restore
 from .interface import Platform
@@ -28,43 +31,59 @@ from .tracker import Tracker
 
 # The first round waits this long at most for the tasks to be timed.
 HEAD_START_SECONDS = 5
+_PLATFORMS = {"llvm": CpuPlatform, "cuda": CudaPlatform}
 
 
-def tune(
-    platform: Platform, workloads: Sequence[Workload], budget: Budget, tuning_dir: Path | None
-) -> Summary:
+def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -> Summary:
+    hardware, tuning_dir = compiler.hardware, compiler.settings.tuning_dir
+    if hardware is None:
+        raise AccelError(
+            "There is nothing to tune for this target: without AVX2, PyTorch's kernels compute "
+            "everything. Compile for it without tuning."
+        )
+    if compiler.missing_hardware and budget.tracker is None:
+        raise AccelError(
+            f"Tuning for this target needs {compiler.missing_hardware}. Run the job on such a "
+            "machine, or reach one with `tracker`."
+        )
     if tuning_dir is None:
         raise AccelError("Tuning needs a work folder to keep its records in.")
     if importlib.util.find_spec("xgboost") is None:
         raise AccelError("Tuning needs XGBoost. Install it with `pip install xgboost-cpu`.")
-    clock, folder = Clock(budget.seconds), records.folder_of(tuning_dir, platform.name)
+    name, clock = hardware.records_name, Clock(budget.seconds)
+    folder, make_platform = (
+        records.folder_of(tuning_dir, name),
+        _PLATFORMS[hardware.target.kind.name],
+    )
     tracker = None if budget.tracker is None else Tracker.open(budget.tracker)
     try:
         with (
             tempfile.TemporaryDirectory(prefix="accel-tune-", ignore_cleanup_errors=True) as builds,
+            contextlib.closing(make_platform(compiler, workloads[0].context)) as platform,
             contextlib.closing(Machines(platform, tracker, clock.deadline)) as machines,
         ):
             with clock.phase("extracting"):
-                tasks = group((s, w.calls) for w in workloads for s in platform.sites(w.context))
-                trials, torn_trials = records.read(tuning_dir, platform.name, records.TRIALS)
-                verdicts, torn_verdicts = records.read(tuning_dir, platform.name, records.VERDICTS)
+                tasks = group((s, w.calls) for w in workloads for s in compiler.sites(w.context))
+                trials, torn_trials = records.read(tuning_dir, name, records.TRIALS)
+                verdicts, torn_verdicts = records.read(tuning_dir, name, records.VERDICTS)
                 unfit = restore(tasks, trials, verdicts)
             histories = sorted(tasks.values(), key=lambda h: -h.calls * h.site.flops)
             earlier = sum(len(history.trials) for history in histories)
             bench = Bench(platform, machines, clock, Path(builds))
-            log = records.Log(tuning_dir, platform.name)
+            log = records.Log(tuning_dir, name)
             with contextlib.suppress(OutOfTimeError):
-                _Job(histories, platform, machines, bench, clock, log).run(budget)
+                _Search(histories, platform, machines, bench, clock, log).run(budget)
     except OSError as error:
         raise AccelError(
             f"Tuning cannot write its files: {error}. Finished trials are kept. Check that "
             f"{folder} and {tempfile.gettempdir()} are writable and have room, and run it again."
         ) from error
-    return Summary.of(histories, clock, folder, earlier, unfit, torn_trials + torn_verdicts)
+    unused = dict(unfit_records=unfit, unreadable_lines=torn_trials + torn_verdicts)
+    return Summary.of(histories, clock, folder=folder, earlier_trials=earlier, **unused)
 
 
 @dataclass
-class _Job:
+class _Search:
     histories: list[History]
     platform: Platform
     machines: Machines
@@ -77,20 +96,20 @@ class _Job:
             from .template_search import TemplateSearch
 
         templates = TemplateSearch(self.histories)
-        generated = GeneratedSearch(self.platform, self.histories)
-        allocation, unseen = Allocation(self.histories, budget), deque(self.histories)
+        generated = GeneratedSearch(self.platform.hardware.target, self.histories)
+        allocation, untimed = Allocation(self.histories, budget), deque(self.histories)
         total = min(budget.trials, budget.trials_per_task * len(self.histories))
-        done, surveying, searching = min(allocation.spent, total), 0.0, 0.0
+        done, timing, searching = min(allocation.spent, total), 0.0, 0.0
         with tqdm(
             desc="accel: tuning", total=total, initial=done, unit="trial", leave=False
         ) as bar:
             while not self.clock.expired:
-                bar.set_postfix_str(self._status(len(unseen)))
+                bar.set_postfix_str(self._status(len(untimed)))
                 step, now = allocation.next_round(self.machines.count()), self.clock.elapsed
                 # A large model's defaults take minutes to build, so the search does not wait.
-                if unseen and (not step or surveying < HEAD_START_SECONDS + 3 * searching):
-                    self._survey(unseen.popleft())
-                    surveying += self.clock.elapsed - now
+                if untimed and (not step or timing < HEAD_START_SECONDS + 3 * searching):
+                    self._time_default(untimed.popleft())
+                    timing += self.clock.elapsed - now
                     continue
                 if not step:
                     return
@@ -104,20 +123,20 @@ class _Job:
                     self.log.append(records.TRIALS, record)
                     step.history.trials[record.name] = record
                     bar.update()
-                self._judge(step.history)
+                self._confirm(step.history)
                 searching += self.clock.elapsed - now
 
-    def _status(self, unseen: int) -> str:
-        if unseen:
-            return f"{len(self.histories) - unseen} of {len(self.histories)} tasks timed"
+    def _status(self, untimed: int) -> str:
+        if untimed:
+            return f"{len(self.histories) - untimed} of {len(self.histories)} tasks timed"
         return f"{1 / time_left(self.histories):.2f}x so far"
 
-    def _survey(self, history: History) -> None:
-        """Time the default kernel, and judge any lead that an interrupted run left."""
+    def _time_default(self, history: History) -> None:
+        """Time the default kernel, and confirm any fast trial that an interrupted run left."""
         history.seconds = history.seconds or self.bench.time_default(history)
-        self._judge(history)
+        self._confirm(history)
 
-    def _judge(self, history: History) -> None:
+    def _confirm(self, history: History) -> None:
         while challenger := history.challenger():
             verdict = self.bench.verdict(history, challenger.choice)
             self.log.append(records.VERDICTS, verdict)

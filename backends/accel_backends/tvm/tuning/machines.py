@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -15,6 +14,7 @@ from accel.errors import AccelError
 from . import measure
 from .child import Child, ChildError, Children, LostError
 from .interface import Machine, Platform, Trial
+from .measure import Effort, Measurement
 from .tracker import Tracker
 
 # A trial that is lost twice is taken to be the cause.
@@ -26,23 +26,6 @@ PATIENCE_SECONDS = 60
 
 class OutOfTimeError(Exception):
     """The job's time ran out while it waited for a worker."""
-
-
-@dataclass(frozen=True)
-class Effort:
-    """The fewest runs of each kernel, and the time to spend on more."""
-
-    samples: int
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """Each trial's times, run by run, unless there is an `error`."""
-
-    machine: Machine
-    times: Sequence[Sequence[float]] = ()
-    error: str | None = None
 
 
 class Machines:
@@ -70,18 +53,16 @@ class Machines:
     def compare(
         self, trials: Sequence[Trial], tolerance: float, effort: Effort, timeout: float
     ) -> Measurement:
-        arguments = trials, tolerance, effort.samples, effort.seconds
         with self._children.borrow() as child:
             for _ in range(ATTEMPTS):
                 machine = self._connect(child, timeout)
                 try:
-                    reply = child.call(measure.compare, *arguments, timeout=timeout)
-                    return Measurement(machine, **reply)
+                    return child.call(measure.compare, trials, tolerance, effort, timeout=timeout)
                 except ChildError as error:
                     failure = error
                 if not isinstance(failure, LostError):
-                    if not self._tracker:  # After a fault, a GPU refuses the process all else.
-                        child.restart()
+                    if not self._tracker:  # After a GPU fault, the process cannot use the GPU.
+                        child.kill()
                     break
         return Measurement(machine, error=str(failure))
 
@@ -93,7 +74,7 @@ class Machines:
                 machine = self._open(child, None, seconds)
             except ChildError as error:
                 raise AccelError(f"Cannot measure on this machine: {error}") from error
-        if refusal := self._platform.refusal(machine):
+        if refusal := self._platform.hardware.refusal(machine["address"], machine["model"]):
             raise AccelError(refusal)
         return machine
 

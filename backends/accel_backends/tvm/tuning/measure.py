@@ -6,7 +6,8 @@ import contextlib
 import functools
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,27 @@ NOISE_VALUES = 262_139
 MAX_SAMPLES = 60
 # A candidate this much slower than the default gets no second run.
 HOPELESS = 2.5
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The fewest runs of each kernel, and the time to spend on more."""
+
+    samples: int
+    seconds: float
+
+    def wants_more(self, times: Sequence[float]) -> bool:
+        return len(times) < self.samples or (sum(times) < self.seconds and len(times) < MAX_SAMPLES)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Each trial's times, run by run, unless there is an `error`."""
+
+    machine: Machine
+    times: Sequence[Sequence[float]] = ()
+    error: str | None = None
+
 
 _open: list[tuple[rpc.RPCSession, Any, Machine]] = []
 
@@ -49,7 +71,7 @@ def connect(server: list[Any] | None, device_kind: str, seconds: float) -> Machi
 def disconnect() -> None:
     while _open:
         session = _open.pop()[0]
-        # An error's traceback may hold the session, and the server would then stay taken.
+        # An error's traceback may hold the session, and the server would then stay busy.
         with contextlib.suppress(RuntimeError):
             session.get_function("CloseRPCConnection")()
 
@@ -123,11 +145,8 @@ def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     return math.sqrt(error / (size + 1e-300))
 
 
-def compare(trials: list[Trial], tolerance: float, samples: int, seconds: float) -> dict[str, Any]:
-    """Time the default, which is first, and any candidate, turn about so that both meet one load.
-
-    Each runs at least `samples` times, and for about `seconds` in all.
-    """
+def compare(trials: list[Trial], tolerance: float, effort: Effort) -> Measurement:
+    """Time the default, which is first, and any candidate alternately, under the same load."""
     with _session() as (session, device, machine):
         loaded = [_Loaded(trial, session, device, machine["threads"]) for trial in trials]
         for each in loaded:
@@ -135,11 +154,12 @@ def compare(trials: list[Trial], tolerance: float, samples: int, seconds: float)
         if len(loaded) > 1:
             distance = _distance(loaded[1].result.numpy(), loaded[0].result.numpy())
             if not distance <= tolerance:
-                return {"error": f"wrong result: off by {distance:.1e}, over {tolerance:.1e}"}
+                error = f"wrong result: off by {distance:.1e}, over {tolerance:.1e}"
+                return Measurement(machine, error=error)
         times: list[list[float]] = [[] for _ in loaded]
-        while len(times[0]) < samples or (sum(times[0]) < seconds and len(times[0]) < MAX_SAMPLES):
+        while effort.wants_more(times[0]):
             for each, column in zip(loaded, times, strict=True):
                 column.append(each.run())
             if min(times[-1]) > HOPELESS * max(times[0]):
                 break
-        return {"times": times}
+        return Measurement(machine, times)

@@ -6,10 +6,11 @@ import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ..records import GENERATED
 from .clock import Clock
 from .history import History
-from .interface import GENERATED
 
 _HEADINGS = ("task", "calls", "share", "before ms", "after ms", "speed-up", "trials", "kernel")
 _TEXT_COLUMNS = (0, len(_HEADINGS) - 1)
@@ -64,15 +65,7 @@ class Summary:
     folder: Path
 
     @classmethod
-    def of(
-        cls,
-        histories: Sequence[History],
-        clock: Clock,
-        folder: Path,
-        earlier: int,
-        unfit: int,
-        unreadable: int,
-    ) -> Summary:
+    def of(cls, histories: Sequence[History], clock: Clock, **fields: Any) -> Summary:
         total = sum(history.calls * (history.seconds or 0) for history in histories)
         tasks = [
             TaskSummary(
@@ -91,12 +84,9 @@ class Summary:
             tasks=sorted(tasks, key=lambda task: -task.share),
             speedup=1 / time_left(histories),
             trials=len(trials),
-            earlier_trials=earlier,
             failed_trials=sum(record.error is not None for record in trials),
-            unfit_records=unfit,
-            unreadable_lines=unreadable,
             seconds=clock.phases | {"other": max(clock.elapsed - sum(clock.phases.values()), 0)},
-            folder=folder,
+            **fields,
         )
 
     def _notes(self) -> list[str]:
@@ -111,16 +101,11 @@ class Summary:
             f"{self.failed_trials} failed.",
             f"This run took {sum(self.seconds.values()):.0f} s: {phases}.",
         ]
-        if self.unfit_records:
-            notes.append(
-                f"{self.unfit_records} records do not fit this version of TVM or of accel. They "
-                "are kept, and not used."
-            )
-        if self.unreadable_lines:
-            notes.append(
-                f"{self.unreadable_lines} lines are torn, damaged or from a later release. They "
-                "are kept, and not used."
-            )
+        unused = {
+            "records do not fit this version of TVM or of accel": self.unfit_records,
+            "lines are torn, damaged or from a later release": self.unreadable_lines,
+        }
+        notes += [f"{n} {why}. They are kept, and not used." for why, n in unused.items() if n]
         return [*notes, f"Records: {self.folder}"]
 
     def __repr__(self) -> str:

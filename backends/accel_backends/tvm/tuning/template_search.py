@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from ..records import Choice, canonical
+from ..sites import Site
 from .history import History
-from .interface import Choice, Site, canonical
 
 # Fewer trials than this teach the model nothing.
 WARM_UP = 8
-# One proposal in this many is random, so that the model can be shown wrong.
+# One proposal in this many is random, so that the search also explores.
 RANDOM_EVERY = 4
 FAILED_RATIO = 4.0
 _MODEL = {"max_depth": 5, "eta": 0.2, "min_child_weight": 1, "nthread": 1, "verbosity": 0}

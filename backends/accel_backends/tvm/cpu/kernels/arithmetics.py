@@ -1,9 +1,9 @@
 """The product that serves each arithmetic."""
 
-from ...tir.builder import Worker
 from ..formats import Arithmetic
 from .int8_product import Int8Product
 from .product import Product
+from .thread import Worker
 
 _PRODUCTS: dict[Arithmetic, type[Product]] = {
     "int8": Int8Product,

@@ -16,15 +16,18 @@ from dataclasses import dataclass, fields
 import numpy as np
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
-from ...tir.functions import LOG2_E, at_least, exp2
-from ..formats import LEAST_SCALE, NORM, Arithmetic, ceil_div, panel_rows, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, let, loop
+from ...tir.formula import LOG2_E
+from ..formats import LEAST_SCALE, NORM, Arithmetic, panel_rows
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .attention_judge import JUDGED_ROWS, AttentionJudge, Rounding
+from .functions import at_least, exp2
 from .launch import TALLY, Launch
 from .pack_keys import Layout, PackKeys
 from .product import Product
+from .thread import Pointer, Register, Worker, chunks, divide, least, single
 
 KEY_BLOCK = 192
 # Queries that share each block of keys while it is in the cache.

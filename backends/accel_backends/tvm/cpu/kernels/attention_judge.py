@@ -12,12 +12,14 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, double, let, loop, single
-from ...tir.functions import LOG2_E, exp2
-from ..bound import QUANTILE
+from ...runtime.cancellation import QUANTILE
+from ...tir.builder import Expr, let, loop
+from ...tir.formula import LOG2_E
 from ..formats import NORM
+from .functions import exp2
 from .judge import Tally
 from .pack_keys import Layout
+from .thread import Pointer, Register, Worker, double, single
 
 # A key's weight may be what it would be with a score this many deviations higher.
 _DEVIATIONS = 3

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Worker, chunks, divide, index, least, let, loop, when
-from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, panel_rows, round_up, scale_count
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, index, let, loop, when
+from ..formats import VALUES_PER_WORD, Arithmetic, panel_rows, scale_count
 from ..isa import InstructionSet
 from .launch import CACHE_LINE_WORDS
+from .thread import Worker, chunks, divide, least
 
 
 def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:

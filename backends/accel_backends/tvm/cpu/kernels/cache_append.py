@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Worker, divide, let, loop, when
+from ...tir.builder import Expr, let, loop, when
 from .launch import Launch
+from .thread import Pointer, Worker, divide
 
 # The runtime passes these before a kernel's other tensors.
 CACHE = ("keys", "values", "mask", "tokens")

@@ -10,27 +10,15 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
-    Pointer,
-    Register,
-    Worker,
-    across_lanes,
-    divide,
-    index,
-    lane_sum,
-    lane_sums,
-    least,
-    let,
-    loop,
-    when,
-)
-from ...tir.functions import LOG2_E, exp2
-from ..formats import ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, index, let, loop, when
+from ...tir.formula import LOG2_E
 from ..isa import InstructionSet
 from .attention import LOWEST
 from .cache_append import CACHE, place_of
+from .functions import exp2
 from .launch import CACHE_LINE_WORDS, Launch
+from .thread import Pointer, Register, Worker, across_lanes, divide, lane_sum, lane_sums, least
 
 # Slots whose keys and values stay in the first-level cache while a group's heads read them.
 BLOCK = 24

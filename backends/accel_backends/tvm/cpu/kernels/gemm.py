@@ -9,16 +9,17 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, divide, index, let, loop, when
-from ...tir.formula import Formula
+from ...tir.builder import Expr, index, let, loop, when
 from ..formats import Arithmetic
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
+from .formula import Formula
 from .judge import Finisher, Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
+from .thread import Pointer, Register, Worker, divide
 
 BLOCK_WORDS = 48 * 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192

@@ -12,35 +12,30 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from ...tir.builder import Expr, Worker
+from ...tir.builder import Expr
+from ...tir.geometry import Geometry
 from ..isa import InstructionSet
 from .launch import Launch
-from .layer import Layer, Pair
+from .layer import Layer
+from .thread import Worker
 
 
 @dataclass(frozen=True)
-class Anchor:
-    batch: int
-    channels: int
-    panels: int
+class Anchor(Geometry):
+    """Meta-schedule's word for a fused operator's product. A panel has `width` columns."""
+
     width: int
-    in_size: Pair
-    out_size: Pair
-    window: Pair = (1, 1)
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    dilation: Pair = (1, 1)
-    upsampled: bool = False
 
     @classmethod
-    def of(cls, isa: InstructionSet, layer: Layer, upsampled: bool) -> Anchor:
+    def of_layer(cls, isa: InstructionSet, layer: Layer) -> Anchor:
         width = next(w for w in (isa.panel, isa.lanes, layer.columns) if layer.columns % w == 0)
-        widths = layer.channels, layer.columns // width, width
-        if not layer.windowed:
-            line = 1, layer.batch * layer.pixels
-            return cls(1, *widths, line, line)
-        geometry = layer.window, layer.stride, layer.padding, layer.dilation
-        return cls(layer.batch, *widths, layer.in_size, layer.out_size, *geometry, upsampled)
+        line = 1, layer.batch * layer.pixels
+        dense = {"batch": 1, "in_size": line, "out_size": line, "dilation": (1, 1)}
+        return cls.of(vars(layer) | ({} if layer.windowed else dense), width=width)
+
+    @property
+    def panels(self) -> int:
+        return self.columns // self.width
 
     def function(self) -> tirx.PrimFunc:
         x = te.placeholder((self.batch, *self.in_size, self.channels), name="x")

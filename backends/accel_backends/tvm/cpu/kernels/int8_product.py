@@ -13,8 +13,11 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
+from ...tir.builder import Expr, let, loop
+from ..formats import COLUMN_BOUNDS, GROUP_EXTRA_ROWS, GROUP_WORDS, LEAST_SCALE, ROW_BOUNDS, Bounds
+from .functions import ROUNDER
+from .product import Product, at_least_unless_zero, inverse, is_out_of_range
+from .thread import (
     Pointer,
     Register,
     across_lanes,
@@ -25,13 +28,8 @@ from ...tir.builder import (
     lane_sum,
     lanes_of,
     least,
-    let,
-    loop,
     single,
 )
-from ...tir.functions import ROUNDER
-from ..formats import COLUMN_BOUNDS, GROUP_EXTRA_ROWS, GROUP_WORDS, LEAST_SCALE, ROW_BOUNDS, Bounds
-from .product import Product, at_least_unless_zero, inverse, is_out_of_range
 
 _UNSIGNED = 128
 

@@ -15,26 +15,13 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
-    Pointer,
-    Register,
-    Worker,
-    double,
-    index,
-    lane_count,
-    lane_sum,
-    least,
-    let,
-    loop,
-    single,
-    when,
-)
-from ...tir.formula import Formula
-from ..bound import DROWNED_EIGHTHS, ONE_IN, QUANTILE
+from ...runtime.cancellation import DROWNED_EIGHTHS, ONE_IN, QUANTILE
+from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NORM
+from .formula import Formula
 from .launch import TALLY
 from .product import Product
+from .thread import Pointer, Register, Worker, double, lane_count, lane_sum, least, single
 
 # A drowned span has this many more faint results still, or chance would drown short ones.
 _BEYOND_CHANCE = 3

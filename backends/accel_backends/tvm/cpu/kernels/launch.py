@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Any, Protocol
 
 from tvm.script.ir_builder import tirx as ir
 
-from ...tir.builder import Pointer, Tensor, Worker, index, let
+from ...runtime.layout import round_up
+from ...tir.builder import Tensor, index, let
+from ...tir.launch import BaseLaunch
 from ...tir.native import Library
-from ..formats import round_up
 from ..isa import InstructionSet
+from .thread import Pointer, Worker
 
 CACHE_LINE_WORDS = 16
 # A kernel that enforces the error bound takes this tensor first. The runtime passes it.
@@ -29,7 +30,7 @@ class Kernel(Protocol):
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(BaseLaunch):
     """One call of a kernel. `inputs` names its tensors in order; the result is called "out"."""
 
     kernel: Kernel
@@ -40,15 +41,13 @@ class Launch:
     flops: int = 0
 
     @property
-    def symbol(self) -> str:
-        digest = hashlib.sha256(repr(self.kernel).encode()).hexdigest()[:12]
-        return f"{type(self.kernel).__name__}_{digest}"
-
-    @property
-    def schedule(self) -> str:
-        """What was chosen for it, in words for a profile."""
+    def attrs(self) -> dict[str, Any]:
         chosen = vars(self.kernel) | self.sizes
-        return ", ".join(f"{name} {chosen[name]}" for name in _SCHEDULE if name in chosen)
+        return super().attrs | {
+            "scratch": self.scratch_bounds[-1],
+            "arithmetic": chosen.get("arithmetic", "fp32"),
+            "schedule": ", ".join(f"{name} {chosen[name]}" for name in _SCHEDULE if name in chosen),
+        }
 
     @property
     def scratch_bounds(self) -> list[int]:
@@ -60,7 +59,6 @@ class Launch:
 
     @property
     def numbers(self) -> list[int]:
-        """The kernel's integer arguments. Each tensor's two strides follow them."""
         return [*self.sizes.values(), *self.scratch_bounds]
 
     @property

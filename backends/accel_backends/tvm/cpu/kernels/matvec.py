@@ -7,12 +7,13 @@ one unbroken run of panels through a single register tile.
 import functools
 from dataclasses import dataclass, replace
 
-from ...tir.builder import Expr, Pointer, Worker, divide, let, loop
+from ...tir.builder import Expr, let, loop
 from ..isa import InstructionSet
 from .gemm import Gemm, gemm
 from .launch import CACHE_LINE_WORDS, Launch
 from .layer import Layer
 from .product import Product
+from .thread import Pointer, Worker, divide
 
 WORDS_AHEAD = 256
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, divide, least, let, loop, single
-from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, let, loop
+from ..formats import VALUES_PER_WORD, Arithmetic
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import row_words
 from .product import Product
+from .thread import Pointer, Register, Worker, divide, least, single
 
 SAMPLED_KEYS = 32
 

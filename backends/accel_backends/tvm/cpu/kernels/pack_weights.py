@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Worker, divide, least, let, loop, when
-from ..formats import Arithmetic, ceil_div, panel_rows, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, let, loop, when
+from ..formats import Arithmetic, panel_rows
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
 from .arithmetics import product_in
 from .blocks import row_words
 from .launch import Launch
 from .layer import Layer
+from .thread import Pointer, Worker, divide, least
 
 # Channels that are transposed together, so that they stay in the first-level cache.
 CHANNEL_BLOCK = 16

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ...tir.builder import Worker, divide, loop
-from ...tir.formula import Formula
+from ...tir.builder import loop
 from ..isa import InstructionSet
+from .formula import Formula
 from .launch import Launch
+from .thread import Worker, divide
 
 
 @dataclass(frozen=True)

@@ -9,24 +9,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
-    Pointer,
-    Register,
-    Worker,
-    chunks,
-    divide,
-    index,
-    least,
-    let,
-    loop,
-    when,
-)
+from ...tir.builder import Expr, index, let, loop, when
 from ..isa import InstructionSet
 from .attention import Attention, attention_scratch
 from .cache_append import CACHE, place_of
 from .launch import Launch
 from .pack_keys import Layout
+from .thread import Pointer, Register, Worker, chunks, divide, least
 
 
 class _CacheLayout(Layout):

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
+from ...tir.builder import Expr, index, let, loop, when
+from ..formats import LEAST_SCALE, NORM, VALUES_PER_WORD, Arithmetic
+from .functions import ROUNDER
+from .thread import (
     Pointer,
     Register,
     Worker,
@@ -23,17 +25,11 @@ from ...tir.builder import (
     chunks,
     divide,
     double,
-    index,
     intrinsic,
     lane_sum,
-    let,
     like,
-    loop,
     single,
-    when,
 )
-from ...tir.functions import ROUNDER
-from ..formats import LEAST_SCALE, NORM, VALUES_PER_WORD, Arithmetic
 
 TAIL_ROWS = 2
 STEPS_AHEAD = 8

@@ -9,22 +9,12 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
-    Register,
-    Worker,
-    divide,
-    double,
-    lane_sum,
-    least,
-    let,
-    loop,
-    single,
-)
-from ..formats import ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, let, loop
 from ..isa import InstructionSet
 from .judge import Tally
 from .launch import TALLY, Launch
+from .thread import Register, Worker, divide, double, lane_sum, least, single
 
 MAX_PARTS = 64
 MIN_PART_ROWS = 32

@@ -12,31 +12,19 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
-    Pointer,
-    Register,
-    Worker,
-    as_float,
-    as_int,
-    divide,
-    double,
-    index,
-    least,
-    let,
-    loop,
-    single,
-)
-from ...tir.formula import Formula
-from ..formats import Arithmetic, ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, index, let, loop
+from ..formats import Arithmetic
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
 from .arithmetics import product_in
 from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
+from .formula import Formula
 from .judge import Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
+from .thread import Pointer, Register, Worker, as_float, as_int, divide, double, least, single
 
 # Neighbouring tiles overlap, so their transformed columns are kept in a ring.
 RING = 8

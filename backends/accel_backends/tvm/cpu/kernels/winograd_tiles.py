@@ -21,7 +21,7 @@ def fits(tile: str, arithmetic: Arithmetic, filters: int, upsampled: bool) -> bo
     return points * filters * 4 // VALUES_PER_WORD[arithmetic] <= WEIGHT_LIMITS[arithmetic][tile]
 
 
-def usable_schemes(layer: Layer, upsampled: bool) -> list[str | None]:
+def usable_schemes(layer: Layer) -> list[str | None]:
     """The default comes first. None is the direct product.
 
     The default ignores the picture's size, so that all sizes share the packed weights.
@@ -29,10 +29,10 @@ def usable_schemes(layer: Layer, upsampled: bool) -> list[str | None]:
     if (layer.window, layer.stride, layer.dilation) != ((3, 3), (1, 1), (1, 1)):
         return [None]
     fitting: list[str | None] = [
-        tile + "up" * upsampled
+        tile + "up" * layer.upsampled
         for tile in WEIGHT_LIMITS[layer.arithmetic]
-        if fits(tile, layer.arithmetic, layer.channels * layer.columns, upsampled)
+        if fits(tile, layer.arithmetic, layer.channels * layer.columns, layer.upsampled)
     ]
-    if upsampled:
+    if layer.upsampled:
         return fitting or ["f2up"]
     return [None, *fitting] if layer.channels < MIN_WINOGRAD_CHANNELS else [*fitting, None]

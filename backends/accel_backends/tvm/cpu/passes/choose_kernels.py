@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-import tvm
-
-from ...graph.ir import Emitter, Function, Node, rewrite
-from ...graph.passes.patterns import as_rows, suits_winograd, to_rows
-from ...tir.formula import Formula
-from ...tuning.interface import GENERATED, canonical
+from ...graph.chooser import Chooser
+from ...graph.ir import Node
+from ...graph.passes.patterns import as_rows, suits_winograd
+from ...records import GENERATED, canonical
+from ...tir.geometry import AttentionShape
 from ..bound import FORMS, arithmetic_of, margin
 from ..kernels.attention import Attention, attention
 from ..kernels.cache_append import CacheAppend, cache_append
 from ..kernels.decode_attention import DecodeAttention, decode_attention
+from ..kernels.formula import Formula
 from ..kernels.generated import Anchor, generated
 from ..kernels.launch import TALLY, Launch
-from ..kernels.layer import GEOMETRY, Layer
+from ..kernels.layer import Layer
 from ..kernels.pack_weights import pack_weights
 from ..kernels.pointwise import pointwise
 from ..kernels.prefill_attention import PrefillAttention, prefill_attention
 from ..kernels.statistics import group_statistics, row_statistics
+from ..schemes import SCHEMES
 from ..sites import AttentionSite, LayerSite
 from ..state import CpuState
 
@@ -31,70 +31,47 @@ from ..state import CpuState
 MAX_SERIAL_VALUES, MAX_SERIAL_FLOPS = 2**15, 2**21
 
 
-@dataclass
-class _Chooser:
-    emit: Emitter
-    state: CpuState
-    moves: dict[str, str]  # What the operator's tally moves, if its kernel keeps one.
+def _is_parallel(launch: Launch, args: Sequence[Node]) -> bool:
+    values = max(math.prod(shape) for shape in (launch.shape, *(arg.shape for arg in args)))
+    return values > MAX_SERIAL_VALUES or launch.flops > MAX_SERIAL_FLOPS
 
-    def register(self, launch: Launch, args: Sequence[Node]) -> dict[str, object]:
-        """Have the kernel built, and return what the runtime needs to call it."""
-        self.state.launches.setdefault(launch.symbol, launch)
-        values = max(math.prod(shape) for shape in (launch.shape, *(arg.shape for arg in args)))
-        return {
-            "symbol": launch.symbol,
-            "numbers": launch.numbers,
-            "scratch": launch.scratch_bounds[-1],
-            "flops": launch.flops,
-            "parallel": values > MAX_SERIAL_VALUES or launch.flops > MAX_SERIAL_FLOPS,
-            "arithmetic": getattr(launch.kernel, "arithmetic", "fp32"),
-            "schedule": launch.schedule,
-        }
 
-    def launch(
-        self, launch: Launch, args: Sequence[Node], tuned: bool = False, **attrs: object
-    ) -> Node:
-        rows = [to_rows(self.emit, arg) for arg in args]
-        attrs = self.register(launch, args) | attrs
+class _Chooser(Chooser[CpuState]):
+    operators = (*Chooser.operators, "attend")
+
+    def launch(self, launch: Any, args: Sequence[Node], tuned: bool = False, **attrs: Any) -> Node:
+        attrs.setdefault("parallel", _is_parallel(launch, args))
         if TALLY in launch.inputs:
-            attrs["moves"] = self.moves
+            attrs["moves"] = self.node.attrs.get("moves", {})
         if tuned:
-            attrs["schedule"] = f"tuned: {launch.schedule}"
-        return self.emit.packed("kernel", rows, attrs, launch.shape)
+            attrs["schedule"] = f"tuned: {launch.attrs['schedule']}"
+        return super().launch(launch, args, **attrs)
 
-    def layer(self, node: Node, weight: Node, *operands: Node) -> Node:
-        isa, attrs = self.state.isa, node.attrs
-        arithmetic, parts = arithmetic_of(attrs["form"]), attrs["parts"]
-        prologue, epilogue = (Formula.from_json(x, attrs[x]) for x in ("prologue", "epilogue"))
-        layer = Layer(
-            arithmetic,
-            prologue,
-            epilogue,
-            batch=node.shape[0],
-            channels=weight.shape[1],
-            columns=node.shape[2],
-            parts=parts,
+    def layer(self, weight: Node, *operands: Node) -> Node:
+        isa, node, attrs = self.state.isa, self.node, self.node.attrs
+        layer = Layer.of(
+            attrs | dict(batch=node.shape[0], channels=weight.shape[1], columns=node.shape[2]),
+            arithmetic=arithmetic_of(attrs["form"]),
             margin=margin(self.state.precision),
-            **{name: tuple(attrs[name]) for name in GEOMETRY if name in attrs},
+            **{name: Formula.from_json(name, attrs[name]) for name in ("prologue", "epilogue")},
         )
         direct = attrs["form"] == FORMS[-1] and suits_winograd(node)
-        site = LayerSite(isa, layer, attrs.get("upsampled", False), node, direct)
+        site = LayerSite(isa, layer, node, direct)
         # The task's records may be for Winograd's method.
         choice = None if direct else self.state.choose(site)
         if choice and choice["kernel"] == GENERATED:
-            return self.generated(site, canonical(choice["trace"]), weight, operands)
+            return self.generated(layer, canonical(choice["trace"]), weight, operands)
         launch, scheme = site.template(choice)
         packing = pack_weights(isa, layer, scheme)
-        form = {"arithmetic": arithmetic, "scheme": scheme, "parts": parts, "shape": packing.shape}
-        form |= self.register(packing, [weight])
+        form = self.state.register(packing) | {"parallel": _is_parallel(packing, [weight])}
+        form |= {"scheme": scheme, "parts": layer.parts, "shape": packing.shape}
         packed = self.emit.packed("pack", [weight], form, packing.shape)
-        return self.launch(launch, [packed, *operands], tuned=bool(choice))
+        executed = SCHEMES[scheme].executed_flops(layer.flops) if scheme else 0
+        return self.launch(launch, [packed, *operands], tuned=bool(choice), executed_flops=executed)
 
-    def generated(
-        self, site: LayerSite, trace: str, weight: Node, operands: Sequence[Node]
-    ) -> Node:
-        isa, layer = site.isa, site.layer
-        anchor, count = Anchor.of(isa, layer, site.upsampled), len(layer.prologue.operands)
+    def generated(self, layer: Layer, trace: str, weight: Node, operands: Sequence[Node]) -> Node:
+        isa = self.state.isa
+        anchor, count = Anchor.of_layer(isa, layer), len(layer.prologue.operands)
         # Even with no prologue this runs, since it also makes the input dense.
         rows = layer.batch, math.prod(layer.in_size), layer.channels
         x = self.launch(pointwise(isa, layer.prologue, rows), operands[:count])
@@ -110,34 +87,30 @@ class _Chooser:
         epilogue = layer.epilogue.reading_product()
         return self.launch(pointwise(isa, epilogue, layer.shape), [product, *operands[count:]])
 
-    def attention(self, node: Node, q: Node, k: Node, v: Node, mask: Node | None = None) -> Node:
-        batch, queries, heads, key_size = q.shape
-        arithmetic = arithmetic_of(node.attrs["form"])
-        kernel = Attention(arithmetic, key_size, v.shape[3], node.attrs["scale"], mask is not None)
-        mask_rows = (mask.shape[1], mask.shape[2]) if mask else (1, 1)
-        shape = batch, heads, queries, k.shape[1]
-        site = AttentionSite(self.state.isa, kernel, shape, node)
+    def attention(self, q: Node, k: Node, v: Node, *mask: Node) -> Node:
+        isa, attrs, (batch, queries, heads, key_size) = self.state.isa, self.node.attrs, q.shape
+        arithmetic = arithmetic_of(attrs["form"])
+        kernel = Attention(arithmetic, key_size, v.shape[3], attrs["scale"], bool(mask))
+        mask_rows = (mask[0].shape[1], mask[0].shape[2]) if mask else (1, 1)
+        shape = AttentionShape(batch, heads, queries, k.shape[1])
+        site = AttentionSite(isa, kernel, shape, self.node)
         kernel, query_block = site.template(choice := self.state.choose(site))
         pack, attend = attention(
-            self.state.isa, kernel, shape, mask_rows, query_block, margin(self.state.precision)
+            isa, kernel, shape, mask_rows, query_block, margin(self.state.precision)
         )
-        q, k, v = (self.emit.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (q, k, v))
-        return self.launch(
-            attend, [self.launch(pack, [k, v]), q, *([mask] if mask else [])], tuned=bool(choice)
-        )
+        q, k, v = map(self.join_heads, (q, k, v))
+        return self.launch(attend, [self.launch(pack, [k, v]), q, *mask], tuned=bool(choice))
 
-    def attend(self, node: Node, q: Node, k: Node, v: Node) -> Node:
-        isa, scale, angles = self.state.isa, node.attrs["scale"], list(q.args[1:])
+    def attend(self, q: Node, k: Node, v: Node) -> Node:
+        isa, scale, angles = self.state.isa, self.node.attrs["scale"], list(q.args[1:])
         rotary = q.op == k.op == "rotary" and angles == list(k.args[1:])
         q, k = (q.args[0], k.args[0]) if rotary else (q, k)
         (tokens, heads, key_size), (_, key_heads, value_size) = q.shape, v.shape
-        counts, cache = (
-            (tokens, heads, key_heads),
-            [node.attrs["layer"], key_heads, key_size, value_size],
-        )
+        counts = tokens, heads, key_heads
+        cache = [self.node.attrs["layer"], key_heads, key_size, value_size]
         append = cache_append(CacheAppend(key_size, value_size, rotary), *counts)
         q = self.launch(append, [q, k, v, *(angles if rotary else ())], cache=cache)
-        if not node.attrs["decoding"]:
+        if not self.node.attrs["decoding"]:
             kernel = PrefillAttention("fp32", key_size, value_size, scale, masked=True)
             return self.launch(
                 prefill_attention(isa, kernel, *counts), [q], cache=cache, parallel=True
@@ -147,41 +120,20 @@ class _Chooser:
         )
         return self.launch(join, [self.launch(parts, [q], cache=cache, parallel=True)])
 
-    def pointwise(self, node: Node, *operands: Node) -> Node:
-        formula = Formula.from_json("x", node.attrs["formula"])
-        return self.launch(pointwise(self.state.isa, formula, as_rows(node.shape)), operands)
+    def pointwise(self, *operands: Node) -> Node:
+        formula = Formula.from_json("x", self.node.attrs["formula"])
+        return self.launch(pointwise(self.state.isa, formula, as_rows(self.node.shape)), operands)
 
-    def row_statistics(self, node: Node, x: Node) -> Node:
-        return self.launch(row_statistics(self.state.isa, as_rows(x.shape), **_settings(node)), [x])
+    def row_statistics(self, x: Node) -> Node:
+        return self.launch(row_statistics(self.state.isa, as_rows(x.shape), **self._options), [x])
 
-    def group_statistics(self, node: Node, x: Node, *affine: Node) -> Node:
-        moments, join = group_statistics(self.state.isa, as_rows(x.shape), **_settings(node))
+    def group_statistics(self, x: Node, *affine: Node) -> Node:
+        moments, join = group_statistics(self.state.isa, as_rows(x.shape), **self._options)
         return self.launch(join, [self.launch(moments, [x]), *affine])
 
-
-def _settings(statistics: Node) -> dict[str, Any]:
-    return {name: value for name, value in statistics.attrs.items() if name != "moves"}
-
-
-_CHOICES: dict[str, Callable[..., Node]] = {
-    "layer": _Chooser.layer,
-    "attention": _Chooser.attention,
-    "attend": _Chooser.attend,
-    "pointwise": _Chooser.pointwise,
-    "row_statistics": _Chooser.row_statistics,
-    "group_statistics": _Chooser.group_statistics,
-}
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.node.attrs.items() if name != "moves"}
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
-    def rule(emit: Emitter, node: Node) -> Node | None:
-        if node.op not in _CHOICES:
-            return None
-        result = _CHOICES[node.op](
-            _Chooser(emit, state, node.attrs.get("moves", {})),
-            node,
-            *(emit[arg] for arg in node.args),
-        )
-        return emit.reshape(result, node.shape)
-
-    return rewrite(Function(module), rule)
+run = _Chooser.run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -21,17 +22,8 @@ class MovableProgram:
         self._movable = program.plan.movable
         self._moved: Mapping[str, str] = {}
 
-    @property
-    def kernels(self) -> frozenset[str]:
-        return self.program.kernels
-
-    @property
-    def library_share(self) -> float:
-        return self.program.library_share
-
-    @property
-    def working_bytes(self) -> int:
-        return self.program.working_bytes
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.program, name)
 
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]

@@ -23,7 +23,7 @@ class Packer:
         if len(self._floats) < needed:
             self._floats = Memory(4 * needed).bytes.view(torch.float32)
         scratch, staged = self._floats[:needed].split([needed - weight.numel(), weight.numel()])
-        # A kernel gets a copy, since taking the address of the model's own would unmark them.
+        # A kernel gets a copy, since `data_ptr` on a model's weight would count as a write to it.
         staged.view(weight.shape).copy_(weight)
         columns = len(weight) // launch["parts"]
         operands = [

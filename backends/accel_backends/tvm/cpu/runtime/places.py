@@ -16,32 +16,32 @@ from ...runtime.weights import Prepared
 
 
 class Places:
-    """`passing` has the inputs and outputs of the call under way, by their buffers' numbers."""
+    """`per_call` has the inputs and outputs of the call under way, by their buffers' numbers."""
 
     def __init__(self, plan: Plan, prepared: Mapping[int, Prepared]) -> None:
         self.arena = Memory(plan.arena_bytes)
-        self.passing: dict[int, torch.Tensor] = {}
+        self.per_call: dict[int, torch.Tensor] = {}
         self._buffers, self._prepared = plan.buffers, prepared
         self._inputs = {n: b for n, b in enumerate(plan.buffers) if b.kind == "input"}
         self._outputs = {view.buffer: _maker(plan, view) for view in plan.outputs}
         self._views: dict[int, torch.Tensor] = {}
 
-    def take(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def begin_call(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Begin a call, and return its outputs, which are yet to be filled."""
         for number, buffer in self._inputs.items():
-            tensor = self.passing[number] = inputs[buffer.at].resolve_neg().contiguous()
+            tensor = self.per_call[number] = inputs[buffer.at].resolve_neg().contiguous()
             if not tensor.is_cpu or tensor.nbytes != buffer.bytes:  # Kernels trust its address.
                 raise UnsupportedError(f"an input is on {tensor.device}, or of another size")
         for number, make in self._outputs.items():
-            self.passing[number] = make()
-        return [self.passing[number] for number in self._outputs]
+            self.per_call[number] = make()
+        return [self.per_call[number] for number in self._outputs]
 
-    def is_passing(self, view: View) -> bool:
+    def is_per_call(self, view: View) -> bool:
         return view.buffer in self._inputs or view.buffer in self._outputs
 
     def address(self, view: View) -> int:
-        """0 for one that is passing, since each call brings another."""
-        if self.is_passing(view):
+        """0 for an input or output, since each call brings another."""
+        if self.is_per_call(view):
             return 0
         buffer = self._buffers[view.buffer]
         memory = self._prepared[view.buffer].tensor if buffer.recipe else self.arena.bytes
@@ -62,7 +62,7 @@ class Places:
         buffer = self._buffers[number]
         if buffer.kind == "arena":
             return self.arena.bytes[buffer.at :][: buffer.bytes].view(torch_dtype(buffer.dtype))
-        return self._prepared[number].tensor if buffer.recipe else self.passing[number]
+        return self._prepared[number].tensor if buffer.recipe else self.per_call[number]
 
 
 def _maker(plan: Plan, view: View) -> Callable[[], torch.Tensor]:

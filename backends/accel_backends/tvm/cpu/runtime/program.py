@@ -14,7 +14,7 @@ from accel.protocol import Weight
 
 from ...runtime.dtypes import torch_dtype
 from ...runtime.library import OPERATORS
-from ...runtime.memory import Keeper, Memory
+from ...runtime.memory import ArenaCache, Memory
 from ...runtime.notes import note
 from ...runtime.plan import Plan, Step
 from ...runtime.weights import Prepared, PreparedWeights
@@ -26,9 +26,11 @@ from .templates import Templates, is_template, runs
 
 
 class Program:
-    def __init__(self, plan: Plan, library: Path, shared: PreparedWeights, keeper: Keeper) -> None:
+    def __init__(
+        self, plan: Plan, library: Path, shared: PreparedWeights, arenas: ArenaCache
+    ) -> None:
         self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
-        self._shared, self._keeper = shared, keeper
+        self._shared, self._arenas = shared, arenas
         self._library = Kernels(library) if library.exists() else None
         self._call_bytes = _call_bytes(plan)
         self._scratch_bytes = 4 * max((x.attrs.get("scratch", 0) for x in plan.steps), default=0)
@@ -73,12 +75,12 @@ class Program:
         self._refresh(weights, workers)
         if workers != self._workers:
             self._bind(workers)
-        self._keeper.before_call(self._places.arena, self._scratch)
+        self._arenas.before_call(self._places.arena, self._scratch)
         try:
-            outputs = self._places.take(inputs)
+            outputs = self._places.begin_call(inputs)
             self._tallies.clear()
             if self._templates:
-                self._templates.aim()
+                self._templates.set_addresses()
             if torch.autograd._profiler_enabled():
                 for call, mark in zip(self._one_by_one(), self._marks, strict=True):
                     with mark:
@@ -89,8 +91,8 @@ class Program:
             self._tallies.enforce(outputs)
             return outputs
         finally:
-            self._places.passing.clear()
-            self._keeper.after_call(self._places.arena, self._scratch)
+            self._places.per_call.clear()
+            self._arenas.after_call(self._places.arena, self._scratch)
 
     @functools.cached_property
     def _marks(self) -> list[AbstractContextManager[None]]:
@@ -136,7 +138,7 @@ class Program:
 
 def _call_bytes(plan: Plan) -> int:
     """PyTorch's operators compute a result elsewhere, and it is then copied into its place."""
-    lent = (step.out for step in plan.steps if step.op not in ("kernel", "copy"))
-    copied = (math.prod(x.shape) * torch_dtype(plan.buffers[x.buffer].dtype).itemsize for x in lent)
+    outs = (step.out for step in plan.steps if step.op not in ("kernel", "copy"))
+    copied = (math.prod(x.shape) * torch_dtype(plan.buffers[x.buffer].dtype).itemsize for x in outs)
     outputs = sum(buffer.bytes for buffer in plan.buffers if buffer.kind == "output")
     return plan.arena_bytes + outputs + max(copied, default=0)

@@ -10,11 +10,11 @@ import torch
 
 from accel.protocol import InexactError
 
+from ...runtime.layout import round_up
 from ...runtime.memory import Memory
 from ...runtime.plan import Plan, Step
 from ...runtime.weights import Prepared
 from ..bound import FORMS, TALLY_SIZE
-from ..formats import round_up
 from .table import Operand
 
 # Each has a row, whose pages are taken only if it runs.

@@ -24,7 +24,7 @@ class Templates:
         self._rows = {number: row for row, number in enumerate(numbers)}
         self._cache_steps = [number for number in numbers if "cache" in plan.steps[number].attrs]
         self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
-        # A passing buffer's number, the table's cell for it, and an offset into it.
+        # An input's or output's buffer number, the table's cell for it, and an offset into it.
         self._patches: list[tuple[int, int, int]] = []
         self._fill_table(entry)
 
@@ -32,7 +32,7 @@ class Templates:
         first = self._rows[steps.start]
         return self._table.bind(range(first, first + len(steps)), scratch, workers)
 
-    def aim(self) -> None:
+    def set_addresses(self) -> None:
         """Point the kernels at this call's tensors."""
         if self._cache_steps and (pool := kv_cache.current.get()) is not self._pool():
             self._pool = lambda: None
@@ -40,7 +40,7 @@ class Templates:
                 self._table.write(self._rows[number], self._operands(number, pool))
             self._pool = weakref.ref(pool)
         for number, cell, offset in self._patches:
-            self._table.cells[cell] = self._places.passing[number].data_ptr() + offset
+            self._table.cells[cell] = self._places.per_call[number].data_ptr() + offset
 
     def _fill_table(self, entry: int) -> None:
         steps = self._steps
@@ -54,7 +54,7 @@ class Templates:
             if "cache" not in steps[number].attrs:
                 self._table.write(row, self._operands(number))
             for at, view in enumerate((*steps[number].args, steps[number].out), firsts[number]):
-                if self._places.is_passing(view):
+                if self._places.is_per_call(view):
                     self._patches.append((view.buffer, self._table.cell(row, at), 4 * view.offset))
 
     def _operands(self, number: int, pool: kv_cache.Pool | None = None) -> list[Operand]:

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ...cpu.formats import ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, let, when
-from ...tir.functions import LOG2_E
+from ...tir.formula import LOG2_E
 from .launch import MAX_SHARED_BYTES, Launch
 from .tensor_cores import (
     CHUNK,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...cpu.formats import ceil_div
+from ...runtime.layout import ceil_div
 from ...tir.builder import when
 from .launch import Launch
 from .thread import Thread, divide

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from ...tir.builder import Expr, let
-from ...tir.formula import OPERATORS, Formula
-from ...tir.functions import LOG2_E
+from ...tir.formula import ARITHMETIC, LOG2_E, Formula
 from .thread import Thread, exp2, real, reciprocal
 
 
@@ -46,7 +45,6 @@ def evaluate(
         elif kind in _ACTIVATIONS:
             value = [_ACTIVATIONS[kind](x) for x in values[args[0]]]
         else:
-            sides = zip(*(values[i] for i in args), strict=True)
-            value = [OPERATORS[kind](thread, *both) for both in sides]
+            value = list(map(ARITHMETIC[kind], *(values[i] for i in args)))
         values.append([let(x) for x in value])
     return values[-1]

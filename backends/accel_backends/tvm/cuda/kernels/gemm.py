@@ -16,9 +16,10 @@ from typing import Any
 
 from tvm import tirx
 
-from ...cpu.formats import ceil_div
+from ...runtime.layout import ceil_div
 from ...tir.builder import Expr, let, when
 from ...tir.formula import Formula
+from ...tir.geometry import Geometry, Pair
 from .formula import evaluate
 from .launch import MAX_SHARED_BYTES, Launch
 from .tensor_cores import (
@@ -35,8 +36,6 @@ from .tensor_cores import (
     start_copy,
 )
 from .thread import WARP, Pointer, Registers, Thread, barrier, divide, loop, shared, unrolled
-
-Pair = tuple[int, int]
 
 # About two for each multiprocessor of a mid-range GPU.
 ENOUGH_BLOCKS = 96
@@ -93,42 +92,10 @@ _SMALL, _NARROW = Tile(64, 64, 2, 2, 32, 3), Tile(128, 16, 4, 1, 32, 2)
 
 
 @dataclass(frozen=True)
-class Product:
-    """A layer without its epilogue. A linear layer is a 1x1 convolution of one line.
-
-    With two `parts` there are two products for each output column, as in GEGLU. `padding` is the
-    top and left one, and `in_size` is taken before any upsampling.
-    """
+class Product(Geometry):
+    """A layer without its epilogue."""
 
     arithmetic: Arithmetic
-    batch: int
-    channels: int
-    columns: int
-    in_size: Pair
-    out_size: Pair
-    parts: int = 1
-    window: Pair = (1, 1)
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    dilation: Pair = (1, 1)
-    upsampled: bool = False
-
-    @property
-    def pixels(self) -> int:
-        return self.out_size[0] * self.out_size[1]
-
-    @property
-    def taps(self) -> int:
-        return self.window[0] * self.window[1]
-
-    @property
-    def windowed(self) -> bool:
-        plain = 1, (1, 1), (0, 0), self.out_size
-        return (self.taps, self.stride, self.padding, self.in_size) != plain
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.pixels * self.columns * self.parts * self.channels * self.taps
 
     def grid(self, tile: Tile) -> Pair:
         down = ceil_div(self.batch * self.pixels, tile.rows)
@@ -293,9 +260,7 @@ def gemm(product: Product, tile: Tile, epilogue: Formula, dtypes: Sequence[str])
         tiles_across=across,
         steps=product.taps * slices,
     )
-    for name in ("in_size", "out_size", "stride", "padding", "dilation"):
-        sizes[f"{name}_y"], sizes[f"{name}_x"] = getattr(product, name)
+    sizes |= product.by_axis("in_size", "out_size", "stride", "padding", "dilation")
     tensors = dict.fromkeys(("weights", "x"), OPERAND_DTYPE[product.arithmetic])
     tensors |= zip((*epilogue.operands, "out"), dtypes, strict=True)
-    shape = product.batch, product.pixels, product.columns
-    return Launch(kernel, tensors, shape, sizes, down * across, product.flops)
+    return Launch(kernel, tensors, product.shape, sizes, down * across, product.flops)

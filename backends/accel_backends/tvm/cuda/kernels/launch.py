@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -12,7 +11,10 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as ir
 
-from .thread import BYTES, Pointer, Tensor, Thread
+from ...tir.builder import Tensor
+from ...tir.launch import BaseLaunch
+from ...tir.native import pointer
+from .thread import BYTES, Pointer, Thread
 
 # Indices are 32-bit, and the last block may count past the end.
 MAX_ELEMENTS = 2**31 - 2**16
@@ -30,7 +32,7 @@ class Kernel(Protocol):
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(BaseLaunch):
     """`dtypes` names the kernel's tensors in order. The last is its result, "out"."""
 
     kernel: Kernel
@@ -41,20 +43,18 @@ class Launch:
     flops: int = 0
 
     @property
-    def symbol(self) -> str:
-        digest = hashlib.sha256(repr((self.kernel, self.dtypes)).encode()).hexdigest()[:12]
-        return f"{type(self.kernel).__name__}_{digest}"
+    def code_key(self) -> object:
+        return self.kernel, self.dtypes
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes["out"]
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """What the runtime needs to launch it."""
-        return {
-            "symbol": self.symbol,
-            "blocks": self.blocks,
-            "threads": self.kernel.threads,
-            "numbers": list(self.sizes.values()),
-            "flops": self.flops,
-        }
+        grid = {"blocks": self.blocks, "threads": self.kernel.threads}
+        schedule = "{blocks} blocks of {threads} threads".format(**grid)
+        return super().attrs | grid | {"schedule": schedule}
 
     def function(self) -> tirx.PrimFunc:
         """Write `symbol(*tensors, *sizes, *strides)`, with two strides for each tensor."""
@@ -62,17 +62,13 @@ class Launch:
         # Values pass as bits, which spares nvcc its slow headers for 16-bit floats.
         bits = {name: f"uint{8 * BYTES[dtype]}" for name, dtype in self.dtypes.items()}
 
-        def address(name: str) -> Any:
-            kind = tvm.ir.PointerType(tvm.ir.PrimType(bits[name]), "global")
-            return ir.arg(name, tirx.Var(name, kind))
-
         def number(name: str) -> Any:
             return ir.arg(name, tirx.Var(name, "int32"))
 
         with IRBuilder() as builder, ir.prim_func(s_tir=True):
             convention = int(tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH)
             ir.func_attr({"global_symbol": self.symbol, "calling_conv": convention})
-            addresses = {name: address(name) for name in self.dtypes}
+            addresses = {name: ir.arg(name, pointer(name, bits[name])) for name in bits}
             sizes = SimpleNamespace(**{name: number(name) for name in self.sizes})
             strides = {name: (number(f"{name}_batch"), number(f"{name}_row")) for name in bits}
             tensors = {}

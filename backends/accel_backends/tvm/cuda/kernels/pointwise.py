@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...cpu.formats import ceil_div
+from ...runtime.layout import ceil_div
 from ...tir.builder import let, when
 from ...tir.formula import Formula
 from .formula import evaluate

@@ -7,7 +7,7 @@ from operator import add
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
-from ...cpu.formats import ceil_div
+from ...runtime.layout import ceil_div
 from ...tir.builder import Expr, let, when
 from .launch import Launch
 from .thread import (

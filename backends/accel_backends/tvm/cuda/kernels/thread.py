@@ -1,7 +1,6 @@
 """A small vocabulary for one GPU thread, over TVM's IRBuilder and its PTX instructions.
 
-Every tensor is a (batch, row, column) view with adjacent columns. Whatever its dtype in memory, a
-value is fp32 once it is loaded. Indices are 32-bit.
+Whatever its dtype in memory, a value is fp32 once it is loaded. Indices are 32-bit.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ from tvm import tirx
 from tvm.backend.cuda.ptx import PTXNamespace
 from tvm.script.ir_builder import tirx as ir
 
-from ...tir.builder import Expr, let
+from ...tir.builder import Expr, Tensor, let
 
 WARP = 32
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
@@ -157,8 +156,8 @@ class Pointer:
             return [as_real(bits) for bits in self.words(count)]
         if count == 1:
             return [self._widen(result("ld.global.nc.b16", "uint16", self.address))]
-        halves = (bits >> word(shift) for bits in self.words(count // 2) for shift in (0, 16))
-        return [self._widen(tirx.Cast("uint16", half)) for half in halves]
+        parts = (bits >> word(shift) for bits in self.words(count // 2) for shift in (0, 16))
+        return [self._widen(tirx.Cast("uint16", part)) for part in parts]
 
     def store(self, values: Sequence[Expr], where: Expr | None = None) -> None:
         if self.dtype == "float32":
@@ -180,20 +179,10 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Tensor:
-    start: Pointer
-    batch_stride: Expr
-    row_stride: Expr
-
-    def row(self, batch: Expr, row: Expr = 0) -> Pointer:
-        return self.start + let(batch * self.batch_stride + row * self.row_stride)
-
-
-@dataclass(frozen=True)
 class Thread:
     """A kernel's arguments, and where one thread stands in its grid of blocks."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor[Pointer]]
     sizes: SimpleNamespace
     block: Expr
     number: Expr

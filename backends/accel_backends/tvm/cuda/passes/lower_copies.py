@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from accel.errors import UnsupportedError
 
+from ...graph.state import BuildState
 from ...runtime.plan import Plan, Step
 from ..kernels.copy import copy
 from ..kernels.launch import MAX_ELEMENTS
 from ..kernels.thread import BYTES
-from ..state import CudaState
 
 # Copies of lower rank are padded to this, and share a kernel.
 RANK = 4
 
 
-def _lowered(plan: Plan, step: Step, state: CudaState) -> Step:
+def _lowered(plan: Plan, step: Step, state: BuildState) -> Step:
     if step.op not in ("copy", "astype") or not math.prod(step.out.shape):
         return step
     views = step.args[0], step.out
@@ -33,7 +33,7 @@ def _lowered(plan: Plan, step: Step, state: CudaState) -> Step:
     return Step("kernel", attrs, args, replace(views[1], shape=shape, strides=writes))
 
 
-def run(plan: Plan, state: CudaState) -> Plan:
+def run(plan: Plan, state: BuildState) -> Plan:
     sizes = [buffer.size for buffer in plan.buffers if buffer.kind != "fixed"]
     sizes += [s.attrs["blocks"] * s.attrs["threads"] for s in plan.steps if s.op == "kernel"]
     if max(sizes, default=0) > MAX_ELEMENTS:

@@ -13,8 +13,8 @@ import tvm
 
 from ...graph.ir import Emitter, Function, Node, rewrite
 from ...graph.passes.patterns import PRODUCTS, STATISTICS, VIEWS, origin
+from ...graph.state import BuildState
 from ..kernels.tensor_cores import Arithmetic
-from ..state import CudaState
 
 
 def _readers(node: Node) -> Iterator[tuple[Node, int]]:
@@ -37,7 +37,7 @@ def _is_bounded(node: Node) -> bool:
 
 
 class _Policy:
-    def __init__(self, function: Function, state: CudaState) -> None:
+    def __init__(self, function: Function, state: BuildState) -> None:
         matrices = {p.dtype for p in function.params if p.fixed and len(p.shape) > 1 and p.users}
         self._reduced = state.precision == "auto"
         self.fits_fp16 = self._reduced and "float16" in matrices and "float32" not in matrices
@@ -68,7 +68,7 @@ class _Policy:
         return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *STATISTICS)
 
 
-def run(module: tvm.IRModule, state: CudaState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     function = Function(module)
     policy = _Policy(function, state)
 
@@ -79,7 +79,7 @@ def run(module: tvm.IRModule, state: CudaState) -> tvm.IRModule:
             return None
         arithmetic, stored = policy.arithmetic(node), policy.stored(node)
         # PyTorch rounds a product to its operands' dtype, and decides for itself about TF32.
-        lendable = arithmetic == "tf32" or policy.fits_fp16 or stored == "float16"
-        return emit.like(node, arithmetic=arithmetic, stored=stored, lendable=lendable)
+        try_library = arithmetic == "tf32" or policy.fits_fp16 or stored == "float16"
+        return emit.like(node, arithmetic=arithmetic, stored=stored, try_library=try_library)
 
     return rewrite(function, rule)

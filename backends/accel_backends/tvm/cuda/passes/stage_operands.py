@@ -8,12 +8,12 @@ import math
 
 import tvm
 
-from ...cpu.formats import round_up
 from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.state import BuildState
+from ...runtime.layout import round_up
 from ...tir.formula import Formula
 from ..kernels.attention import supports
 from ..kernels.thread import VECTOR
-from ..state import CudaState
 
 
 def _layer(emit: Emitter, node: Node, weight: Node, *operands: Node) -> Node:
@@ -44,5 +44,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return None
 
 
-def run(module: tvm.IRModule, state: CudaState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     return rewrite(Function(module), _rule)

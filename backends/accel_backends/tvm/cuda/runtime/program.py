@@ -1,9 +1,9 @@
 """A loaded build on a GPU.
 
-The first call goes step by step, and times each product against its rival in PyTorch. After it,
-each run of kernels whose memory is the same in every call is one CUDA graph. Steps that touch the
+The first call goes step by step, and times each product against PyTorch's kernel. After it, each
+run of kernels whose memory is the same in every call is one CUDA graph. Steps that touch the
 caller's tensors are launched on their own, so that those need no copy. Under a profiler every
-step is, since a graph hides which of them a kernel belongs to.
+step is launched on its own, since a graph hides which step a kernel belongs to.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ import torch
 from accel.protocol import Weight
 
 from ...runtime.dtypes import torch_dtype
+from ...runtime.layout import broadcast_strides
 from ...runtime.library import OPERATORS
 from ...runtime.notes import note
-from ...runtime.plan import Plan, Step, View
-from . import driver, rivals
+from ...runtime.plan import Buffer, Plan, Step, View
+from . import driver, library_kernels
 from .device import Call, Memory, Place
 from .session import Session
 
@@ -41,9 +42,10 @@ class CudaProgram:
         }
         with session.weights.lock, self._device.active(), torch.inference_mode(False):
             self._prepared = session.weights.of(plan)
-        self._ends = [(n, b) for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")]
-        self._passing: dict[int, Memory] = {}
-        self._lent: set[int] = set()
+        self._io = [(n, b) for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")]
+        self._per_call: dict[int, Memory] = {}
+        # The steps on which PyTorch's kernel is faster than ours.
+        self._on_library: set[int] = set()
         # A graph, or the numbers of steps to take one by one.
         self._schedule: list[Call | list[int]] = []
         self._recorded_for: int | None = None
@@ -63,88 +65,86 @@ class CudaProgram:
             session.weights.refresh(list(self._prepared.values()), weights, None)
             session.reserve(self.plan.arena_bytes)
             try:
-                self._passing = self._inputs_and_outputs(inputs)
+                self._per_call = {n: self._memory_for(b, inputs) for n, b in self._io}
                 if self._recorded_for != session.arenas:
                     self._run_and_record()
                 elif torch.autograd._profiler_enabled():
                     self._run_marked()
                 else:
                     for part in self._schedule:
-                        part() if callable(part) else self._take(part)
+                        part() if callable(part) else self._run_steps(part)
                 return [self._tensor(view).to(session.home) for view in self.plan.outputs]
             finally:
-                self._passing = {}
+                self._per_call = {}
 
-    def _inputs_and_outputs(self, inputs: Sequence[torch.Tensor]) -> dict[int, Memory]:
-        memory = {}
-        for number, buffer in self._ends:
-            if buffer.kind == "input":
-                memory[number] = self._device.adopt(inputs[buffer.at].detach())
-            else:
-                memory[number] = self._device.allocate(buffer.bytes)
-        return memory
+    def _memory_for(self, buffer: Buffer, inputs: Sequence[torch.Tensor]) -> Memory:
+        if buffer.kind == "input":
+            return self._device.adopt(inputs[buffer.at].detach())
+        return self._device.allocate(buffer.bytes)
 
     def _run_and_record(self) -> None:
-        steps, self._schedule, self._recorded_for = self.plan.steps, [], None
+        steps, session = self.plan.steps, self._session
+        self._schedule, self._recorded_for = [], None
         for number, step in enumerate(steps):
-            if self._session.rivals and step.attrs.get("rival") and self._rival_wins(step):
-                self._lent.add(number)
-            self._take([number])
+            if session.library_kernels and step.attrs.get("library") and self._library_wins(step):
+                self._on_library.add(number)
+            self._run_steps([number])
         total = sum(step.attrs["flops"] for step in steps if step.op == "kernel")
-        lent = sum(steps[number].attrs["flops"] for number in self._lent) / max(total, 1)
-        self.library_share = self.plan.library_share + (1 - self.plan.library_share) * lent
+        share = sum(steps[number].attrs["flops"] for number in self._on_library) / max(total, 1)
+        self.library_share = self.plan.library_share + (1 - self.plan.library_share) * share
+        groups = itertools.groupby(range(len(steps)), self._is_recordable)
+        runs = [(recordable, list(run)) for recordable, run in groups]
+        calls: list[Call] = [functools.partial(self._run_steps, run) for ok, run in runs if ok]
+        graphs = iter(self._device.record(calls) if calls else ())
+        self._schedule = [next(graphs) if recordable else run for recordable, run in runs]
+        self._recorded_for = session.arenas
 
-        def is_steady(number: int) -> bool:
-            return steps[number].op == "kernel" and self.plan.is_steady(steps[number])
-
-        runs = [
-            (steady, list(run)) for steady, run in itertools.groupby(range(len(steps)), is_steady)
-        ]
-        calls: list[Call] = [functools.partial(self._take, run) for steady, run in runs if steady]
-        recorded = self._session.record(calls)
-        # Holding our own bound methods would delay the freeing of the GPU's memory.
-        graphs = iter(recorded if recorded is not calls else ())
-        self._schedule = [next(graphs, run) if steady else run for steady, run in runs]
-        self._recorded_for = self._session.arenas
+    def _is_recordable(self, number: int) -> bool:
+        """A graph can hold only kernels whose memory is the same in every call."""
+        step = self.plan.steps[number]
+        kinds = {self.plan.buffers[view.buffer].kind for view in (*step.args, step.out)}
+        return self._session.cuda_graphs and step.op == "kernel" and kinds <= {"arena", "packed"}
 
     def _run_marked(self) -> None:
         # A PyTorch that cannot see the GPU can neither time its kernels nor measure its peak.
-        is_unseen = not self._device.shares_memory
+        is_bare = not self._device.shares_memory
         if not self._marks:
-            notes = (note(self.plan, s, n in self._lent) for n, s in enumerate(self.plan.steps))
-            self._marks = [(replace(n, arithmetic="") if is_unseen else n).mark() for n in notes]
+            steps = enumerate(self.plan.steps)
+            notes = (note(self.plan, step, n in self._on_library) for n, step in steps)
+            self._marks = [(replace(n, arithmetic="") if is_bare else n).mark() for n in notes]
         for number, mark in enumerate(self._marks):
             with mark:
-                self._take([number])
-                if is_unseen:
+                self._run_steps([number])
+                if is_bare:
                     self._device.synchronize()
 
-    def _rival_wins(self, step: Step) -> bool:
+    def _library_wins(self, step: Step) -> bool:
         key = repr((step.attrs, [view.strides for view in step.args]))
-        ours, theirs = (functools.partial(run, step) for run in (self._ours, self._theirs))
-        return self._session.rival_wins(key, ours, theirs)
+        calls = (functools.partial(run, step) for run in (self._run_kernel, self._run_library))
+        return self._session.library_wins(key, *calls)
 
-    def _take(self, numbers: Sequence[int]) -> None:
+    def _run_steps(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             step = self.plan.steps[number]
             if step.op != "kernel":
                 value = OPERATORS[step.op](*map(self._tensor, step.args), **step.attrs)
                 self._device.write(self._place(step.out), value)
-            elif number in self._lent:
-                self._theirs(step)
+            elif number in self._on_library:
+                self._run_library(step)
             else:
-                self._ours(step)
+                self._run_kernel(step)
 
-    def _ours(self, step: Step) -> None:
+    def _run_kernel(self, step: Step) -> None:
         self._launch(step.attrs, [self._place(view) for view in (*step.args, step.out)])
 
-    def _theirs(self, step: Step) -> None:
-        form, out = step.attrs["rival"], self._place(step.out)
+    def _run_library(self, step: Step) -> None:
+        form, out = step.attrs["library"], self._place(step.out)
         if form["op"] == "attention":
             q, k, v = map(self._tensor, step.args)
-            self._device.write(out, rivals.attention(q, k, v, form))
+            self._device.write(out, library_kernels.attention(q, k, v, form))
             return
-        product = rivals.layer(self._tensor(step.args[0]), self._tensor(step.args[1]), form)
+        weights, x = map(self._tensor, step.args[:2])
+        product = library_kernels.layer(weights, x, form)
         memory, (_, pixels, width) = self._device.adopt(product), product.shape
         parts = [
             Place(
@@ -155,7 +155,7 @@ class CudaProgram:
         self._launch(form["then"], [*map(self._place, step.args[2:]), *parts, out])
 
     def _launch(self, launch: Mapping[str, Any], places: Sequence[Place]) -> None:
-        strides = [p.strides[axis] * (p.shape[axis] > 1) for p in places for axis in (0, 1)]
+        strides = [n for p in places for n in broadcast_strides(p.shape, p.strides)[:2]]
         driver.launch(
             self._functions[launch["symbol"]],
             launch["blocks"],
@@ -174,7 +174,7 @@ class CudaProgram:
         elif buffer.kind == "packed":
             memory = self._prepared[view.buffer].memory
         else:
-            memory = self._passing[view.buffer]
+            memory = self._per_call[view.buffer]
         assert memory is not None
         return Place(memory, at, dtype, view.shape, view.strides)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from dataclasses import dataclass
 
 import torch
 
@@ -39,20 +40,20 @@ class OnDevice(Prepared):
         self._device.write(place, value)
 
 
+@dataclass
 class Session:
-    """Results go to `home`, the device that the component is on."""
+    device: Device
+    home: torch.device  # The component's device, to which results go.
+    cuda_graphs: bool = True
+    library_kernels: bool = True
 
-    def __init__(
-        self, device: Device, home: torch.device, graphs: bool = True, rivals: bool = True
-    ) -> None:
-        self.device, self.home = device, home
-        self.rivals = rivals and device.shares_memory
-        self.weights = PreparedWeights(functools.partial(OnDevice, device))
+    def __post_init__(self) -> None:
+        self.library_kernels &= self.device.shares_memory
+        self.weights = PreparedWeights(functools.partial(OnDevice, self.device))
         self.arena: Memory | None = None
         # How many arenas there have been. A graph holds only for the one that it was recorded on.
         self.arenas, self._arena_bytes = 0, -1
-        self._graphs = graphs
-        self._verdicts: dict[str, bool] = {}
+        self._library_is_faster: dict[str, bool] = {}
 
     def reserve(self, size: int) -> None:
         """Builds take turns, so the largest arena serves them all."""
@@ -62,28 +63,25 @@ class Session:
             self.arenas += 1
             self.arena, self._arena_bytes = self.device.allocate(size), size
 
-    def record(self, runs: list[Call]) -> list[Call]:
-        return self.device.record(runs) if self._graphs and runs else runs
-
-    def rival_wins(self, key: str, ours: Call, theirs: Call) -> bool:
-        if key not in self._verdicts:
+    def library_wins(self, key: str, ours: Call, theirs: Call) -> bool:
+        if key not in self._library_is_faster:
             try:
                 theirs()
                 their_seconds = self._seconds(theirs)
             except RuntimeError:  # The library has no kernel for this, or no memory for one.
-                self._verdicts[key] = False
+                self._library_is_faster[key] = False
             else:
-                self._verdicts[key] = their_seconds < self._seconds(ours)
-        return self._verdicts[key]
+                self._library_is_faster[key] = their_seconds < self._seconds(ours)
+        return self._library_is_faster[key]
 
     def _seconds(self, call: Call) -> float:
-        """Timed as it will be run, which in a graph is without Python's share."""
+        """Timed as it will be run, which in a graph is without Python's overhead."""
 
         def repeat() -> None:
             for _ in range(_REPEATS):
                 call()
 
-        [run], times = self.record([repeat]), []
+        run, times = self.device.record([repeat])[0] if self.cuda_graphs else repeat, []
         for _ in range(_ROUNDS):
             self.device.synchronize()
             start = time.perf_counter()

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import tvm
 
-from ...cpu.state import CpuState
 from ..ir import Emitter, Function, Node, rewrite
+from ..state import BuildState
 from .patterns import bias_addition, is_dense
 
 # Joined weights exist in fp32 while they are packed, so their size is bounded.
@@ -46,7 +46,7 @@ def _combine(emit: Emitter, group: list[Node]) -> dict[Node, Node]:
     return replacements
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     function = Function(module)
     led_by = {group[0]: group for group in _groups(function)} if state.has_kernels else {}
     replacements: dict[Node, Node] = {}

@@ -3,9 +3,9 @@
 import tvm
 from tvm import relax
 
-from ...cpu.state import CpuState
+from ..state import BuildState
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     module = relax.transform.EliminateCommonSubexpr(call_only=True)(module)
     return relax.transform.CanonicalizeBindings()(module)

@@ -7,9 +7,9 @@ bias, so the marks go on through a chain of those.
 import tvm
 
 from ....shared.decisions import is_decision
-from ...cpu.state import CpuState
 from ...runtime.dtypes import COMPLEX
 from ..ir import Function, Node, rewrite
+from ..state import BuildState
 from .patterns import PRODUCTS, STATISTICS, formula_operands, origin, sources
 
 
@@ -53,7 +53,7 @@ def _deciding(function: Function) -> set[Node]:
     return found
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     function = Function(module)
     if not (found := _deciding(function)):
         return module

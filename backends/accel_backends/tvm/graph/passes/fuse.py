@@ -11,8 +11,8 @@ from typing import Any
 
 import tvm
 
-from ...cpu.state import CpuState
 from ..ir import Emitter, Function, Node, rewrite
+from ..state import BuildState
 from .patterns import as_rows, bias_addition, is_dense
 from .regions import FormulaWriter, grow_backward, grow_forward, is_pointwise
 
@@ -126,7 +126,7 @@ def _find_layers(function: Function, position: dict[Node, int], taken: set[Node]
     return layers
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     function = Function(module)
     position = {node: i for i, node in enumerate(function.nodes)}
     taken: set[Node] = set()

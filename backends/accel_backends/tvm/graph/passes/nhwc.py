@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import tvm
 
-from ...cpu.state import CpuState
 from ...runtime.layout import dense_strides, reshaped_strides
 from ...tir.formula import OPERATORS
 from ..ir import Emitter, Function, Node, rewrite
+from ..state import BuildState
 from .patterns import with_rank
 
 # The kernels, and the library's versions of these, take only channels last.
@@ -97,5 +97,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return _sink(emit, node, args, order) if order else None
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     return rewrite(Function(module), _rule)

@@ -14,8 +14,7 @@ from typing import Any
 
 import tvm
 
-from ...cpu.formats import round_up
-from ...runtime.layout import dense_strides, reshaped_strides
+from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Node, Shape
 from .patterns import VIEWS, as_rows

@@ -4,8 +4,8 @@ import math
 
 import tvm
 
-from ...cpu.state import CpuState
 from ..ir import Emitter, Function, Node, rewrite
+from ..state import BuildState
 from .matching import match
 
 _POWER = ("aten.pow.Tensor_Scalar as power", "x")
@@ -71,5 +71,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return _rms_norm(emit, node) or _gelu(emit, node)
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     return rewrite(Function(module), _rule)

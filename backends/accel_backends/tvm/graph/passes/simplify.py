@@ -5,9 +5,9 @@ import functools
 import torch
 import tvm
 
-from ...cpu.state import CpuState
 from ...runtime.library import OPERATORS
 from ..ir import Emitter, Function, Node, rewrite
+from ..state import BuildState
 from .nhwc import REORDERED
 
 _NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
@@ -44,5 +44,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return None
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     return rewrite(Function(module), _rule)

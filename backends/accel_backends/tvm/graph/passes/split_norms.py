@@ -2,8 +2,8 @@
 
 import tvm
 
-from ...cpu.state import CpuState
 from ..ir import Emitter, Function, Node, rewrite
+from ..state import BuildState
 
 
 def _group_norm(emit: Emitter, node: Node, x: Node, *affine: Node) -> Node:
@@ -35,5 +35,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     )
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     return rewrite(Function(module), _rule)

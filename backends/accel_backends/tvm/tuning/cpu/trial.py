@@ -8,22 +8,22 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from tvm import relax
 
 from ...cpu.bound import TALLY_SIZE
 from ...cpu.passes import choose_kernels
-from ...cpu.state import CpuState
 from ...graph import ir
 from ...graph.ir import Function, Node
-from ...runtime.layout import dense_strides
+from ...runtime.layout import broadcast_strides
 from ..interface import Call, Noise, Tensor, Trial
 
 # Relax keeps its builders on one stack for all threads.
 _RELAX = threading.Lock()
 
 
-def _alone(node: Node, state: CpuState) -> Function:
+def _alone(node: Node, state: Any) -> Function:
     params = [
         Node("input", (), {}, relax.Var(f"arg{i}", relax.TensorType(arg.shape, "float32")), False)
         for i, arg in enumerate(node.args)
@@ -32,14 +32,7 @@ def _alone(node: Node, state: CpuState) -> Function:
     return Function(choose_kernels.run(module, state))
 
 
-def _steps(shape: Sequence[int]) -> list[int]:
-    """The batch and row strides, which are 0 along an axis that broadcasts."""
-    return [stride * (size > 1) for size, stride in zip(shape, dense_strides(shape), strict=True)][
-        :2
-    ]
-
-
-def describe(node: Node, state: CpuState) -> Trial:
+def describe(node: Node, state: Any) -> Trial:
     """The trial but for its library, whose kernels are left in `state.launches`."""
     with _RELAX:
         function = _alone(node, state)
@@ -58,7 +51,7 @@ def describe(node: Node, state: CpuState) -> Trial:
         if "moves" in step.attrs:  # Nothing reads its tally.
             operands.insert(0, Tensor(shape=[TALLY_SIZE], dtype="float64"))
             shapes = [(1, 1, TALLY_SIZE), *shapes]
-        numbers = step.attrs["numbers"] + [stride for shape in shapes for stride in _steps(shape)]
+        numbers = step.attrs["numbers"] + [n for x in shapes for n in broadcast_strides(x)[:2]]
         scratch = Tensor(shape=[step.attrs["scratch"] or 1], dtype="float32", per_thread=True)
         integers = Tensor(shape=[len(numbers)], dtype="int64", values=numbers)
         args = [argument(tensor) for tensor in (*operands, scratch, integers)]

@@ -29,17 +29,9 @@ def write(launches: Iterable[Launch], path: Path) -> list[Path]:
             frame.give(timers.now() - start)
             with when(status != 0):
                 timers.fail()
-    target, module = tvm.target.Target(native.ANY_X86), tvm.IRModule(wrappers)
-    for lower in (
-        transform.BindTarget(target.with_host(target)),
-        transform.FlattenBuffer(),
-        transform.MakePackedAPI(),
-        transform.LowerTVMBuiltin(),
-        transform.LowerIntrin(),
-    ):
-        module = lower(module)
-    packed = path.with_suffix(".packed.o")
-    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(packed), "o")
+    target, packed = tvm.target.Target(native.ANY_X86, native.ANY_X86), path.with_suffix(".tvm.o")
+    passes = transform.MakePackedAPI(), transform.LowerTVMBuiltin()
+    native.lower(wrappers, target, *passes).write_to_file(str(packed), "o")
     return [library.write(path), packed]
 
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from .builder import Expr, Worker, as_float, as_int, let
+from ...tir.builder import Expr, let
+from ...tir.formula import LOG2_E
+from .thread import Worker, as_float, as_int
 
-LOG2_E = math.log2(math.e)
 # Adding this rounds a float to an integer, which is then in the sum's low bits.
 ROUNDER = 1.5 * 2**23
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
@@ -62,3 +63,12 @@ def gelu(worker: Worker, x: Expr) -> Expr:
     t = let(worker.splat(1.0) / (size * (_ERFC_SLOPE / math.sqrt(2)) + 1.0))
     tail = _polynomial(worker, _ERFC_SERIES, t) * exp2(worker, x * x * (-LOG2_E / 2), factor=-0.5)
     return size * tail + at_least(worker, 0.0, x)
+
+
+ACTIVATIONS = {
+    "sigmoid": sigmoid,
+    "nn.silu": silu,
+    "nn.gelu": gelu,
+    "nn.gelu_tanh": gelu_tanh,
+    "nn.relu": lambda worker, x: at_least(worker, 0.0, x),
+}

@@ -8,12 +8,9 @@ from typing import Any
 import tvm
 from tvm.s_tir import Schedule, Trace
 
-from .interface import GENERATED, Choice
 
-
-def to_choice(schedule: Schedule) -> Choice:
-    trace = json.dumps(schedule.trace.as_json(), default=lambda number: number.value)
-    return {"kernel": GENERATED, "tvm": tvm.__version__, "trace": json.loads(trace)}
+def to_json(schedule: Schedule) -> Any:
+    return json.loads(json.dumps(schedule.trace.as_json(), default=lambda number: number.value))
 
 
 def replay(anchor: tvm.tirx.PrimFunc, trace: Any) -> Schedule:

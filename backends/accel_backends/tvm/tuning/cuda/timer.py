@@ -73,6 +73,6 @@ def write(symbol: str, image: bytes, tensors: int, integers: int, path: Path) ->
         frame.give((launch(LAUNCHES) - start) / LAUNCHES)
         _driver("cuModuleUnload", module[0])
     code, stub = str(library.write(path.with_suffix(".o"))), str(path.with_suffix(".stub"))
-    # This machine may have no driver to link against, so a stub lends its name.
+    # This machine may have no driver to link against, so a stub with its name stands in.
     cc.create_shared(stub, [code], [f"-Wl,-soname,{DRIVER}"], cc="cc")
     cc.create_shared(str(path), [code], ["-Wl,--no-as-needed", stub], cc="cc")

@@ -1,4 +1,4 @@
-"""Which processor records belong to, and which machines may measure for it."""
+"""The processor that a build is for, and the machines that can run or measure its kernels."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ import tvm
 
 from accel.errors import AccelError
 
-from ..target import describe, target_features
-from ..tuning.interface import Machine
-from .isa import InstructionSet
+from ..target import describe, host_features, target_features
+from .codegen import llvm_target
+from .isa import InstructionSet, best_instruction_set
+
+# Only bounds how finely generated schedules divide their work, so it suits any machine.
+CORES = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,10 @@ class Processor:
     named: bool
 
     @classmethod
-    def of(cls, target: str | Mapping[str, Any] | None, isa: InstructionSet) -> Processor:
+    def of(cls, target: str | Mapping[str, Any] | None) -> Processor | None:
+        """None stands for one that the templates do not cover."""
+        if not (isa := best_instruction_set(target_features(target))):
+            return None
         description = {} if target is None else describe(target)
         model = description.get("mcpu", "generic" if "mattr" in description else "native")
         if model != "native":
@@ -32,11 +38,18 @@ class Processor:
         return cls(isa, str(tvm.get_global_func("tvm.codegen.llvm.GetHostCPUName")()), named=False)
 
     @property
-    def name(self) -> str:
+    def records_name(self) -> str:
         return f"{self.model}-{self.isa.name}"
 
-    def refusal(self, machine: Machine) -> str | None:
-        address, model = machine["address"], machine["model"]
+    @property
+    def target(self) -> tvm.target.Target:
+        return llvm_target(self.isa, CORES)
+
+    def missing(self) -> str | None:
+        features = ", ".join(sorted(self.isa.features - host_features()))
+        return f"a processor with {features}" if features else None
+
+    def refusal(self, address: str, model: str) -> str | None:
         # The compiler has checked this machine, and a server without LLVM cannot say what it is.
         if address == "local" or model in ("", self.model):
             return None

@@ -11,22 +11,45 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .interface import Choice, Task, canonical
-
 FORMAT = 1
 # Builds read only the verdicts, which are few.
 TRIALS, VERDICTS = "trials.jsonl", "verdicts.jsonl"
 
+# A template's name and parameters, as in {"kernel": "gemm", "block": 96, "strip": 128}, or a
+# schedule from TVM's generated space: {"kernel": "generated", "tvm": version, "trace": [...]}.
+Choice = Mapping[str, Any]
+GENERATED = "generated"
+
+
+def canonical(value: object) -> str:
+    """Equal for equal JSON values."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is tuned: the product in a fused operator, without the pointwise work around it.
+
+    Records are filed under this, so the names in `shape` must keep their meaning for good.
+    """
+
+    operator: str
+    shape: str  # a JSON object
+
+    @classmethod
+    def of(cls, operator: str, shape: Mapping[str, Any]) -> Task:
+        return cls(operator, canonical(shape))
+
 
 @dataclass(frozen=True)
 class Record:
-    """A candidate, timed turn about with the default kernel. With an `error` it has no times."""
+    """A candidate, timed alternately with the default kernel. With an `error` it has no times."""
 
     task: Task
     choice: Choice
@@ -46,6 +69,13 @@ class Record:
         if self.error is not None or not self.seconds or not self.default_seconds:
             return math.inf
         return self.seconds / self.default_seconds
+
+
+def winners(verdicts: Iterable[Record]) -> list[Record]:
+    """The verdicts in favour, fastest first. Where merged jobs disagree, one against is enough."""
+    ranked = sorted(verdicts, key=lambda record: (record.ratio, record.name))
+    vetoed = {(record.task, record.name) for record in ranked if not record.use}
+    return [r for r in ranked if r.ratio < 1 and (r.task, r.name) not in vetoed]
 
 
 def folder_of(tuning_dir: Path, target: str) -> Path:

@@ -1,0 +1,147 @@
+"""What every target's compiler does: check the options, run the passes, compile the kernels."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import tvm
+
+from accel.errors import AccelError
+from accel.machine import source_digest
+from accel.protocol import Budget, Context, Executable, Settings, Workload
+
+from .graph.frontend import export_module, module_of
+from .graph.pipeline import Passes, optimise, run_passes
+from .graph.state import BuildState
+from .runtime.plan import PLAN, Plan
+from .sites import Site, TunedChoices
+
+MAX_COMPILERS = 8
+# The tuner sits above the compilers, so the backend's entry point hands it in.
+Tune = Callable[[Any, Sequence[Workload], Budget], object]
+
+
+class Hardware(Protocol):
+    @property
+    def records_name(self) -> str:
+        """Names the folder of tuning records, and so must never change."""
+
+    @property
+    def target(self) -> tvm.target.Target: ...
+
+    def missing(self) -> str | None:
+        """What this machine lacks to run the builds."""
+
+    def refusal(self, address: str, model: str) -> str | None:
+        """Why a machine's timings would not hold for this hardware, and what to do about it."""
+
+
+class TvmCompiler(abc.ABC):
+    # The target's own passes, which follow fusion.
+    passes: ClassVar[Passes]
+    options: ClassVar[tuple[str, ...]] = ("dump_ir",)
+
+    def __init__(
+        self, settings: Settings, tune: Tune, hardware: Hardware | None, code: Mapping[str, object]
+    ) -> None:
+        """`code` names the instructions in use. Without `hardware` PyTorch computes everything."""
+        if unknown := sorted(set(settings.options) - set(self.options), key=str):
+            known = ", ".join(self.options)
+            raise AccelError(
+                f"Unknown option {unknown[0]!r} for the tvm backend. It knows: {known}."
+            )
+        if not isinstance(dump := settings.options.get("dump_ir", ""), str | os.PathLike):
+            raise AccelError('The option "dump_ir" takes the path of a folder to write the IR to.')
+        self.settings, self.hardware = settings, hardware
+        self._tune, self._dump = tune, os.fspath(dump)
+        self.missing_hardware = hardware.missing() if hardware else None
+        place = (settings.tuning_dir, hardware.records_name) if hardware else (None, "")
+        self._tuned, here = TunedChoices(*place), Path(__file__).parent
+        self._code_key = {
+            "tvm": [version("apache-tvm"), version("apache-tvm-ffi")],
+            "source": source_digest(here, here.with_name("shared")),
+            **code,
+        }
+        self.key = self._code_key | {
+            "precision": settings.precision,
+            "dump_ir": self._dump,
+            "tuning": self._tuned.key,
+        }
+
+    def build(self, context: Context, folder: Path) -> None:
+        state = self.state(tuned=self._tuned.choose, dump=self._dump_folder())
+        self._write(context, optimise(module_of(context), state), state, folder)
+
+    @abc.abstractmethod
+    def load(self, context: Context, folder: Path) -> Executable: ...
+
+    def export(self, context: Context, file: Path) -> None:
+        export_module(context, file)
+
+    def tune(self, workloads: Sequence[Workload], budget: Budget) -> object:
+        return self._tune(self, workloads, budget)
+
+    def state(self, **fields: Any) -> BuildState:
+        return BuildState(self.settings.precision, has_kernels=bool(self.hardware), **fields)
+
+    def plan(self, context: Context) -> tuple[Plan, BuildState]:
+        """All of a build but its machine code."""
+        state = self.state(tuned=self._tuned.choose)
+        return self._plan(self._lower(optimise(module_of(context), state), state), state), state
+
+    def sites(self, context: Context) -> Sequence[Site]:
+        state = self.state()
+        self._lower(optimise(module_of(context), state), state)
+        return state.sites
+
+    def kernel(self, context: Context, launch: Any) -> Path:
+        """The store's folder with a kernel's machine code, which builds and tuning share."""
+        key = self._code_key | {"kernel": launch.symbol}
+        return context.cached("kernels", key, functools.partial(self._compile, launch))
+
+    @abc.abstractmethod
+    def _plan(self, module: tvm.IRModule, state: BuildState) -> Plan: ...
+
+    @abc.abstractmethod
+    def _compile(self, launch: Any, folder: Path) -> None: ...
+
+    @abc.abstractmethod
+    def _link(self, kernels: Sequence[tuple[Any, Path]], folder: Path) -> None:
+        """Put each launch's machine code, from its folder in the store, into a build."""
+
+    def _lower(self, fused: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+        return run_passes(self.passes, fused, state) if state.has_kernels else fused
+
+    def _write(self, context: Context, fused: tvm.IRModule, state: Any, folder: Path) -> Plan:
+        plan = self._plan(self._lower(fused, state), state)
+        for place in filter(None, (folder, state.dump)):
+            plan.save(place / PLAN)
+        # Threads suffice, since nearly all the time goes to native code that releases the GIL.
+        pool, launches = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS)), state.launches
+        try:
+            pending = [pool.submit(self.kernel, context, each) for each in launches.values()]
+            built = [each.result() for each in context.progress(pending, "kernels")]
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self._link(list(zip(launches.values(), built, strict=True)), folder)
+        return plan
+
+    def _dump_folder(self) -> Path | None:
+        if not self._dump:
+            return None
+        try:
+            Path(self._dump).mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix="build-", dir=self._dump))
+        except OSError as error:
+            raise AccelError(
+                f"Cannot write the IR to {self._dump}: {error.strerror}. Give the option "
+                '"dump_ir" a folder that you can write to.'
+            ) from error

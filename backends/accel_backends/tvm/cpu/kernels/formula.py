@@ -1,0 +1,95 @@
+"""Works out the fused formulas a vector at a time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from ...tir import formula
+from ...tir.builder import Expr, let
+from ...tir.formula import ARITHMETIC, OPERATORS
+from .functions import ACTIVATIONS
+from .thread import Worker
+
+_LINEAR = ("add", "subtract", "multiply")
+
+
+class Formula(formula.Formula):
+    @property
+    def streams(self) -> tuple[str, ...]:
+        """The operands that vary by row and by column, which are worth fetching ahead."""
+        operands = (step for step in self.steps if step[0] == "operand")
+        return tuple(f"{self.name}{step[1]}" for step in operands if step[2] and step[3])
+
+    @property
+    def parts(self) -> int:
+        return sum(step[0] == "product" for step in self.steps)
+
+    def linear_run(self, part: int) -> list[int]:
+        """A product's step, and those that then only scale and shift it, up to the last shift.
+
+        A bias or a residual may cancel a product, or hide its noise, so it is judged after them.
+        """
+        noisy: set[int] = set()
+        for at, (kind, *args) in enumerate(self.steps):
+            if kind == "product" or (kind in OPERATORS and noisy.intersection(args)):
+                noisy.add(at)
+        run, length = [self.steps.index(("product", part))], 1
+        while len(users := self._users(run[-1])) == 1:
+            kind, *args = self.steps[users[0]]
+            if kind not in _LINEAR or sum(arg in noisy for arg in args) > 1:
+                break
+            run += users
+            length = length if kind == "multiply" else len(run)
+        return run[:length]
+
+    def _users(self, of: int) -> list[int]:
+        return [at for at, step in enumerate(self.steps) if step[0] in OPERATORS and of in step[1:]]
+
+    def reading_product(self) -> Formula:
+        """An epilogue on its own: its first step, the product, becomes its first operand."""
+        assert self.steps[0] == ("product", 0)
+        return Formula(self.name, (("operand", "_product", True, True), *self.steps[1:]))
+
+    def on_row(self, worker: Worker, batch: Expr, row: Expr) -> Callable[..., Expr]:
+        """Return a function of (column, mask, *products) that gives a vector of one row.
+
+        Its `inspect` gets each part's number, its product, the end of its linear run, and what
+        the run has multiplied it by, if anything.
+        """
+        rows = {
+            step[1]: worker.tensors[f"{self.name}{step[1]}"].row(batch, row if step[2] else 0)
+            for step in self.steps
+            if step[0] == "operand"
+        }
+
+        def evaluate(
+            column: Expr, mask: Expr | None, *products: Expr, inspect: Callable | None = None
+        ) -> Expr:
+            values: list[Expr] = []
+            for kind, *args in self.steps:
+                if kind == "operand":
+                    start = rows[args[0]]
+                    value = (start + column).load(mask) if args[2] else start.splat()
+                elif kind == "product":
+                    value = products[args[0]]
+                elif kind == "constant":
+                    value = worker.splat(args[0])
+                elif kind in ACTIVATIONS:
+                    value = ACTIVATIONS[kind](worker, values[args[0]])
+                else:
+                    value = ARITHMETIC[kind](*(values[i] for i in args))
+                values.append(let(value))
+            if inspect:
+                for part, product in enumerate(products):
+                    run = self.linear_run(part)
+                    inspect(part, product, values[run[-1]], self._gain(run, values))
+            return values[-1]
+
+        return evaluate
+
+    def _gain(self, run: Sequence[int], values: Sequence[Expr]) -> Expr | None:
+        products = (self.steps[at][1:] for at in run if self.steps[at][0] == "multiply")
+        factors = [values[arg] for args in products for arg in args if arg not in run]
+        return functools.reduce(operator.mul, factors) if factors else None
