@@ -1,4 +1,7 @@
-"""Builds still find and use the records that the first release wrote. Never edit `stored/`."""
+"""Builds still find and use records that the first release wrote, with made-up times.
+
+Never edit `stored/`.
+"""
 
 from pathlib import Path
 

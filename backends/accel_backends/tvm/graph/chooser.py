@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import tvm
 
@@ -23,7 +23,7 @@ class Chooser(Generic[State]):
     state: State
     node: Node
 
-    operators = (*PRODUCTS, *STATISTICS, "pointwise")
+    operators: ClassVar[Sequence[str]] = (*PRODUCTS, *STATISTICS, "pointwise")
 
     @classmethod
     def run(cls, module: tvm.IRModule, state: State) -> tvm.IRModule:

@@ -33,7 +33,8 @@ class Geometry:
     def of(cls, attrs: Mapping[str, Any], **others: Any) -> Self:
         """Take the geometry from among `attrs`, which may have been through JSON."""
         given = {field.name: attrs[field.name] for field in fields(Geometry) if field.name in attrs}
-        return cls(**given | {name: tuple(given[name]) for name in PAIRS if name in given} | others)
+        given |= {name: tuple(given[name]) for name in PAIRS if name in given}
+        return cls(**given, **others)
 
     @property
     def pixels(self) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import tvm
@@ -41,7 +42,7 @@ class GeneratedSearch:
         )
         self._spaces: dict[History, _Space] = {}
 
-    def propose(self, history: History, count: int) -> list[Choice]:
+    def propose(self, history: History, count: int) -> Sequence[Choice]:
         if history not in self._spaces:
             if (anchor := history.site.anchor()) is None:
                 return []

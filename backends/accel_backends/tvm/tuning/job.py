@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -31,7 +32,7 @@ from .tracker import Tracker
 
 # The first round waits this long at most for the tasks to be timed.
 HEAD_START_SECONDS = 5
-_PLATFORMS = {"llvm": CpuPlatform, "cuda": CudaPlatform}
+_PLATFORMS: dict[str, Any] = {"llvm": CpuPlatform, "cuda": CudaPlatform}
 
 
 def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -> Summary:
