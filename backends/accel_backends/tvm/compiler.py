@@ -1,7 +1,5 @@
 """What every target's compiler does: check the options, run the passes, compile the kernels."""
 
-from __future__ import annotations
-
 import abc
 import functools
 import os
@@ -78,7 +76,7 @@ class TvmCompiler(abc.ABC):
 
     def build(self, context: Context, folder: Path) -> None:
         state = self.state(tuned=self._tuned.choose, dump=self._dump_folder())
-        self._write(context, optimise(module_of(context), state), state, folder)
+        self._write(context, self._fuse(context, state), state, folder)
 
     @abc.abstractmethod
     def load(self, context: Context, folder: Path) -> Executable: ...
@@ -95,11 +93,11 @@ class TvmCompiler(abc.ABC):
     def plan(self, context: Context) -> tuple[Plan, BuildState]:
         """All of a build but its machine code."""
         state = self.state(tuned=self._tuned.choose)
-        return self._plan(self._lower(optimise(module_of(context), state), state), state), state
+        return self._plan(self._lower(self._fuse(context, state), state), state), state
 
     def sites(self, context: Context) -> Sequence[Site]:
         state = self.state()
-        self._lower(optimise(module_of(context), state), state)
+        self._lower(self._fuse(context, state), state)
         return state.sites
 
     def kernel(self, context: Context, launch: Any) -> Path:
@@ -116,6 +114,9 @@ class TvmCompiler(abc.ABC):
     @abc.abstractmethod
     def _link(self, kernels: Sequence[tuple[Any, Path]], folder: Path) -> None:
         """Put each launch's machine code, from its folder in the store, into a build."""
+
+    def _fuse(self, context: Context, state: BuildState) -> tvm.IRModule:
+        return optimise(module_of(context), state)
 
     def _lower(self, fused: tvm.IRModule, state: BuildState) -> tvm.IRModule:
         return run_passes(self.passes, fused, state) if state.has_kernels else fused

@@ -1,7 +1,5 @@
 """The operators that have a choice of kernels, and the choices that tuning has recorded."""
 
-from __future__ import annotations
-
 import hashlib
 import warnings
 from collections.abc import Sequence

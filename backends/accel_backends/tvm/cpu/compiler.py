@@ -1,7 +1,5 @@
 """Builds one component for an x86 processor."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import shutil

@@ -1,7 +1,5 @@
 """Builds one component for an NVIDIA GPU. Building needs nvcc, and only loading needs the GPU."""
 
-from __future__ import annotations
-
 import functools
 import json
 import shutil

@@ -16,7 +16,7 @@ _SAMPLE = 4096
 
 def difference(a: Tensor, b: Tensor, most_magnified: int, **_: object) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
-    # Steps of a large prime fall in step with no axis.
+    # A large prime stride spreads the sample over every axis.
     places = torch.arange(min(a.numel(), _SAMPLE), device="cpu") * 1_000_003 % a.numel()
     a, b = a.take(places), b.take(places)
     faint = (a - b).abs() * (most_magnified / QUANTILE) < a.abs()

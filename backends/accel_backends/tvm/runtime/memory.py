@@ -7,7 +7,7 @@ import weakref
 import torch
 
 HUGE_PAGE = 2 * 2**20
-# Of arenas over the first size only one is kept. The second limits it, and all others together.
+# One arena over SMALL_BYTES is kept, up to MOST_KEPT_BYTES. Smaller ones share as much again.
 SMALL_BYTES, MOST_KEPT_BYTES = 32 * 2**20, 256 * 2**20
 
 

@@ -1,7 +1,5 @@
 """Calls functions in other processes, since a candidate can crash or hang a compiler or a run."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os
@@ -18,8 +16,8 @@ from tvm.support.popen_pool import PopenWorker
 from accel.errors import AccelError, summarise
 
 START_SECONDS = 300
-# TVM never unloads a library, and a process may map only so many.
-CALLS_IN_A_LIFE = 1000
+# A process is replaced after this many, since TVM never unloads a library.
+MAX_CALLS = 1000
 
 
 class ChildError(Exception):
@@ -71,7 +69,7 @@ class Child(PopenWorker):
         with self._lock:
             if self._closed:
                 raise AccelError("The tuning job has ended.")
-            if self._calls >= CALLS_IN_A_LIFE or not self.is_alive():
+            if self._calls >= MAX_CALLS or not self.is_alive():
                 self.kill()
                 self._launch()
         if not self._ready:

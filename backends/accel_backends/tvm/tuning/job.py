@@ -17,7 +17,7 @@ from accel.errors import AccelError
 from accel.protocol import Budget, Workload
 
 from .. import records
-from ..compiler import TvmCompiler
+from ..compiler import Hardware, TvmCompiler
 from .allocation import Allocation
 from .bench import Bench
 from .clock import Clock
@@ -25,7 +25,6 @@ from .cpu.platform import CpuPlatform
 from .cuda.platform import CudaPlatform
 from .generated_search import GeneratedSearch
 from .history import History, group, restore
-from .interface import Platform
 from .machines import Machines, OutOfTimeError
 from .summary import Summary, time_left
 from .tracker import Tracker
@@ -52,15 +51,12 @@ def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -
     if importlib.util.find_spec("xgboost") is None:
         raise AccelError("Tuning needs XGBoost. Install it with `pip install xgboost-cpu`.")
     name, clock = hardware.records_name, Clock(budget.seconds)
-    folder, make_platform = (
-        records.folder_of(tuning_dir, name),
-        _PLATFORMS[hardware.target.kind.name],
-    )
+    folder, kind = records.folder_of(tuning_dir, name), hardware.target.kind.name
     tracker = None if budget.tracker is None else Tracker.open(budget.tracker)
     try:
         with (
             tempfile.TemporaryDirectory(prefix="accel-tune-", ignore_cleanup_errors=True) as builds,
-            contextlib.closing(make_platform(compiler, workloads[0].context)) as platform,
+            contextlib.closing(_PLATFORMS[kind](compiler, workloads[0].context)) as platform,
             contextlib.closing(Machines(platform, tracker, clock.deadline)) as machines,
         ):
             with clock.phase("extracting"):
@@ -73,7 +69,7 @@ def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -
             bench = Bench(platform, machines, clock, Path(builds))
             log = records.Log(tuning_dir, name)
             with contextlib.suppress(OutOfTimeError):
-                _Search(histories, platform, machines, bench, clock, log).run(budget)
+                _Search(histories, hardware, machines, bench, clock, log).run(budget)
     except OSError as error:
         raise AccelError(
             f"Tuning cannot write its files: {error}. Finished trials are kept. Check that "
@@ -86,7 +82,7 @@ def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -
 @dataclass
 class _Search:
     histories: list[History]
-    platform: Platform
+    hardware: Hardware
     machines: Machines
     bench: Bench
     clock: Clock
@@ -97,7 +93,7 @@ class _Search:
             from .template_search import TemplateSearch
 
         templates = TemplateSearch(self.histories)
-        generated = GeneratedSearch(self.platform.hardware.target, self.histories)
+        generated = GeneratedSearch(self.hardware.target, self.histories)
         allocation, untimed = Allocation(self.histories, budget), deque(self.histories)
         total = min(budget.trials, budget.trials_per_task * len(self.histories))
         done, timing, searching = min(allocation.spent, total), 0.0, 0.0

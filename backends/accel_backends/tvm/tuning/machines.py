@@ -85,7 +85,7 @@ class Machines:
     def _connect_to_worker(self, child: Child, tracker: Tracker, seconds: float) -> Machine:
         last_seen, cause = time.monotonic(), "none is left"
         while not self._closed.is_set():
-            child.wait_until_ready()  # A lease lapses sooner than a process starts.
+            child.wait_until_ready()  # First, or the lease would expire while a process starts.
             try:
                 if server := tracker.lease():
                     return self._open(child, server, seconds)

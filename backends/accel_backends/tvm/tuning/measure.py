@@ -17,7 +17,7 @@ from tvm import rpc
 
 from .interface import Call, Machine, Tensor, Trial
 
-# A prime, so that the values never repeat in step with a tensor's axes.
+# A prime, so that the values do not repeat along any axis of a tensor.
 NOISE_VALUES = 262_139
 MAX_SAMPLES = 60
 # A candidate this much slower than the default gets no second run.

@@ -1,7 +1,7 @@
 """Keeps the tally of attention in integers, whose rounding has three sources.
 
     weights and values   Each block adds the noise of a product.
-    lost weight          Beside a sink, faint weights all round down, which is no mere noise.
+    lost weight          Beside an attention sink, small weights all round down, which is a bias.
     scores               Their noise moves weight between keys, unless one key has all of it.
 
 Each is a number for the query times the channel's step in V, in the units of the kernel's sums.
@@ -21,9 +21,9 @@ from .judge import Tally
 from .pack_keys import Layout
 from .thread import Pointer, Register, Worker, double, single
 
-# A key's weight may be what it would be with a score this many deviations higher.
+# A rounded score is taken to be off by at most this many standard deviations.
 _DEVIATIONS = 3
-# A smaller share of the weight can hide in the rounding of the total.
+# A smaller share of the weight is lost when the total is rounded, so assume this much.
 _UNSEEN_SHARE = 1e-6
 # Vectors of scratch memory.
 JUDGED_ROWS = 3
@@ -31,7 +31,7 @@ JUDGED_ROWS = 3
 
 @dataclass(frozen=True)
 class Rounding:
-    """What one vector of queries has met so far. Each decays with the running maximum."""
+    """The rounding of one vector of queries so far, rescaled as the running maximum grows."""
 
     variance: Pointer
     lost: Pointer
@@ -46,7 +46,7 @@ class Rounding:
             each.store(worker.splat(0.0))
 
     def add_block(self, total: Expr, rounded: Expr, peak: Expr, old: Expr, new: Expr) -> None:
-        """Its weights have this `total` before rounding and after it, and none is over `peak`."""
+        """A block's weights sum to `total`, and to `rounded` once rounded. None is over `peak`."""
         variance = (total * peak + NORM**2) * (1 / 12)
         self.variance.store(self.variance.load() * old * old + variance * new * new)
         self.lost.store(self.lost.load() * old + (total - rounded) * new)
@@ -59,7 +59,7 @@ class AttentionJudge:
         self.tally = Tally(worker)
 
     def note_steps(self, sequence: Expr) -> None:
-        """The coarsest of any block, for each channel of V and then for K, as they lie in one."""
+        """Store the largest quantisation step of any block, for each channel of V and for K."""
         worker, layout = self._worker, self._layout
         with loop(0, layout.size - layout.value_scales, worker.isa.lanes) as at:
             coarsest = Register(worker.splat(0.0))
@@ -106,7 +106,7 @@ class AttentionJudge:
         hidden = exp2(worker, tirx.min(deviation * (_DEVIATIONS * LOG2_E), splat(64.0)))
         rest = let((tirx.max(total / peak - 1.0, splat(0.0)) + _UNSEEN_SHARE) * hidden)
         moved = deviation * peak * tirx.min(rest, tirx.sqrt(rest))
-        # That overrates it where many keys share the weight. It is never far over the deviation.
+        # That is too high where many keys share the weight, so a small deviation counts as none.
         is_small = deviation * splat(single(worker.sizes.margin)) < splat(QUANTILE)
         moved = let(tirx.Select(is_small, splat(0.0), tirx.min(moved, splat(1e12))))
         lost = let(rounding.lost.load())

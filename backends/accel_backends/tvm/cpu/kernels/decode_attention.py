@@ -1,4 +1,4 @@
-"""Attention of one token of each sequence over the KV cache, which memory's speed bounds.
+"""Attention of one token of each sequence over the KV cache, limited by memory bandwidth.
 
 A head's channels lie along the vector lanes. Each task takes one part of one key head's slots, and
 reads it from memory once for all the query heads of its group. It leaves each of them a running
@@ -146,7 +146,7 @@ class DecodeAttention:
                 (state + at).store(total.value)
 
     def _prefetch(self, start: Pointer, size: int, number: Expr, slots: int) -> None:
-        """What goes with so many slots from `number` on, when a group's heads share the work."""
+        """Prefetch this head's part of `slots` slots of the next block, from `number` on."""
         pace = ceil_div(size, self.group)
         for at in range(0, slots * pace, CACHE_LINE_WORDS):
             (start + number * pace + at).prefetch()

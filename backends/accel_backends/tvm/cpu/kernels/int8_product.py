@@ -46,7 +46,7 @@ def _scale(halves: Sequence[Expr], largest: Expr, bounds: Bounds) -> Expr:
     """From the sum of squares in each half of the words, and the largest size."""
     total = let(halves[0] + halves[1])
     needed = tirx.max(tirx.max(*halves) * bounds.norm**-2, largest * largest * bounds.largest**-2)
-    # `max` may drop a NaN, so a trace of the sum carries it.
+    # `max` may drop a NaN, so a tiny multiple of the sum is added to keep it.
     usual = tirx.sqrt(needed + total * 1e-12)
     # As if all of a half's values were the largest, which needs no squares.
     safe = at_least_unless_zero(LEAST_SCALE, largest * (math.sqrt(2 * GROUP_WORDS) / bounds.norm))

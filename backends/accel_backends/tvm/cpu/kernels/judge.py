@@ -23,11 +23,11 @@ from .launch import TALLY
 from .product import Product
 from .thread import Pointer, Register, Worker, double, lane_count, lane_sum, least, single
 
-# A drowned span has this many more faint results still, or chance would drown short ones.
+# A span needs this many extra faint results to count as drowned, or short ones would by chance.
 _BEYOND_CHANCE = 3
 # A norm's row or group counts as a span of this many results.
 _NORM_SPAN = 64
-# Products that might be larger might overflow on the way, where eager's do not.
+# A product whose bound is larger could overflow in our kernels, though not in eager's.
 _LARGEST_PRODUCT = 1e37
 # Under this, the products' own squares underflow.
 _LEAST_SQUARE = 1e-30
@@ -92,7 +92,7 @@ class Finisher:
         tensors = self.worker.tensors
         evaluate = self.epilogue.on_row(self.worker, batch, pixel)
         out = tensors["out"].row(batch, pixel)
-        # A strip is too short for the processor to fetch the pixels `ahead` by itself.
+        # A strip is too short for the hardware prefetcher, so prefetch the pixel `ahead` of this.
         streams = ("out", *self.epilogue.streams)
         upcoming = [tensors[name].row(batch, pixel + ahead) for name in streams]
         with self._columns(row) as (column, mask, inspect):
@@ -147,7 +147,7 @@ class Judge(Finisher):
         return self.worker.scratch[name] + (part * self.worker.sizes.strip + column - self.start)
 
     def _note_columns(self, steps: Callable[[Expr, int, Expr], Expr]) -> Expr:
-        """Note each column's step and each panel's count of live ones. Return the squared steps."""
+        """Store the columns' steps and each panel's count of nonzero ones. Sum their squares."""
         worker, isa = self.worker, self.worker.isa
         squares = Register(double(worker.splat(0.0)))
         with loop(self.start, self.stop, isa.panel) as first:

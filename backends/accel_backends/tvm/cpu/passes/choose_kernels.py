@@ -1,7 +1,5 @@
 """Give each fused operator its kernel, tuned if it has a record, and its packed weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -15,7 +15,7 @@ Replan = Callable[[Context, Mapping[str, str]], Program]
 
 
 class MovableProgram:
-    """Stands for one `Program` at a time. The next takes over the other layers' packed weights."""
+    """Forwards to one `Program` at a time. Layers that do not move keep their packed weights."""
 
     def __init__(self, program: Program, replan: Replan) -> None:
         self.program, self._replan = program, replan

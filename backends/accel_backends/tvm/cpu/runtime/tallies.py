@@ -17,7 +17,7 @@ from ...runtime.weights import Prepared
 from ..bound import FORMS, TALLY_SIZE
 from .table import Operand
 
-# Each has a row, whose pages are taken only if it runs.
+# Each thread has a row of tallies, which takes memory only once it is used.
 MOST_THREADS = 4096
 _CACHE_LINE_VALUES = 8
 
@@ -51,7 +51,7 @@ class Tallies:
         self._in_use[:] = self._start
 
     def note(self, step: Step, result: torch.Tensor) -> None:
-        """One of PyTorch's steps has its tally as its result, if it is watched."""
+        """Store the result of a `watch_*` step, which is its tally. Ignore any other step."""
         if (column := self._columns.get(id(step))) is not None:
             self._in_use[0, column] = float(result)
 
@@ -60,7 +60,7 @@ class Tallies:
         # This is quicker than `max`, and finds a NaN first too.
         if (worst := totals.item(totals.argmax())) <= 0:
             return
-        if math.isnan(worst):  # What follows such a value says nothing about any layer.
+        if math.isnan(worst):  # A value was not finite, so the later tallies mean nothing.
             raise InexactError(outputs, {})
         asked = (self._moves[column // TALLY_SIZE] for column in np.flatnonzero(totals > 0))
         pairs = [pair for moves in asked for pair in moves.items()]

@@ -250,7 +250,7 @@ class Attention:
 
     @property
     def _unit(self) -> float:
-        """What turns a score into a power of two. A mask's lowest value would not survive it."""
+        """The factor from a score to a base-2 exponent. A mask's lowest value would overflow."""
         return LOG2_E if self.masked else 1.0
 
     def _soften(

@@ -1,7 +1,5 @@
 """Give each fused operator its kernel, and say where PyTorch's may be timed against it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict
 

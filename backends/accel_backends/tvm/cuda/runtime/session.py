@@ -1,4 +1,4 @@
-"""What one component's builds share on a GPU: weights, the arena, and what timing has shown."""
+"""What one component's builds share on a GPU: weights, the arena, and which kernels are faster."""
 
 from __future__ import annotations
 

@@ -1,7 +1,5 @@
 """An x86 processor as a tuning target."""
 
-from __future__ import annotations
-
 import hashlib
 import threading
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A generation of NVIDIA GPUs as a tuning target."""
 
-from __future__ import annotations
-
 import threading
 from pathlib import Path
 

@@ -44,7 +44,7 @@ def _embedded(image: bytes) -> Expr:
 
 
 def _parameters(given: Expr, tensors: int, count: int) -> Expr:
-    """The address of each. A tensor begins with its data's address, a word with its low half."""
+    """Each argument's address. A DLTensor starts with its data pointer, as a kernel wants."""
     values, addresses = memory_at(given, 2 * count), words(count)
     for i in range(count):
         is_bare = tirx.EQ(tirx.Cast("int32", values[2 * i]), BARE_TENSOR)
