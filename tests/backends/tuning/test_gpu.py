@@ -23,7 +23,7 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
 import accel
-from accel.protocol import Settings
+from accel.protocol import Settings, Workload
 from tests.backends.tuning import jobs
 from tests.backends.tvm.harness import BuildContext, capture
 from tests.backends.tvm.models import Block, picture
@@ -104,7 +104,7 @@ def write_driver(folder, tensors, count, image_bytes):
 @pytest.mark.parametrize("operator", ["layer", "attention"])
 def test_a_candidate_builds_into_a_library_that_tvm_launches(context, operator, tmp_path):
     site, choice = candidate(context, operator)
-    platform = CudaPlatform(compiler(), context)
+    platform = CudaPlatform(compiler(), [Workload("block", context, 1)])
     trial, image = platform.trial(site, choice, tmp_path), platform.image(site.launch(choice))
     (call,) = trial["calls"]
     blocks, threads, *args = call["args"]

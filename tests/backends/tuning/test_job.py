@@ -9,12 +9,15 @@ from collections import Counter
 
 import psutil
 import pytest
+import torch
+from accel_backends.tvm import TvmBackend
 from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS
 from accel_backends.tvm.target import host_features
 from accel_backends.tvm.tuning.cpu.platform import CpuPlatform
 from torch import nn
 
 import accel
+from accel.protocol import Budget, Settings
 from tests.backends.tuning import jobs
 
 
@@ -147,6 +150,11 @@ def test_a_job_whose_time_is_up_still_reports(untuned):
 def test_a_model_without_products_has_nothing_to_tune(templates, tmp_path):
     summary = accel.tune(nn.ReLU().eval(), example={"input": jobs.picture()}, work_dir=tmp_path)
     assert "Nothing to tune" in repr(summary)
+
+
+def test_an_example_that_makes_no_call_has_nothing_to_tune(templates, tmp_path):
+    compiler = TvmBackend().compiler(Settings(None, torch.device("cpu"), "auto", {}, tmp_path))
+    assert "Nothing to tune" in repr(compiler.tune([], Budget(4, 4, 4, None, None)))
 
 
 def test_targets_that_cannot_be_measured_are_refused(untuned):

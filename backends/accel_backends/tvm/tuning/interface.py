@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NotRequired, TypedDict
 
-from accel.protocol import Context
+from accel.protocol import Workload
 
 from ..records import Choice
 
@@ -66,10 +66,9 @@ class Platform(abc.ABC):
 
     device: ClassVar[str]  # TVM's name for the kind of device
 
-    def __init__(self, compiler: TvmCompiler, context: Context) -> None:
-        """Templates are compiled through `context`'s store, where later builds find them."""
+    def __init__(self, compiler: TvmCompiler, workloads: Sequence[Workload]) -> None:
         assert compiler.hardware
-        self.hardware, self._compiler, self._context = compiler.hardware, compiler, context
+        self.hardware, self._compiler, self._workloads = compiler.hardware, compiler, workloads
         # Threads that want the same file take turns.
         self._locks: dict[str, threading.Lock] = {}
 
@@ -79,6 +78,10 @@ class Platform(abc.ABC):
 
         An `AccelError` or `OSError` ends the job. Any other error fails only this candidate.
         """
+
+    def compiled(self, launch: Any) -> Path:
+        """A template's folder in the store, where later builds find it too."""
+        return self._compiler.kernel(self._workloads[0].context, launch)
 
     def close(self) -> None:  # noqa: B027
         """End any processes that it has started."""

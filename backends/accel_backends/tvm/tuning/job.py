@@ -56,7 +56,7 @@ def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -
     try:
         with (
             tempfile.TemporaryDirectory(prefix="accel-tune-", ignore_cleanup_errors=True) as builds,
-            contextlib.closing(_PLATFORMS[kind](compiler, workloads[0].context)) as platform,
+            contextlib.closing(_PLATFORMS[kind](compiler, workloads)) as platform,
             contextlib.closing(Machines(platform, tracker, clock.deadline)) as machines,
         ):
             with clock.phase("extracting"):

@@ -2,9 +2,10 @@
 
 import hashlib
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
-from accel.protocol import Context
+from accel.protocol import Workload
 
 from ...cpu import codegen
 from ...cpu.compiler import OBJECT, CpuCompiler
@@ -23,8 +24,8 @@ BUILD_SECONDS = 60
 class CpuPlatform(Platform):
     device = "cpu"
 
-    def __init__(self, compiler: CpuCompiler, context: Context) -> None:
-        super().__init__(compiler, context)
+    def __init__(self, compiler: CpuCompiler, workloads: Sequence[Workload]) -> None:
+        super().__init__(compiler, workloads)
         self._isa, self._builders = compiler.isa, Children(codegen.__name__)
 
     def close(self) -> None:
@@ -48,7 +49,7 @@ class CpuPlatform(Platform):
         path = folder / f"{launch.symbol}.o"
         with self._locks.setdefault(launch.symbol, threading.Lock()):
             if not isinstance(launch.kernel, Generated):
-                return self._compiler.kernel(self._context, launch) / OBJECT
+                return self.compiled(launch) / OBJECT
             if not path.exists():
                 with self._builders.borrow() as child:
                     arguments = launch, self._isa, path

@@ -18,8 +18,7 @@ class CudaPlatform(Platform):
     device = "cuda"
 
     def image(self, launch: Launch) -> bytes:
-        built = self._compiler.kernel(self._context, launch)
-        return (built / f"{launch.symbol}{SUFFIX}").read_bytes()
+        return (self.compiled(launch) / f"{launch.symbol}{SUFFIX}").read_bytes()
 
     def trial(self, site: CudaSite, choice: Choice | None, folder: Path) -> Trial:
         launch = site.launch(choice)
