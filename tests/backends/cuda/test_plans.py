@@ -52,7 +52,9 @@ def test_a_head_that_no_template_fits_is_left_to_pytorch():
 
 
 def test_attention_that_is_spelled_out_gets_the_kernel():
-    plan, state = plan_of(Lambda(spelled_out_attention), *halves(3, 1, 2, 24, 16), halves(24, 24))
+    plan, state = plan_of(
+        Lambda(spelled_out_attention), *randn_fp16(3, 1, 2, 24, 16), randn_fp16(24, 24)
+    )
     assert [type(site) for site in state.sites] == [AttentionSite] and plan.library_share == 0
 
 
