@@ -20,7 +20,7 @@ _AUTOENCODER_PARTS = ("encoder", "decoder")
 
 
 class InsufficientMemoryError(AccelError):
-    """Eager has no room for the call either."""
+    """The call would not fit in memory eagerly either."""
 
 
 def require_before_build(context: CallContext) -> None:

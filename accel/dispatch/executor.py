@@ -163,7 +163,7 @@ class _Attempt:
         return outputs if error <= verdict.allowed else None
 
     def _rests_on_its_bound(self, context: CallContext, executable: Executable) -> bool:
-        """A checked build that bounds its own error goes on where a second check has no room."""
+        """A checked build that bounds its own error goes on where a second check would not fit."""
         has_moved = bool(self.moves.forms) and self.verdict.error is not None
         if not (is_movable(executable) and (has_moved or self.verdict.knows(executable))):
             return False

@@ -84,7 +84,7 @@ def require_poolable(cache: Any) -> None:
         raise UnsupportedError(f"its cache has a {min(each.__name__ for each in others)}")
 
 
-def require_room(cache: Any, length: int) -> None:
+def require_within_windows(cache: Any, length: int) -> None:
     """A sliding layer forgets old keys, even for a model whose attention has no window."""
     for layer in cache.layers:
         if layer.is_sliding:

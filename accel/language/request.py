@@ -50,7 +50,7 @@ class Request:
         self.positions, self.seen = self._positions(), self._seen()
         self._require_plain_attention(config)
         if self.cache is not None:
-            caches.require_room(self.cache, self.past + self.count)
+            caches.require_within_windows(self.cache, self.past + self.count)
 
     @property
     def form(self) -> tuple[str, ...]:

@@ -81,9 +81,9 @@ class Sequences:
             starts[row] = free[self.families[row]]
             free[self.families[row]] += count
         slots = np.hstack([self.slots, starts[leaders, None] + np.arange(count)])
-        return replace(self, pool=self._with_room(int(free.max())), slots=slots)
+        return replace(self, pool=self._with_capacity(int(free.max())), slots=slots)
 
-    def _with_room(self, slots: int) -> Pool:
+    def _with_capacity(self, slots: int) -> Pool:
         old = self.pool
         if slots <= old.slots and len(self.families) <= old.sequences:
             return old

@@ -78,7 +78,7 @@ class Recorder(DynamicCache):
         return Step(output, key.dtype, value.dtype, min(self.windows, default=None))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """A step has no one length. A wild one makes a model that reads it fail the trial."""
+        """Steps serve every length. This one is absurd, so a model that uses it fails the trial."""
         return _FAR
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:

@@ -162,17 +162,15 @@ def test_the_reference_turns_tf32_off_on_any_torch():
     assert is_on()
 
 
-def test_results_share_memory_with_nothing(backend):
+def test_results_share_memory_as_eagers_do(backend):
     def views(net, x):
         y = net.q(x)
         return torch.einsum("ij->ji", x), net.q.weight.T, y, y[0]
 
     x = noise(4, 16)
     compiled = exact(backend, Net(views, projections), x)
-    for result in compiled.result[:2] + compiled.result[3:]:
-        result.zero_()
-    assert compiled.result[2].all()
-    assert torch.equal(x, noise(4, 16))
+    owners = x, compiled.fast.q.weight, compiled.result[2], compiled.result[2]
+    assert [each.data_ptr() for each in compiled.result] == [each.data_ptr() for each in owners]
     assert compiled.error(x) < 1e-5
 
 
