@@ -40,6 +40,12 @@ class Lambda(nn.Module):
         return self.function(*(getattr(self, f"part{i}") for i in range(self.count)), *inputs)
 
 
+def side_by_side(layers: Sequence[nn.Module]) -> Lambda:
+    """Many sizes in one graph, since capturing costs more than running."""
+    count = len(layers)
+    return Lambda(lambda *a: [f(x) for f, x in zip(a[:count], a[count:], strict=True)], *layers)
+
+
 @dataclass
 class StoredWeight:
     tensor: Tensor

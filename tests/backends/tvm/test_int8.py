@@ -11,8 +11,16 @@ from accel_backends.tvm.cpu.passes import mixed_precision
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import TOLERANCE, Built, Harness, Lambda, compiler_for, eager, error
-from tests.backends.tvm.test_kernels import side_by_side
+from tests.backends.tvm.harness import (
+    TOLERANCE,
+    Built,
+    Harness,
+    Lambda,
+    compiler_for,
+    eager,
+    error,
+    side_by_side,
+)
 from tests.backends.tvm.test_targets import innermost_loops
 
 

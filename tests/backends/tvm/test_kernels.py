@@ -8,7 +8,7 @@ from accel_backends.tvm.cpu.kernels import winograd_tiles
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import Harness, Lambda, eager, error
+from tests.backends.tvm.harness import Harness, Lambda, eager, error, side_by_side
 
 ARITHMETIC = {"fp32": "fp32", "auto": "int16"}
 
@@ -17,12 +17,6 @@ def randomised(norm: nn.Module) -> nn.Module:
     for weight in norm.parameters():
         nn.init.normal_(weight)
     return norm
-
-
-def side_by_side(layers: list[nn.Module]) -> Lambda:
-    """Many sizes in one graph, since capturing costs more than running."""
-    count = len(layers)
-    return Lambda(lambda *a: [f(x) for f, x in zip(a[:count], a[count:], strict=True)], *layers)
 
 
 def test_linear(harness: Harness, precision: str) -> None:

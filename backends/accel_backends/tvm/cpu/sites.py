@@ -17,6 +17,7 @@ from ..sites import Site
 from ..tir.geometry import PAIRS, AttentionShape
 from .isa import InstructionSet
 from .kernels.attention import KEY_BLOCK, QUERY_BLOCK, Attention
+from .kernels.frames import Frames
 from .kernels.gemm import gemm
 from .kernels.generated import Anchor
 from .kernels.launch import Launch
@@ -66,15 +67,20 @@ class LayerSite(Site):
                 "dense", shape | dict(rows=layer.batch * layer.pixels, parts=layer.parts)
             )
         names = "batch", *PAIRS, "upsampled"
-        return Task.of("conv2d", shape | {name: getattr(layer, name) for name in names})
+        shape |= {name: getattr(layer, name) for name in names}
+        if layer.frames == Frames():
+            return Task.of("conv2d", shape)
+        return Task.of("conv3d", shape | {"frames": list(layer.frames)})
 
     @property
     def label(self) -> str:
         layer = self.layer
-        widths = f"{layer.channels}>{layer.columns * layer.parts}"
+        widths = f"{layer.frame_channels}>{layer.columns * layer.parts}"
         if not layer.windowed:
             return f"dense {widths}, {layer.batch * layer.pixels} rows"
         window, size = ("x".join(map(str, pair)) for pair in (layer.window, layer.in_size))
+        if layer.frames != Frames():
+            window, size = f"{layer.frames.window}x{window}", f"{layer.frames.in_size}x{size}"
         step = " up" if layer.upsampled else f"/{layer.stride[0]}" * (layer.stride != (1, 1))
         return f"conv {window}{step} {widths}, {layer.batch}x{size}"
 
@@ -135,7 +141,9 @@ class LayerSite(Site):
         )
 
     def anchor(self) -> tvm.tirx.PrimFunc | None:
-        return None if self.layer.parts > 1 else Anchor.of_layer(self.isa, self.layer).function()
+        if self.layer.parts > 1 or self.layer.frames != Frames():
+            return None
+        return Anchor.of_layer(self.isa, self.layer).function()
 
 
 @dataclass(frozen=True)

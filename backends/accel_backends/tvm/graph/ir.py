@@ -7,6 +7,7 @@ first argument holds its attributes as JSON.
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -36,6 +37,7 @@ STANDARD: dict[str, tuple[str, ...]] = {
     "nn.attention": ("scale",),
     "nn.attention_bias": ("scale",),
     "nn.conv2d": ("strides", "padding", "dilation", "data_layout"),
+    "nn.conv3d": ("strides", "padding", "dilation", "data_layout"),
     "nn.group_norm": ("num_groups", "channel_axis", "axes", "epsilon"),
     "nn.layer_norm": ("axes", "epsilon"),
     "nn.pad": ("pad_width",),
@@ -180,6 +182,8 @@ class Emitter:
         return self.packed(node.op, args, node.attrs | changes, node.shape, node.dtype)
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        """One size may be -1, as in PyTorch."""
+        shape = [math.prod(x.shape) // -math.prod(shape) if n == -1 else n for n in shape]
         if x.op == "reshape" and x.shape != tuple(shape):
             x = x.args[0]
         return x if x.shape == tuple(shape) else self("reshape", x, shape=list(shape))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from accel.protocol import Precision
 
@@ -19,6 +19,8 @@ class BuildState:
     tuned: Callable[[Site], Choice | None] = lambda site: None
     # Without kernels for the target nothing is fused, and PyTorch computes every operator.
     has_kernels: bool = True
+    # Whether its convolutions can have a window in time.
+    has_frames: ClassVar[bool] = False
     # A folder that gets the IR after each pass.
     dump: Path | None = None
     # One launch of each kernel that the plan calls, by symbol.

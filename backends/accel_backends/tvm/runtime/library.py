@@ -80,6 +80,14 @@ def _channels_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     )
 
 
+@_channels_first
+def _convolution(
+    x: Tensor, weight: Tensor, strides: list[int], padding: list[int], dilation: list[int], **_: Any
+) -> Tensor:
+    convolve = functional.conv2d if x.ndim == 4 else functional.conv3d
+    return convolve(x, weight, None, strides, padding[: len(strides)], dilation)
+
+
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float
 ) -> Tensor:
@@ -104,6 +112,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "attend": kv_cache.attend,
     "broadcast_to": lambda x, shape: x.expand(shape),
     "causal_mask": lambda shape: torch.ones(shape, dtype=torch.bool, device="cpu").tril(),
+    "clamp_max": lambda x, most: x.clamp_max(most),
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "constant": lambda value: torch.tensor(value, dtype=torch.float32, device="cpu"),
     "copy": lambda x: x,
@@ -113,11 +122,8 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "multiply": torch.mul,
     "nn.attention": _attention,
     "nn.attention_bias": _attention,
-    "nn.conv2d": _channels_first(
-        lambda x, weight, strides, padding, dilation, **_: functional.conv2d(
-            x, weight, None, strides, padding[:2], dilation
-        )
-    ),
+    "nn.conv2d": _convolution,
+    "nn.conv3d": _convolution,
     "nn.gelu": functional.gelu,
     "nn.gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "nn.group_norm": _channels_first(
@@ -132,6 +138,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "nn.relu": torch.relu,
     "nn.rms_norm": lambda x, gain, epsilon, **_: functional.rms_norm(x, gain.shape, gain, epsilon),
     "nn.silu": functional.silu,
+    "normalize": lambda x, least: functional.normalize(x, dim=-1, eps=least),
     "permute_dims": lambda x, axes: x.permute(axes),
     "reshape": lambda x, shape: x.reshape(shape),
     "rotary": _rotary,

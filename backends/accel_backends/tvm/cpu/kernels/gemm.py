@@ -15,6 +15,7 @@ from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
 from .formula import Formula
+from .frames import window_frames
 from .judge import Finisher, Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
@@ -79,18 +80,23 @@ class Gemm:
         if not self.windowed:
             copy(pixel, row, n.channels)
             return squares.value + resting.value
-        out_y, out_x = divide(pixel, n.out_size_x)
+        line, out_x = divide(pixel, n.out_size_x)
+        out_t, out_y = divide(line, n.out_size_y)
         top, left = let(out_y * n.stride_y - n.padding_y), let(out_x * n.stride_x - n.padding_x)
         run = self._taps_at_once(worker, left)
         # Taps lie end to end: each one's last vector is overwritten by the next one's first.
-        with loop(n.window_y) as tap_y, loop(0, n.window_x, run) as tap_x:
+        with (
+            loop(n.window_y) as tap_y,
+            loop(0, n.window_x, run) as tap_x,
+            window_frames(worker, out_t) as frame,
+        ):
             y, x = let(top + tap_y * n.dilation_y), let(left + tap_x * n.dilation_x)
-            target = (row + (tap_y * n.window_x + tap_x) * n.channels).fixed()
+            target = (row + (tap_y * n.window_x + tap_x) * n.channels + frame.first_channel).fixed()
             y, x = let(y >> n.doublings), let(x >> n.doublings)
-            inside = let(tirx.all(y >= 0, y < n.in_size_y, x >= 0, x < n.in_size_x))
-            count = let(run * n.channels)
+            inside = let(tirx.all(frame.is_real, y >= 0, y < n.in_size_y, x >= 0, x < n.in_size_x))
+            count = let(run * n.frame_channels)
             with when(inside):
-                copy(y * n.in_size_x + x, target, count)
+                copy(frame.first_pixel + y * n.in_size_x + x, target, count)
             with when(tirx.Not(inside)), loop(0, count, worker.isa.lanes) as channel:
                 (target + channel).store(worker.splat(0.0))
         (row + n.window_y * n.window_x * n.channels).store(worker.splat(0.0))
@@ -102,7 +108,7 @@ class Gemm:
             return 1
         n, source = worker.sizes, worker.tensors[self.prologue.streams[0]]
         adjacent = tirx.all(source.row_stride == n.channels, n.dilation_x == 1, n.doublings == 0)
-        whole = tirx.all(adjacent, left >= 0, left + n.window_x <= n.in_size_x)
+        whole = tirx.all(adjacent, n.window_t == 1, left >= 0, left + n.window_x <= n.in_size_x)
         return let(tirx.Select(whole, n.window_x, index(1)))
 
     def _multiply(
@@ -133,7 +139,7 @@ def gemm(
         layer.epilogue,
         layer.parts,
         windowed=layer.windowed,
-        ragged_in=layer.channels % isa.lanes != 0,
+        ragged_in=layer.frame_channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
     )
     sizes = layer.sizes | packed | dict(doublings=int(upsampled))

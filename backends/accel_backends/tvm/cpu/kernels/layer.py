@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ...tir.geometry import PAIRS, Geometry
 from ..formats import Arithmetic
 from .formula import Formula
+from .frames import Frames
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,19 @@ class Layer(Geometry):
     prologue: Formula
     epilogue: Formula
     margin: int
+    frames: Frames
+
+    @property
+    def pixels(self) -> int:
+        return self.frames.out_size * super().pixels
+
+    @property
+    def windowed(self) -> bool:
+        return self.frames != Frames() or super().windowed
+
+    @property
+    def frame_channels(self) -> int:
+        return self.channels // self.frames.window
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -23,4 +37,6 @@ class Layer(Geometry):
     @property
     def sizes(self) -> dict[str, int]:
         sizes = dict(batch=self.batch, channels=self.channels, columns=self.columns)
+        sizes |= {f"{name}_t": size for name, size in self.frames._asdict().items()}
+        sizes |= {"frame_channels": self.frame_channels}
         return sizes | {"margin": self.margin} | self.by_axis(*PAIRS)

@@ -20,6 +20,7 @@ from ..schemes import SCHEMES
 from .arithmetics import product_in
 from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
 from .formula import Formula
+from .frames import Frame, window_frames
 from .judge import Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
@@ -50,18 +51,19 @@ class Winograd:
         product = product_in(worker, self.arithmetic, measured=True)
         judge = Judge(product, self.epilogue, self.ragged_out)
 
-        def locate(tile: Expr) -> tuple[Expr, Expr, Expr]:
+        def locate(tile: Expr) -> tuple[Expr, Expr, Expr, Expr]:
             line, tile_x = divide(tile, n.tiles_x)
-            return *divide(line, n.tiles_y), tile_x
+            picture, tile_y = divide(line, n.tiles_y)
+            return *divide(picture, n.out_size_t), tile_y, tile_x
 
         def pack_block(first: Expr, count: Expr) -> None:
             with loop(count) as tile:
-                batch, tile_y, tile_x = locate(first + tile)
+                batch, t, tile_y, tile_x = locate(first + tile)
                 left = let(tile_x * scheme.step)
                 overlap = index(scheme.span - scheme.step)
                 known = tirx.Select(tirx.any(tile == 0, tile_x == 0), index(0), overlap)
-                with loop(left + known, left + scheme.span) as x:
-                    self._transform_column(worker, batch, tile_y * scheme.step, x)
+                with loop(left + known, left + scheme.span) as x, window_frames(worker, t) as frame:
+                    self._transform_column(worker, batch, frame, tile_y * scheme.step, x)
                 squared_step = Register(double(0))
                 with loop(scheme.points) as point_y:
                     squared_step.value += self._transform_row(worker, product, tile, left, point_y)
@@ -76,7 +78,7 @@ class Winograd:
                 )
             return total.value * float(scheme.filter_gains.sum() ** -2)
 
-        with blocks_and_strips(worker, n.batch * n.tiles_y * n.tiles_x, pack_block) as task:
+        with blocks_and_strips(worker, n.tiles, pack_block) as task:
             first, count, start, stop = task
             self._multiply(worker, product, count, start, stop)
             with judge.strip(start, stop, column_steps), loop(count) as tile:
@@ -88,7 +90,9 @@ class Winograd:
         slot = (x & index(RING - 1)) * SCHEMES[self.scheme].points + point_y
         return (worker.scratch["ring"] + slot * worker.sizes.ring_stride).fixed()
 
-    def _transform_column(self, worker: Worker, batch: Expr, top: Expr, padded_x: Expr) -> None:
+    def _transform_column(
+        self, worker: Worker, batch: Expr, frame: Frame, top: Expr, padded_x: Expr
+    ) -> None:
         """Bᵀ d for one column of a tile. Pixels in the padding read a real one and are zeroed."""
         n, scheme = worker.sizes, SCHEMES[self.scheme]
 
@@ -99,23 +103,23 @@ class Winograd:
         safe_x, pixels, upcoming = clamp(x, n.in_size_x), [], []
         for y in (top + i - n.padding_y for i in range(scheme.span)):
             safe_y = clamp(y, n.in_size_y)
-            inside = tirx.Cast("int32", tirx.all(y == safe_y, x == safe_x))
-            pixel = let(safe_y * n.in_size_x + safe_x)
+            inside = tirx.Cast("int32", tirx.all(frame.is_real, y == safe_y, x == safe_x))
+            pixel = let(frame.first_pixel + safe_y * n.in_size_x + safe_x)
             pixels.append(
                 (self.prologue.on_row(worker, batch, pixel), let(worker.splat(0 - inside)))
             )
             for name in self.prologue.streams:
                 upcoming.append(worker.tensors[name].row(batch, pixel + PIXELS_AHEAD))
         targets = [self._ring(worker, padded_x, point) for point in range(scheme.points)]
-        with worker.columns(0, n.channels, self.ragged_in) as (channel, mask):
+        with worker.columns(0, n.frame_channels, self.ragged_in) as (channel, mask):
             for stream in upcoming:
                 (stream + channel).prefetch()
             column = [
-                let(worker.keep(mask, as_float(as_int(evaluate(channel, mask)) & inside)))
+                let(as_float(as_int(evaluate(channel, mask)) & inside))
                 for evaluate, inside in pixels
             ]
             for weights, target in zip(scheme.input_transform, targets, strict=True):
-                (target + channel).store(worker.mix(weights, column))
+                (target + frame.first_channel + channel).store(worker.mix(weights, column), mask)
 
     def _transform_row(
         self, worker: Worker, product: Product, tile: Expr, left: Expr, point_y: Expr
@@ -126,8 +130,8 @@ class Winograd:
         points = range(scheme.points)
         staged = [(worker.scratch["row"] + point * n.ring_stride).fixed() for point in points]
         squares = [Register(worker.splat(0.0)) for _ in points]
-        with loop(0, n.channels, worker.isa.lanes) as channel:
-            row = [let((source + channel).load()) for source in sources]
+        with worker.columns(0, n.channels, self.ragged_in) as (channel, mask):
+            row = [let((source + channel).load(mask)) for source in sources]
             for point in points:
                 value = worker.mix(scheme.input_transform[point], row)
                 (staged[point] + channel).store(value)
@@ -183,7 +187,14 @@ class Winograd:
                     target.store(worker.mix(weights, row))
 
     def _finish(
-        self, worker: Worker, judge: Judge, tile: Expr, batch: Expr, tile_y: Expr, tile_x: Expr
+        self,
+        worker: Worker,
+        judge: Judge,
+        tile: Expr,
+        batch: Expr,
+        t: Expr,
+        tile_y: Expr,
+        tile_x: Expr,
     ) -> None:
         n, size = worker.sizes, SCHEMES[self.scheme].outputs
         top, left = let(tile_y * size), let(tile_x * size)
@@ -191,7 +202,7 @@ class Winograd:
             loop(least(size, n.out_size_y - top)) as y,
             loop(least(size, n.out_size_x - left)) as x,
         ):
-            pixel = let((top + y) * n.out_size_x + left + x)
+            pixel = let((t * n.out_size_y + top + y) * n.out_size_x + left + x)
             sums = (worker.scratch["tile"] + ((y * size + x) * self.strip - judge.start)).fixed()
             judge.finish(tile, batch, pixel, [sums], ahead=size)
 
@@ -202,10 +213,11 @@ def winograd(
     """`block` is the most tiles in a block, or 0 for the default."""
     scheme = SCHEMES[scheme_name]
     tiles_y, tiles_x = (ceil_div(size, scheme.outputs) for size in layer.out_size)
+    tiles = layer.batch * layer.frames.out_size * tiles_y * tiles_x
     packed = packed_sizes(isa, layer.arithmetic, layer.channels)
     cached = 4 * scheme.points**2 * packed["words"] * layer.columns <= CACHED_WEIGHT_BYTES
     block = block or (BLOCK if cached else LARGE_BLOCK)
-    block = even_block(isa, layer.batch * tiles_y * tiles_x, block)
+    block = even_block(isa, tiles, block)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
     point_stride = row_stride(block * packed["row_stride"])
     kernel = Winograd(
@@ -213,7 +225,7 @@ def winograd(
         layer.arithmetic,
         layer.prologue,
         layer.epilogue,
-        ragged_in=layer.channels % isa.lanes != 0,
+        ragged_in=layer.frame_channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
         strip=strip,
     )
@@ -221,6 +233,7 @@ def winograd(
         layer.sizes
         | packed
         | dict(
+            tiles=tiles,
             tiles_y=tiles_y,
             tiles_x=tiles_x,
             point_stride=point_stride,

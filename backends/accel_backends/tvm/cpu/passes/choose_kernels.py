@@ -14,6 +14,7 @@ from ..kernels.attention import Attention, attention
 from ..kernels.cache_append import CacheAppend, cache_append
 from ..kernels.decode_attention import DecodeAttention, decode_attention
 from ..kernels.formula import Formula
+from ..kernels.frames import Frames
 from ..kernels.generated import Anchor, generated
 from ..kernels.launch import TALLY, Launch
 from ..kernels.layer import Layer
@@ -51,6 +52,7 @@ class _Chooser(Chooser[CpuState]):
             attrs | dict(batch=node.shape[0], channels=weight.shape[1], columns=node.shape[2]),
             arithmetic=arithmetic_of(attrs["form"]),
             margin=margin(self.state.precision),
+            frames=Frames(**attrs.get("frames", {})),
             **{name: Formula.from_json(name, attrs[name]) for name in ("prologue", "epilogue")},
         )
         direct = attrs["form"] == FORMS[-1] and suits_winograd(node)

@@ -3,6 +3,7 @@
 import functools
 
 from ..ir import Node
+from .norms import normalize
 from .table import Call, Table
 
 TABLE = Table()
@@ -14,6 +15,8 @@ def _pointwise(op: str, call: Call) -> Node | None:
     given = [call.x, call["other"]] if "other" in call.named else [call.x]
     if not any(isinstance(arg, Node) for arg in given):
         return None
+    if op == "divide" and (normalized := normalize(call)):
+        return normalized
     if call.named.get("approximate") == "tanh":
         op = "nn.gelu_tanh"
     return call.emit(

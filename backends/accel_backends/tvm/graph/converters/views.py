@@ -7,6 +7,8 @@ from ..ir import Node
 from .table import Call, Table
 
 TABLE = Table()
+# Each part of a concatenation is a step of its own.
+MAX_COPIES = 4
 
 
 @TABLE.converts("_to_copy", any_dtype=True)
@@ -26,7 +28,7 @@ def _expand(call: Call) -> Node:
     return call.emit("broadcast_to", call.x, shape=list(call.shape))
 
 
-@TABLE.converts("permute", "t", "mT", "transpose", any_dtype=True)
+@TABLE.converts("permute", "t", "mT", "transpose", "movedim", any_dtype=True)
 def _permute(call: Call) -> Node:
     # Each of the probe's sizes is its axis's number, so the result's shape is the order of axes.
     probe = torch.empty(list(range(len(call.shape))), device="meta")
@@ -45,7 +47,32 @@ def _select(call: Call) -> Node:
     return call.emit.reshape(call.emit.slice(call.x, call["dim"], at, at + 1), call.shape)
 
 
-@TABLE.converts("cat")
-def _concatenate(call: Call) -> Node:
-    parts, axis = [call.emit.cast(part, call.dtype) for part in call["tensors"]], call["dim"]
+def _joined(call: Call, parts: list[Node]) -> Node:
+    parts, axis = [call.emit.cast(part, call.dtype) for part in parts], call["dim"]
     return call.emit("concat", *parts, axis=axis % len(call.shape)) if parts[1:] else parts[0]
+
+
+@TABLE.converts("cat", "concat", "concatenate")
+def _concatenate(call: Call) -> Node:
+    return _joined(call, call["tensors"])
+
+
+@TABLE.converts("stack")
+def _stack(call: Call) -> Node | None:
+    shape = list(call.shape)
+    shape[call["dim"]] = 1
+    if call["dim"] % len(shape) == len(shape) - 1:  # PyTorch interleaves faster than copies do.
+        return None
+    return _joined(call, [call.emit.reshape(part, shape) for part in call["tensors"]])
+
+
+@TABLE.converts("repeat")
+def _repeat(call: Call) -> Node | None:
+    """Along one axis, as of a clip's first frame."""
+    repeated = [(axis, count) for axis, count in enumerate(call["repeats"]) if count > 1]
+    if len(call.shape) != len(call.x.shape) or repeated[1:]:
+        return None
+    if not repeated:
+        return call.x
+    [(axis, count)] = repeated
+    return call.emit("concat", *[call.x] * count, axis=axis) if count <= MAX_COPIES else None

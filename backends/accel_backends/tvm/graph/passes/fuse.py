@@ -13,8 +13,9 @@ import tvm
 
 from ..ir import Emitter, Function, Node, rewrite
 from ..state import BuildState
-from .patterns import as_rows, bias_addition, is_dense
+from .patterns import CONVOLUTIONS, as_rows, bias_addition, is_dense
 from .regions import FormulaWriter, grow_backward, grow_forward, is_pointwise
+from .windows import picture_filters, window_of
 
 
 @dataclass
@@ -36,30 +37,6 @@ class _Layer:
 def _dense(node: Node) -> _Layer:
     line = 1, as_rows(node.shape)[1]
     return _Layer(node, node.args[0], {"in_size": line, "out_size": line})
-
-
-def _convolution(node: Node, taken: set[Node]) -> _Layer:
-    source, attrs = node.args[0], node.attrs
-    window, padding = node.args[1].shape[2:], attrs["padding"][:2]
-    if source.op == "nn.pad" and source.only_user:
-        widths = source.attrs["pad_width"]
-        if not any(widths[:2] + widths[6:]):
-            taken.add(source)
-            source, padding = source.args[0], [padding[0] + widths[2], padding[1] + widths[4]]
-    plain = (window, attrs["strides"], attrs["dilation"]) == ((3, 3), [1, 1], [1, 1])
-    upsampled = plain and padding == [1, 1] and source.op == "image.resize2d"
-    if upsampled:
-        source = source.args[0]
-    geometry = {
-        "in_size": source.shape[1:3],
-        "out_size": node.shape[1:3],
-        "window": window,
-        "stride": attrs["strides"],
-        "padding": padding,
-        "dilation": attrs["dilation"],
-        "upsampled": upsampled,
-    }
-    return _Layer(node, source, geometry)
 
 
 def _gated_parts(product: Node) -> list[Node]:
@@ -89,7 +66,7 @@ def _emit_layer(emit: Emitter, layer: _Layer) -> Node:
                 "add", after.known[node], after.operand(bias, (1, 1, width))
             )
     after.compute(layer.epilogue)
-    weight = emit[layer.product.args[1]]
+    weight = picture_filters(emit, emit[layer.product.args[1]])
     if is_dense(layer.product):
         weight = emit.reshape(emit.permute(weight, [1, 0]), (*weight.shape[::-1], 1, 1))
     attrs = layer.geometry | {
@@ -108,12 +85,15 @@ def _emit_region(emit: Emitter, region: list[Node]) -> Node:
     return emit.reshape(fused, region[-1].shape)
 
 
-def _find_layers(function: Function, position: dict[Node, int], taken: set[Node]) -> list[_Layer]:
+def _find_layers(
+    function: Function, position: dict[Node, int], taken: set[Node], state: BuildState
+) -> list[_Layer]:
     layers = [
-        _dense(node) if is_dense(node) else _convolution(node, taken)
+        _dense(node) if is_dense(node) else _Layer(node, *window_of(node))
         for node in function.nodes
-        if node.op in ("matmul", "nn.conv2d") and node.args[1].fixed and not node.fixed
+        if node.op in ("matmul", *CONVOLUTIONS) and node.args[1].fixed and not node.fixed
     ]
+    layers = [layer for layer in layers if state.has_frames or "frames" not in layer.geometry]
     for layer in layers:
         if parts := _gated_parts(layer.product):
             layer.epilogue = grow_forward(parts, position, taken)
@@ -131,7 +111,7 @@ def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     function = Function(module)
     position = {node: i for i, node in enumerate(function.nodes)}
     taken: set[Node] = set()
-    layers = {layer.result: layer for layer in _find_layers(function, position, taken)}
+    layers = {layer.result: layer for layer in _find_layers(function, position, taken, state)}
     regions: dict[Node, list[Node]] = {}
     for node in reversed(function.nodes):
         if node not in taken and is_pointwise(node) and node.op != "reshape":

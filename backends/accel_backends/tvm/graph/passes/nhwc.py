@@ -5,21 +5,28 @@ through the operators that do not mind the order of axes, until it cancels again
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
+import torch
 import tvm
 
 from ...runtime.layout import dense_strides, reshaped_strides
 from ...tir.formula import OPERATORS
 from ..ir import Emitter, Function, Node, rewrite
 from ..state import BuildState
-from .patterns import with_rank
+from .patterns import CONVOLUTIONS, with_rank
 
 # The kernels, and the library's versions of these, take only channels last.
-REORDERED = ("nn.conv2d", "nn.group_norm", "image.resize2d")
+REORDERED = (*CONVOLUTIONS, "nn.group_norm", "image.resize2d")
 
 
 def _inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def _last(rank: int) -> list[int]:
+    """The order of axes that puts channels last."""
+    return [0, *range(2, rank), 1]
 
 
 def _stored_order(args: Sequence[Node]) -> list[int] | None:
@@ -30,9 +37,10 @@ def _stored_order(args: Sequence[Node]) -> list[int] | None:
 
 def _channels_last(emit: Emitter, node: Node, args: list[Node]) -> Node:
     rank = len(node.shape)
-    order = [0, *range(2, rank), 1]
+    order = _last(rank)
     changes = {
         "nn.conv2d": {"data_layout": "NHWC"},
+        "nn.conv3d": {"data_layout": "NDHWC"},
         "image.resize2d": {"layout": "NHWC"},
         "nn.group_norm": {"channel_axis": rank - 1, "axes": list(range(1, rank - 1))},
     }[node.op]
@@ -57,10 +65,15 @@ def _sink(emit: Emitter, node: Node, args: list[Node], order: list[int]) -> Node
     return emit.permute(emit.like(node, list(map(stored, args)), **changes), _inverse(order))
 
 
+def _is_elementwise(node: Node) -> bool:
+    return torch.Tag.pointwise in attrgetter(node.attrs["op"])(torch.ops).tags
+
+
 def _library_as_stored(emit: Emitter, node: Node, args: list[Node]) -> Node | None:
     """PyTorch's operators keep their input's order of axes, so have the result stored in it too."""
     order = _stored_order([arg for arg in args if len(arg.shape) == len(node.shape)])
-    if order != [0, 2, 3, 1]:
+    # Three axes are more often a batch of matrices than of lines.
+    if order != _last(len(node.shape)) or (len(order) < 4 and not _is_elementwise(node)):
         return None
     shape = tuple(node.shape[axis] for axis in order)
     stored = emit.packed("torch", args, node.attrs | {"axes": order}, shape, node.dtype)
@@ -72,11 +85,23 @@ def _reshape_as_stored(emit: Emitter, node: Node, permuted: Node) -> Node | None
     strides = [dense_strides(stored.shape)[axis] for axis in permuted.attrs["axes"]]
     reshaped = reshaped_strides(permuted.shape, strides, node.shape)
     if reshaped is None:
-        return None
+        return _shuffle(emit, node, permuted)
     long_axes = [axis for axis, size in enumerate(node.shape) if size > 1]
-    by_stride = iter(sorted(long_axes, key=lambda axis: -reshaped[axis]))
-    order = [next(by_stride) if size > 1 else axis for axis, size in enumerate(node.shape)]
+    by_stride, order = sorted(long_axes, key=lambda axis: -reshaped[axis]), _last(len(node.shape))
+    # An axis of one element can go anywhere. A lone frame must lie as the frames of a clip do.
+    if by_stride == long_axes or by_stride != [axis for axis in order if axis in long_axes]:
+        remaining = iter(by_stride)
+        order = [next(remaining) if size > 1 else axis for axis, size in enumerate(node.shape)]
     return emit.permute(emit.reshape(stored, [node.shape[axis] for axis in order]), _inverse(order))
+
+
+def _shuffle(emit: Emitter, node: Node, permuted: Node) -> Node | None:
+    """A pixel shuffle takes a copy in any case, which may as well keep channels last."""
+    keeps_channels = node.shape[:2] == permuted.shape[:2] and permuted.attrs["axes"][1] > 1
+    if not keeps_channels or not 3 < len(node.shape) < len(permuted.shape) or None in node.users:
+        return None
+    order, last = _last(len(node.shape)), emit.permute(permuted, _last(len(permuted.shape)))
+    return emit.permute(emit.reshape(last, [node.shape[axis] for axis in order]), _inverse(order))
 
 
 def _rule(emit: Emitter, node: Node) -> Node | None:
@@ -89,7 +114,7 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
         sunk = _reshape_as_stored(emit, node, args[0]) if _stored_order(args) else None
         return sunk or emit.reshape(args[0], node.shape)
     if node.op == "torch":
-        return _library_as_stored(emit, node, args) if len(node.shape) == 4 else None
+        return _library_as_stored(emit, node, args) if len(node.shape) > 2 else None
     if node.op in OPERATORS:
         order = _stored_order([arg for arg in args if arg.shape == node.shape])
     else:

@@ -7,6 +7,7 @@ from ..ir import Emitter, Node, Shape
 Rows = tuple[int, int, int]
 # These only change how memory is looked at.
 VIEWS = ("reshape", "permute_dims", "strided_slice", "broadcast_to")
+CONVOLUTIONS = ("nn.conv2d", "nn.conv3d")
 # These exist once operators are fused.
 PRODUCTS, STATISTICS = ("layer", "attention"), ("row_statistics", "group_statistics")
 

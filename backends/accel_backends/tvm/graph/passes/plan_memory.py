@@ -17,7 +17,7 @@ import tvm
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Node, Shape
-from .patterns import VIEWS, as_rows
+from .patterns import CONVOLUTIONS, VIEWS, as_rows
 
 ALIGNMENT = 64
 
@@ -26,7 +26,7 @@ def _library_flops(node: Node) -> int:
     outputs = 2 * math.prod(node.shape)
     if node.op == "matmul":
         return outputs * node.args[1].shape[0]
-    if node.op == "nn.conv2d":
+    if node.op in CONVOLUTIONS:
         return outputs * math.prod(node.args[1].shape[1:])
     if node.op.startswith("nn.attention"):
         q, k, _ = (arg.shape for arg in node.args[:3])
@@ -129,18 +129,23 @@ class _Planner:
         return operations
 
     def reserve_parts(self, concat: Node) -> None:
-        """Give the kernels that feed a concatenation of columns their places in its result."""
+        """Give the kernels that feed a concatenation their places in its result.
+
+        It must be one of columns, or each part must lie in one piece, as a clip's frames do.
+        """
         whole = self.views[concat] = self.allocate(concat.shape, concat.dtype)
-        if concat.attrs["axis"] != len(concat.shape) - 1:
+        axis, begin = concat.attrs["axis"], 0
+        of_columns = axis == len(concat.shape) - 1
+        if not of_columns and math.prod(concat.shape[:axis]) > 1:
             return
-        rows, begin = as_rows(concat.shape), 0
         for part in concat.args:
             source = part.args[0] if part.op == "reshape" else part
             if source.op == "kernel" and source.shape == as_rows(part.shape):
-                view = View(whole.buffer, begin, source.shape, dense_strides(rows))
+                strides = dense_strides(as_rows(concat.shape) if of_columns else source.shape)
+                view = View(whole.buffer, begin * whole.strides[axis], source.shape, strides)
                 if self.suits_kernel(view):
                     self.views.setdefault(source, view)
-            begin += part.shape[-1]
+            begin += part.shape[axis]
 
     def place(self, node: Node) -> View:
         if node.op in VIEWS:

@@ -1,5 +1,8 @@
 """Split each normalisation into its statistics and pointwise operators, which can be fused."""
 
+import math
+from collections.abc import Callable
+
 import tvm
 
 from ..ir import Emitter, Function, Node, rewrite
@@ -24,15 +27,27 @@ def _row_norm(emit: Emitter, node: Node, x: Node, gain: Node, bias: Node | None 
     return emit("add", scaled, bias) if bias else scaled
 
 
+def _normalize(emit: Emitter, node: Node, x: Node) -> Node:
+    """A row's length is its root mean square times `root`."""
+    root, attrs = math.sqrt(node.shape[-1]), {"epsilon": 0.0, "centred": False}
+    both = emit.packed("row_statistics", [x], attrs, (*node.shape[:-1], 2))
+    capped = emit.packed("clamp_max", [both], {"most": root / node.attrs["least"]}, both.shape)
+    scaled = emit("multiply", x, emit.slice(capped, -1, 1, 2))
+    return emit("multiply", scaled, emit.constant(1 / root))
+
+
+_SPLITS: dict[str, Callable[..., Node]] = {
+    "nn.group_norm": _group_norm,
+    "nn.layer_norm": _row_norm,
+    "nn.rms_norm": _row_norm,
+    "normalize": _normalize,
+}
+
+
 def _rule(emit: Emitter, node: Node) -> Node | None:
-    if not node.op.endswith("_norm") or node.args[0].fixed:
+    if node.op not in _SPLITS or node.args[0].fixed:
         return None
-    args = [emit[arg] for arg in node.args]
-    return (
-        _group_norm(emit, node, *args)
-        if node.op == "nn.group_norm"
-        else _row_norm(emit, node, *args)
-    )
+    return _SPLITS[node.op](emit, node, *(emit[arg] for arg in node.args))
 
 
 def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
