@@ -68,7 +68,7 @@ def saved(plan: Plan, name: str, make: Callable[[], Any]) -> Path:
     if not folder.exists():
         torch.manual_seed(0)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with files.aside(folder.parent) as aside:
+        with files.staging(folder.parent) as aside:
             make().save_pretrained(partial := Path(aside, name))
             partial.rename(folder)
     return folder

@@ -58,7 +58,7 @@ def main() -> None:
     pipe = DDIMPipeline.from_pretrained(args.model)
     call = {"batch_size": count, "num_inference_steps": args.steps}
     validation.require_sensible(pipe, call)
-    validation.require_room(pipe, [call], compiled=False)
+    validation.require_memory(pipe, [call], compiled=False)
     draw(pipe, count, steps=1)  # Keeps paging in the weights out of eager's time.
     eager, eager_seconds = draw(pipe, count, args.steps)
 

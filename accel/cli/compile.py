@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     model = load_from_flags(args)
     example = example_from_flags(model, args)
     if args.target is None:  # A build for other hardware is not run here.
-        validation.require_room(model, [example], compiled=True)
+        validation.require_memory(model, [example], compiled=True)
     compile_from_flags(model, args, example=example)
     report = accel.report(model)
     # Building never runs a bare model, so a size that it rejects would pass for a failed trace.

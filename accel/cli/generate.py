@@ -68,7 +68,7 @@ def run(args: Namespace) -> None:
         )
     calls = [arguments(model, request) for request in requests]
     compile_from_flags(model, args)
-    validation.require_room(model, calls, compiled=True)
+    validation.require_memory(model, calls, compiled=True)
     for request, call in zip(requests, calls, strict=True):
         seed = secrets.randbits(32) if request.seed is None else request.seed
         with request.blamed():

@@ -50,7 +50,7 @@ class Output:
             raise AccelError(f"{path} exists. Choose another --out, or add --overwrite.")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            files.aside(self._folder).cleanup()  # Permission bits alone do not tell.
+            files.staging(self._folder).cleanup()  # Permission bits alone do not tell.
         except OSError as error:
             raise AccelError(
                 f"Cannot write to {path}: {error.strerror}. Give --out a folder that you can "
@@ -70,8 +70,8 @@ class Output:
 
     def _write(self, write: Callable[[Path], object]) -> Path:
         # Writing before claiming means that a full disk or Ctrl-C leaves no empty file behind.
-        with files.aside(self._folder) as aside:
-            whole = Path(aside, self._file.name if self._file else f"whole{self._suffix}")
+        with files.staging(self._folder) as staging:
+            whole = Path(staging, self._file.name if self._file else f"whole{self._suffix}")
             write(whole)
             path = self._claim_path()
             with files.replacing(path, files.none_is_ours, self._overwrite) as place:

@@ -73,7 +73,7 @@ def sha256(file: Path) -> str:
         return hashlib.file_digest(source, "sha256").hexdigest()
 
 
-def aside(folder: str | Path | None) -> tempfile.TemporaryDirectory[str]:
+def staging(folder: str | Path | None) -> tempfile.TemporaryDirectory[str]:
     """A place for unfinished files, from which they can be renamed into `folder`."""
     return tempfile.TemporaryDirectory(prefix=".accel-", dir=folder)
 
@@ -89,7 +89,7 @@ def _prepared(
         if not _is_stream(file):
             _require_replaceable(file, is_ours, overwrite)
             folder = os.path.dirname(os.path.realpath(file))  # A link stays a link.
-        with aside(folder) as unfinished:
+        with staging(folder) as unfinished:
             yield file, Path(unfinished, file.name)
     except OSError as error:
         cause = error.strerror or error

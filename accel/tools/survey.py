@@ -24,11 +24,11 @@ def survey(
     example: object,
     components: str | Iterable[str] | None,
     store: Store,
-    vet: Callable[[CallContext], None] = lambda context: None,
+    check: Callable[[CallContext], None] = lambda context: None,
 ) -> list[tuple[CallContext, int]]:
     """Return each distinct call, with the number of times that it is made.
 
-    `vet` sees each call of the wanted components before it is traced, and may raise.
+    `check` sees each call of the wanted components before it is traced, and may raise.
     """
     modules = find_components(model)
     wanted = select_components(modules, components)
@@ -36,15 +36,15 @@ def survey(
     if is_language_model(model):
         examples = [_without_cache(modules["model"], each) for each in examples]
     store.require_writable()
-    surveyors = {
-        name: _Surveyor(name, module, store, name in wanted, vet)
+    recorders = {
+        name: _CallRecorder(name, module, store, name in wanted, check)
         for name, module in modules.items()
     }
-    with swap.intercepting({modules[name]: surveyors[name] for name in modules}, keep=False):
+    with swap.intercepting({modules[name]: recorders[name] for name in modules}, keep=False):
         for each in examples:
             rehearse(model, each)
-        _encode_what_was_decoded(modules, surveyors)
-    return [call for name in wanted for call in surveyors[name].calls()]
+        _encode_what_was_decoded(modules, recorders)
+    return [call for name in wanted for call in recorders[name].calls()]
 
 
 def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -61,7 +61,7 @@ def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str,
     return {"use_cache": False, **example}
 
 
-class _Surveyor:
+class _CallRecorder:
     """Stands in for a component, and answers with zeros."""
 
     def __init__(
@@ -70,11 +70,11 @@ class _Surveyor:
         module: nn.Module,
         store: Store,
         wanted: bool,
-        vet: Callable[[CallContext], None],
+        check: Callable[[CallContext], None],
     ) -> None:
         self._name, self._module, self._store, self._wanted = name, module, store, wanted
-        self._vet, self._guard, self._captures = vet, Guard(module), Captures()
-        self._jobs: dict[str, CallContext] = {}
+        self._check, self._guard, self._captures = check, Guard(module), Captures()
+        self._contexts: dict[str, CallContext] = {}
         self._counts: Counter[str] = Counter()
         self.last_result: Any = None
 
@@ -82,7 +82,9 @@ class _Surveyor:
         return None
 
     def calls(self) -> list[tuple[CallContext, int]]:
-        return [(context, self._counts[fingerprint]) for fingerprint, context in self._jobs.items()]
+        return [
+            (context, self._counts[fingerprint]) for fingerprint, context in self._contexts.items()
+        ]
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
@@ -92,13 +94,12 @@ class _Surveyor:
                 self._name, self._store, self._guard, snapshot, args, kwargs
             ) as context:
                 if self._wanted:
-                    self._vet(context)
+                    self._check(context)
                 self._captures.find(context)
-                if context.fingerprint not in self._jobs and self._wanted:
-                    self._captures.find(
-                        context, anew=True
-                    )  # While the model is as this call finds it.
-                    self._jobs.setdefault(context.fingerprint, context)
+                if context.fingerprint not in self._contexts and self._wanted:
+                    # Trace now, since a later call may change the model.
+                    self._captures.find(context, anew=True)
+                    self._contexts.setdefault(context.fingerprint, context)
         except UnsupportedError as error:
             if not self._wanted:
                 return original(*args, **kwargs)
@@ -111,10 +112,10 @@ class _Surveyor:
         return self.last_result
 
 
-def _encode_what_was_decoded(modules: dict[str, Any], surveyors: dict[str, _Surveyor]) -> None:
+def _encode_what_was_decoded(modules: dict[str, Any], recorders: dict[str, _CallRecorder]) -> None:
     """Text-to-image never calls the VAE's encoder, but the same checkpoint's img2img does."""
     for name, encoder in modules.items():
-        decoder = surveyors.get(name.removesuffix("encoder") + "decoder")
-        if decoder and torch.is_tensor(decoder.last_result) and surveyors[name].last_result is None:
+        decoder = recorders.get(name.removesuffix("encoder") + "decoder")
+        if decoder and torch.is_tensor(decoder.last_result) and recorders[name].last_result is None:
             with torch.no_grad():
                 encoder.forward(decoder.last_result)

@@ -17,12 +17,12 @@ import accel
 from accel import machine
 from accel.model import calling
 from accel.store import Store
-from accel.tools.benchmarking import contenders, parcel
+from accel.tools.benchmarking import contenders, transfer
 from accel.tools.benchmarking.cases import find_cases
-from accel.tools.benchmarking.outcomes import Outcome
+from accel.tools.benchmarking.outputs import Output
 from accel.tools.benchmarking.process import Process
-from accel.tools.benchmarking.results import Method
-from accel.tools.benchmarking.subject import Subject
+from accel.tools.benchmarking.schema import Method
+from accel.tools.benchmarking.worker import Worker
 from tests import models
 
 CPU = torch.device("cpu")
@@ -136,8 +136,8 @@ def test_a_bad_argument_is_named(arguments, message):
 
 
 def test_16_bits_run_eagerly_only_where_the_processor_has_them():
-    entered = contenders.enter({"model": small().bfloat16()}, CPU, None, True, SHARED)
-    baseline, plain, half, sdpa, *compiled = entered
+    resolved = contenders.resolve({"model": small().bfloat16()}, CPU, None, True, SHARED)
+    baseline, plain, half, sdpa, *compiled = resolved
     lacking = not machine.has_bf16()
     assert (baseline.dtype == torch.float32, bool(baseline.note), half.skipped) == (lacking,) * 3
     assert sdpa.dtype == (torch.float32 if lacking else torch.bfloat16)
@@ -147,19 +147,19 @@ def test_16_bits_run_eagerly_only_where_the_processor_has_them():
 
 def in_this_process(model, example, contender):
     """Return a contender's copy of the model, prepared, and the preparation."""
-    store, subject = Store(), Subject()
+    store, worker = Store(), Worker()
     store.require_writable()
-    with parcel.packed(model, find_cases(model, example, None, None), CPU, store) as packed:
-        own = replace(packed, descriptor=os.dup(packed.descriptor))
-        subject.load(own, contender, Method(1, 1, False, 0))
-    return subject, subject.prepare(0)
+    with transfer.save(model, find_cases(model, example, None, None), CPU, store) as saved:
+        own = replace(saved, descriptor=os.dup(saved.descriptor))
+        worker.load(own, contender, Method(1, 1, False, 0))
+    return worker, worker.prepare(0)
 
 
 def test_a_copy_in_another_dtype_draws_the_same_picture():
     pipe, example = models.ddpm(), {"num_inference_steps": 1, "output_type": "np"}
-    eager = Outcome.of(pipe, example, calling.run(pipe, example), None)
+    eager = Output.of(pipe, example, calling.run(pipe, example), None)
     _, wide = in_this_process(pipe, example, contenders.Contender("wide", dtype=torch.float64))
-    assert 60 < wide.outcome.psnr(eager) < float("inf")
+    assert 60 < wide.output.psnr(eager) < float("inf")
 
 
 def test_the_hooks_that_transformers_leaves_on_a_used_model_work_in_its_copy():
@@ -167,11 +167,11 @@ def test_the_hooks_that_transformers_leaves_on_a_used_model_work_in_its_copy():
         models.clip(),
         {"input_ids": torch.ones(1, 4).long(), "output_hidden_states": True},
     )
-    eager = Outcome.of(model, example, calling.run(model, example), None)
+    eager = Output.of(model, example, calling.run(model, example), None)
     compiled = contenders.Contender("compiled", {"backend": "eager", "strict": True})
-    subject, preparation = in_this_process(model, example, compiled)
-    assert len(eager.values) == 5 and preparation.outcome.relative_error(eager) < 1e-6
-    assert subject.footprint().records["model"].compiled_calls == 1
+    worker, preparation = in_this_process(model, example, compiled)
+    assert len(eager.values) == 5 and preparation.output.relative_error(eager) < 1e-6
+    assert worker.usage().records["model"].compiled_calls == 1
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -182,16 +182,16 @@ def test_the_baseline_is_eager_even_after_torch_compile(whole):
     else:
         model.forward = torch.compile(model.forward, backend="eager")
     _, preparation = in_this_process(model, X, contenders.Contender("eager"))
-    assert torch.equal(preparation.outcome.values[0], X["x"])
+    assert torch.equal(preparation.output.values[0], X["x"])
 
 
 def test_a_language_model_has_its_first_token_apart_from_the_later_ones():
     model, ids = models.language_model(), torch.tensor([[5, 6, 7]])
     example = {"input_ids": ids, "max_new_tokens": 4, "min_new_tokens": 4, "num_beams": 2}
-    subject, preparation = in_this_process(model, example, contenders.Contender("eager"))
-    assert torch.equal(preparation.outcome.tokens, model.generate(**example)[:, 3:])
-    torch.testing.assert_close(preparation.outcome.values[0][0], model(ids).logits[0, -1])
-    calls = {name: count for name, (count, _) in subject.turn()[0].parts.items()}
+    worker, preparation = in_this_process(model, example, contenders.Contender("eager"))
+    assert torch.equal(preparation.output.tokens, model.generate(**example)[:, 3:])
+    torch.testing.assert_close(preparation.output.values[0][0], model(ids).logits[0, -1])
+    calls = {name: count for name, (count, _) in worker.turn()[0].parts.items()}
     assert calls == {"first token": 1, "each later token": 3}
 
 
@@ -200,7 +200,7 @@ def test_a_busy_process_ends_when_its_caller_is_gone(tmp_path):
         def __reduce__(self):
             return time.sleep, (600,)
 
-    with (tmp_path / "parcel").open("w") as file, closing(Process(file.fileno(), 60)) as process:
+    with (tmp_path / "model").open("w") as file, closing(Process(file.fileno(), 60)) as process:
         process._connection.send_bytes(pickle.dumps(Hangs()))
         process._connection.close()
         assert process._child.wait(timeout=120) == 1
@@ -212,9 +212,9 @@ def test_a_sweep_over_numpy_values_names_its_cases():
 
 
 def test_psnr_and_token_agreement_follow_their_definitions():
-    grey, lighter = (Outcome([torch.full([4], level)], True) for level in (0.5, 0.6))
+    grey, lighter = (Output([torch.full([4], level)], True) for level in (0.5, 0.6))
     assert lighter.psnr(grey) == pytest.approx(20)
     assert lighter.relative_error(grey) == pytest.approx(0.2)
     texts = [[1, 2, 3, 4]], [[1, 2, 9, 4]], [[1]]
-    eager, astray, short = (Outcome([], tokens=torch.tensor(text)) for text in texts)
+    eager, astray, short = (Output([], tokens=torch.tensor(text)) for text in texts)
     assert [each.token_agreement(eager) for each in (eager, astray, short)] == [1, 0.5, 0.25]

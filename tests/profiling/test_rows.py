@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 from accel.tools.profiling import overhead
 from accel.tools.profiling.marks import Place
 from accel.tools.profiling.origins import modules_of
-from accel.tools.profiling.rows import BETWEEN, Ledger
+from accel.tools.profiling.rows import BETWEEN, Attribution
 from accel.tools.profiling.spans import tree
 
 PLACES = {"whole": Place("pipeline"), "unet": Place("unet")}
@@ -34,7 +34,7 @@ EVENTS = [
 
 
 def nanoseconds(events, on_gpu=False):
-    rows = Ledger(tree(events, PLACES, "whole"), {}, COSTS, on_gpu).rows()
+    rows = Attribution(tree(events, PLACES, "whole"), {}, COSTS, on_gpu).rows()
     return {(row.component, row.operator): round(row.seconds * 1e9) for row in rows}
 
 

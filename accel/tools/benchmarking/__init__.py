@@ -16,9 +16,10 @@ from accel.errors import AccelError
 from accel.model.components import find_components, main_device, select_components
 from accel.protocol import Precision
 from accel.store import Store
-from accel.tools.benchmarking import contenders, parcel, rows, schedule
+from accel.tools.benchmarking import contenders, rows, schedule, transfer
 from accel.tools.benchmarking.cases import find_cases
-from accel.tools.benchmarking.results import Benchmark, Machine, Method
+from accel.tools.benchmarking.results import Benchmark
+from accel.tools.benchmarking.schema import Machine, Method
 
 
 def benchmark(
@@ -71,12 +72,12 @@ def benchmark(
         options=options,
         strict=strict,
     )
-    entrants = contenders.enter(modules, device, backends, ablation, shared)
+    compared = contenders.resolve(modules, device, backends, ablation, shared)
     store = Store(work_dir)
     store.require_writable()
 
-    with parcel.packed(model, cases, device, store) as packed:
-        trials, notes = schedule.run(packed, entrants, cases, method, timeout)
+    with transfer.save(model, cases, device, store) as saved:
+        measurements, notes = schedule.run(saved, compared, cases, method, timeout)
     return Benchmark(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         model=str(getattr(model, "name_or_path", None) or type(model).__name__),
@@ -89,9 +90,9 @@ def benchmark(
         ),
         versions=machine.versions(),
         method=method,
-        cases={case.label: case.outline for case in cases},
-        contenders={each.name: each.outline for each in entrants},
-        rows=rows.tabulate(trials),
+        cases={case.label: case.description for case in cases},
+        contenders={each.name: each.description for each in compared},
+        rows=rows.tabulate(measurements),
         notes=notes,
     )
 

@@ -23,11 +23,11 @@ class Case:
     example: Mapping[str, Any]
 
     @property
-    def outline(self) -> dict[str, Any]:
-        return outline(self.example)
+    def description(self) -> dict[str, Any]:
+        return describe(self.example)
 
 
-def outline(value: Any) -> Any:
+def describe(value: Any) -> Any:
     """Describe arguments in JSON's terms."""
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}[{'x'.join(map(str, value.shape))}]"
@@ -36,9 +36,9 @@ def outline(value: Any) -> Any:
     if isinstance(value, np.integer | np.floating | np.bool_):
         value = value.item()
     if isinstance(value, Mapping):
-        return {str(key): outline(each) for key, each in value.items()}
+        return {str(key): describe(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(outline, value))
+        return list(map(describe, value))
     if isinstance(value, str):  # JSON and CSV cannot hold half of a surrogate pair.
         return value.encode(errors="replace").decode()
     if isinstance(value, float):
@@ -56,21 +56,21 @@ def find_cases(model: Any, example: object, sweep: object, labels: object) -> li
     cases: dict[str, Case] = {}
     for label, each in zip(labels, examples, strict=True):
         for at, point in zip(distinguish(points), points, strict=True):
-            name = unique(outline(", ".join(filter(None, [str(label), at]))) or "example", cases)
+            name = unique(describe(", ".join(filter(None, [str(label), at]))) or "example", cases)
             cases[name] = Case(name, {**each, **point})
     return list(cases.values())
 
 
 def distinguish(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Name each by the values that are not the same in all."""
-    outlines = list(map(outline, settings))
+    descriptions = list(map(describe, settings))
     return [
         ", ".join(
             str(value) if key == "prompt" else f"{key}={value}"
             for key, value in each.items()
-            if any(other.get(key) != value for other in outlines)
+            if any(other.get(key) != value for other in descriptions)
         )
-        for each in outlines
+        for each in descriptions
     ]
 
 

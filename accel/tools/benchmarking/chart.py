@@ -8,7 +8,7 @@ import re
 import warnings
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageColor
@@ -18,13 +18,11 @@ from accel.support.table import one_line
 from accel.support.timing import format_seconds
 from accel.tools import files
 from accel.tools.benchmarking import tables
-
-if TYPE_CHECKING:
-    from accel.tools.benchmarking.results import Benchmark
+from accel.tools.benchmarking.schema import Results
 
 FORMATS = ("png", "svg", "pdf")
 _BASELINE_COLOUR = "#9aa0a6"
-_ROOM_FOR_LABELS = 1.75
+_LABEL_MARGIN = 1.75
 # `is_ours` knows saved charts by these two and by the baseline's colour.
 _DPI, _CAPTION = 110, "Median and interquartile range; shorter is faster"
 _FEWEST_BAR_PIXELS = 100
@@ -36,7 +34,7 @@ def require_matplotlib() -> None:
         raise AccelError("The chart needs matplotlib. Install it with `pip install matplotlib`.")
 
 
-def draw(results: Benchmark, format: str) -> bytes:
+def draw(results: Results, format: str) -> bytes:
     require_matplotlib()
     # pyplot would keep the figure, and choose a window system.
     from matplotlib.figure import Figure
@@ -90,7 +88,7 @@ def is_ours(file: Path) -> bool:
         return round(picture.info["dpi"][0]) == _DPI and bool(bar.sum() > _FEWEST_BAR_PIXELS)
 
 
-def _panel(panel: Any, name: str, results: Benchmark, places: list[float]) -> None:
+def _panel(panel: Any, name: str, results: Results, places: list[float]) -> None:
     is_whole, contenders = name == tables.END_TO_END, list(results.contenders)
     measured = [row if is_whole else row.parts.get(name) for row in results.rows]
     longest = max((each.time.median for each in measured if each and each.time), default=1.0)
@@ -110,7 +108,7 @@ def _panel(panel: Any, name: str, results: Benchmark, places: list[float]) -> No
             label += "\nfell back" if each.eager_calls else ""
             reach = max(reach, end)
         panel.annotate(label, (end, place), (4, 0), textcoords="offset points", va="center", size=9)
-    panel.set_xlim(0, reach * _ROOM_FOR_LABELS)
+    panel.set_xlim(0, reach * _LABEL_MARGIN)
     panel.set_xlabel(unit, size=9)
     panel.set_title(one_line(name), size=10, parse_math=False)
     panel.spines[["top", "right"]].set_visible(False)

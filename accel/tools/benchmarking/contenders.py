@@ -13,7 +13,7 @@ from accel import machine, registry
 from accel.errors import AccelError
 from accel.model.components import select_components
 from accel.protocol import Precision
-from accel.tools.benchmarking.cases import outline, unique
+from accel.tools.benchmarking.cases import describe, unique
 
 BASELINE = "eager"
 _KEYS = ("backend", "name", "target", "precision", "components", "options", "strict")
@@ -30,20 +30,20 @@ class Contender:
     skipped: bool = False
 
     @property
-    def outline(self) -> dict[str, Any]:
+    def description(self) -> dict[str, Any]:
         dtype = self.dtype and str(self.dtype).removeprefix("torch.")
         given = {**(self.compile or {}), "dtype": dtype, "plain_attention": self.plain_attention}
-        return outline({key: value for key, value in given.items() if value})
+        return describe({key: value for key, value in given.items() if value})
 
 
-def enter(
+def resolve(
     modules: dict[str, nn.Module],
     device: torch.device,
     backends: Any,
     ablation: bool,
     shared: Mapping[str, Any],
 ) -> list[Contender]:
-    """Return the baseline, and then its rivals."""
+    """Return the baseline, and then the contenders that are compared with it."""
     if backends is None:
         installed = [name for name, state in registry.backends().items() if state.available]
         backends = [] if ablation else [name for name in installed if name != "eager"]
@@ -59,12 +59,12 @@ def enter(
         baseline = Contender(BASELINE, dtype=torch.float32, note=note)
         shared = {**shared, "strict": True}  # A call that fell back would seem to hang.
 
-    entered = {BASELINE: baseline}
+    resolved = {BASELINE: baseline}
     steps = _ablation(modules, device, shared) if ablation else []
     for each in [*steps, *(_compiled(modules, backend, shared) for backend in backends)]:
-        name = unique(each.name, entered)
-        entered[name] = replace(each, name=name)
-    return list(entered.values())
+        name = unique(each.name, resolved)
+        resolved[name] = replace(each, name=name)
+    return list(resolved.values())
 
 
 def _slow(dtype: torch.dtype, device: torch.device) -> bool:
@@ -73,7 +73,7 @@ def _slow(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _compiled(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, Any]) -> Contender:
-    """Mistakes that need no backend to be seen are raised now. The others become rows."""
+    """Bad arguments raise now. An error that only the backend can find becomes a row."""
     own = dict(given) if isinstance(given, Mapping) else {"backend": given}
     if unknown := [key for key in own if key not in _KEYS]:
         raise AccelError(f"Unknown key {unknown[0]!r} in backends. Use: {', '.join(_KEYS)}.")
@@ -95,7 +95,7 @@ def _compiled(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, An
 
     details = [f"{key}={value}" for key, value in (own | own_options).items() if key != "backend"]
     title = "captured eager" if backend == BASELINE else backend
-    return Contender(outline(str(name or " ".join([title, *details]))), arguments)
+    return Contender(describe(str(name or " ".join([title, *details]))), arguments)
 
 
 def _ablation(

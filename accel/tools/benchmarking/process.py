@@ -21,7 +21,7 @@ import psutil
 
 from accel.dispatch.admission import InsufficientMemoryError
 from accel.errors import AccelError, is_out_of_memory, summarise
-from accel.tools.benchmarking.results import Status
+from accel.tools.benchmarking.schema import Status
 
 # `multiprocessing` would run the user's script again, and a fork is unsafe after OpenMP or CUDA.
 _START = (
@@ -38,7 +38,7 @@ class Failure(Exception):
 
 
 class Process:
-    """Calls the methods of a `Subject` in a new process."""
+    """Calls the methods of a `Worker` in a new process."""
 
     def __init__(self, inherited: int, timeout: float) -> None:
         self._timeout = timeout
@@ -55,7 +55,7 @@ class Process:
 
     def ask(self, method: str, *arguments: object) -> Any:
         """Return what the method returns, or raise a `Failure`."""
-        said = self._log.tell()
+        log_offset = self._log.tell()
         try:
             self._connection.send_bytes(cloudpickle.dumps((method, arguments)))
             if not self._connection.poll(min(self._timeout, _LONGEST_POLL)):
@@ -65,7 +65,7 @@ class Process:
                 raise Failure("failed", cause, ended=True)
             answer = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise self._post_mortem(said) from None
+            raise self._cause_of_exit(log_offset) from None
         if isinstance(answer, Failure):
             raise answer
         return answer
@@ -78,12 +78,12 @@ class Process:
         self._connection.close()
         self._log.close()
 
-    def _post_mortem(self, said: int) -> Failure:
+    def _cause_of_exit(self, log_offset: int) -> Failure:
         status = self._child.wait()
         if status == -signal.SIGKILL:
             cause = "its process was killed, as the system does when memory runs out"
             return Failure("out of memory", cause, ended=True)
-        self._log.seek(said)
+        self._log.seek(log_offset)
         last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         cause = ": ".join([f"its process crashed ({how})", *(line[:300] for line in last)])
@@ -91,17 +91,17 @@ class Process:
 
 
 def serve(descriptor: int) -> None:
-    from accel.tools.benchmarking.subject import Subject
+    from accel.tools.benchmarking.worker import Worker
 
     threading.Thread(target=_end_with_the_caller, args=[descriptor], daemon=True).start()
     with contextlib.suppress(OSError):  # If memory runs out, Linux must spare the user's process.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    connection, subject = Connection(descriptor), Subject()
+    connection, worker = Connection(descriptor), Worker()
     while True:
         request = connection.recv_bytes()
         try:
             method, arguments = pickle.loads(request)
-            answer = getattr(subject, method)(*arguments)
+            answer = getattr(worker, method)(*arguments)
         except Exception as error:
             answer = _failure(error)
         connection.send_bytes(pickle.dumps(answer))

@@ -1,101 +1,33 @@
-"""What `accel.benchmark` returns. These fields are the JSON that users keep.
-
-A field may be added if it has a default. Any other change needs a new `VERSION`, and `load` must
-still read the old ones. docs/benchmark.md explains each field.
-"""
+"""What `accel.benchmark` returns: results that can be printed, saved and loaded."""
 
 from __future__ import annotations
 
 import io
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 import pydantic
 
 from accel.errors import AccelError
 from accel.support.table import HTML_START
-from accel.support.timing import Times
 from accel.tools import files
 from accel.tools.benchmarking import chart, tables
+from accel.tools.benchmarking.schema import FORMAT, VERSION, Results
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-FORMAT, VERSION = "accel-benchmark", 1
 _PAGE_START = '<!DOCTYPE html><meta charset="utf-8">'
-Status = Literal["ok", "fell back", "failed", "out of memory", "skipped"]
-
-
-@dataclass(frozen=True)
-class Part:
-    """A component of a pipeline, or a phase of a language model's call."""
-
-    calls: int
-    time: Times  # Of one call.
-    speedup: float | None = None
-    backend: str | None = None
-    check_error: float | None = None
-    eager_calls: int = 0
-
-
-@dataclass(frozen=True)
-class Row:
-    """One contender on one case."""
-
-    case: str
-    contender: str
-    status: Status
-    note: str | None = None
-    time: Times | None = None
-    speedup: float | None = None
-    build_seconds: float | None = None
-    warmup_seconds: float | None = None
-    peak_bytes: int | None = None
-    relative_error: float | None = None
-    psnr: float | None = None
-    token_agreement: float | None = None
-    builds: int = 0
-    cache_hits: int = 0
-    compiled_calls: int = 0
-    eager_calls: int = 0
-    parts: dict[str, Part] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Machine:
-    processor: str
-    threads: int
-    device: str
-    gpu: str | None
-    system: str
-
-
-@dataclass(frozen=True)
-class Method:
-    repeats: int
-    warmup: int
-    flush_cache: bool
-    seed: int
 
 
 # JSON has no number for the PSNR of equal pictures.
 @pydantic.with_config(pydantic.ConfigDict(ser_json_inf_nan="strings"))
 @dataclass(frozen=True, repr=False)
-class Benchmark:
+class Benchmark(Results):
     """Prints as a table, in notebooks too."""
-
-    created: str
-    model: str
-    machine: Machine
-    versions: dict[str, str]
-    method: Method
-    cases: dict[str, dict[str, Any]]
-    contenders: dict[str, dict[str, Any]]
-    rows: list[Row]
-    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, tables.for_reading(self)))

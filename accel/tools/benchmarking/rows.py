@@ -1,4 +1,4 @@
-"""Turns trials into rows, each compared with the baseline on the same case."""
+"""Turns measurements into rows, each compared with the baseline on the same case."""
 
 from __future__ import annotations
 
@@ -7,46 +7,46 @@ from dataclasses import replace
 
 from accel.dispatch.records import Record
 from accel.support.timing import Times
-from accel.tools.benchmarking.results import Part, Row
-from accel.tools.benchmarking.schedule import Trial
+from accel.tools.benchmarking.schedule import Measurement
+from accel.tools.benchmarking.schema import Part, Row
 from accel.tools.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
-from accel.tools.benchmarking.subject import COUNTS
+from accel.tools.benchmarking.worker import COUNTS
 
 
-def tabulate(trials: Mapping[str, list[Trial]]) -> list[Row]:
+def tabulate(measurements: Mapping[str, list[Measurement]]) -> list[Row]:
     rows = []
-    for case, (baseline, *rivals) in trials.items():
+    for case, (baseline, *rivals) in measurements.items():
         eager = _row(case, baseline)
         rows.append(_compared(eager, baseline, eager, baseline, differences=False))
-        rows += [_compared(_row(case, trial), trial, eager, baseline) for trial in rivals]
+        rows += [_compared(_row(case, measured), measured, eager, baseline) for measured in rivals]
     return rows
 
 
-def _row(case: str, trial: Trial) -> Row:
-    contender, preparation, footprint = trial.contender, trial.preparation, trial.footprint
-    if trial.failure:
-        return Row(case, contender.name, trial.failure.status, trial.failure.cause)
-    if preparation is None or footprint is None:
+def _row(case: str, measured: Measurement) -> Row:
+    contender, preparation, usage = (measured.contender, measured.preparation, measured.usage)
+    if measured.failure:
+        return Row(case, contender.name, measured.failure.status, measured.failure.cause)
+    if preparation is None or usage is None:
         return Row(case, contender.name, "skipped", contender.note)
-    records = footprint.records
+    records = usage.records
     counts = {count: sum(getattr(record, count) for record in records.values()) for count in COUNTS}
-    notes = [contender.note, *_remarks(trial, records)]
+    notes = [contender.note, *_remarks(measured, records)]
     return Row(
         case,
         contender.name,
         "fell back" if counts["eager_calls"] else "ok",
         "; ".join(filter(None, notes)) or None,
-        time=Times.of(sample.seconds for sample in trial.samples),
+        time=Times.of(sample.seconds for sample in measured.samples),
         build_seconds=preparation.build_seconds,
         warmup_seconds=preparation.warmup_seconds,
-        peak_bytes=footprint.peak_bytes,
-        parts={name: _part(name, trial, records) for name in trial.samples[0].parts},
+        peak_bytes=usage.peak_bytes,
+        parts={name: _part(name, measured, records) for name in measured.samples[0].parts},
         **counts,
     )
 
 
-def _remarks(trial: Trial, records: Mapping[str, Record]) -> Iterator[str]:
-    asked = trial.contender.compile or {}
+def _remarks(measured: Measurement, records: Mapping[str, Record]) -> Iterator[str]:
+    asked = measured.contender.compile or {}
     used = {name: each for name, each in records.items() if each.compiled_calls or each.eager_calls}
     if records and not used:
         yield "none of the compiled components was called"
@@ -60,17 +60,19 @@ def _remarks(trial: Trial, records: Mapping[str, Record]) -> Iterator[str]:
         yield "chose " + ", ".join(dict.fromkeys(record.backend for record in used.values()))
 
 
-def _part(name: str, trial: Trial, records: Mapping[str, Record]) -> Part:
-    laps = [sample.parts[name] for sample in trial.samples if name in sample.parts]
-    time = Times.of(seconds / calls for calls, seconds in laps)
+def _part(name: str, measured: Measurement, records: Mapping[str, Record]) -> Part:
+    totals = [sample.parts[name] for sample in measured.samples if name in sample.parts]
+    time = Times.of(seconds / calls for calls, seconds in totals)
     record = records.get("model" if name in (FIRST_TOKEN, LATER_TOKEN) else name)
     if record is None:
-        return Part(laps[0][0], time)
-    return Part(laps[0][0], time, None, record.backend, record.error, record.eager_calls)
+        return Part(totals[0][0], time)
+    return Part(totals[0][0], time, None, record.backend, record.error, record.eager_calls)
 
 
-def _compared(row: Row, trial: Trial, eager: Row, baseline: Trial, differences: bool = True) -> Row:
-    if not (row.time and eager.time and trial.preparation and baseline.preparation):
+def _compared(
+    row: Row, measured: Measurement, eager: Row, baseline: Measurement, differences: bool = True
+) -> Row:
+    if not (row.time and eager.time and measured.preparation and baseline.preparation):
         return row
     parts = {
         name: replace(part, speedup=eager.parts[name].time.median / part.time.median)
@@ -81,7 +83,7 @@ def _compared(row: Row, trial: Trial, eager: Row, baseline: Trial, differences: 
     row = replace(row, speedup=eager.time.median / row.time.median, parts=parts)
     if not differences:
         return row
-    ours, theirs = trial.preparation.outcome, baseline.preparation.outcome
+    ours, theirs = measured.preparation.output, baseline.preparation.output
     if ours.tokens is not None and theirs.tokens is not None:
         made, expected = ours.tokens.shape[1], theirs.tokens.shape[1]
         if made != expected:

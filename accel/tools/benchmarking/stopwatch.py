@@ -23,15 +23,15 @@ class Sample:
 
 
 class Stopwatch:
-    """It stays on the model, since coming and going would look to the guard like a change."""
+    """It stays on the model, since the guard would take each removal for a change."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model, self._clock = model, Clock(device)
-        self._laps: dict[str, _Laps] = {}
+        self._timers: dict[str, _CallTimer] = {}
         for name, module in find_components(model).items():
             if name != "model" or is_language_model(model):  # A bare module has no parts.
-                self._laps[name] = _Laps(self._clock, swap.handler_of(module))
-                swap.intercept(module, self._laps[name])
+                self._timers[name] = _CallTimer(self._clock, swap.handler_of(module))
+                swap.intercept(module, self._timers[name])
 
     def run(self, example: Mapping[str, Any], seed: int) -> tuple[Any, Sample]:
         clock, tokens = self._clock, []
@@ -45,8 +45,8 @@ class Stopwatch:
 
             criteria = StoppingCriteriaList([*(example.get("stopping_criteria") or []), on_token])
             example = {**example, "stopping_criteria": criteria}
-        for laps in self._laps.values():
-            laps.marks.clear()
+        for timer in self._timers.values():
+            timer.marks.clear()
         with calling.prepared(self._model, example, seed) as call:
             clock.wait()
             start = clock.mark()
@@ -54,9 +54,9 @@ class Stopwatch:
             seconds = clock.between(start, clock.mark())
 
         parts = {
-            name: (len(laps.marks), sum(clock.between(*pair) for pair in laps.marks))
-            for name, laps in self._laps.items()
-            if laps.marks and name != "model"
+            name: (len(timer.marks), sum(clock.between(*pair) for pair in timer.marks))
+            for name, timer in self._timers.items()
+            if timer.marks and name != "model"
         }
         if tokens:
             parts[FIRST_TOKEN] = 1, clock.between(start, tokens[0])
@@ -67,11 +67,11 @@ class Stopwatch:
     def keep_next_logits(self) -> list[torch.Tensor]:
         """Return a list that gets the logits from which a language model's next token is chosen."""
         kept: list[torch.Tensor] = []
-        self._laps["model"].once = lambda result: kept.append(result.logits[:, -1].clone())
+        self._timers["model"].once = lambda result: kept.append(result.logits[:, -1].clone())
         return kept
 
 
-class _Laps:
+class _CallTimer:
     def __init__(self, clock: Clock, inner: swap.Handler | None) -> None:
         self._clock, self._inner = clock, inner
         self.marks: list[tuple[Any, Any]] = []

@@ -6,14 +6,12 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from accel.support.table import Table, cell
 from accel.support.timing import Times, format_seconds
 from accel.tools import files
-
-if TYPE_CHECKING:
-    from accel.tools.benchmarking.results import Benchmark, Row
+from accel.tools.benchmarking.schema import Results, Row
 
 END_TO_END = "end to end"
 _TEXT_COLUMNS = ("case", "contender", "part", "backend", "status")
@@ -26,7 +24,7 @@ _CSV_SPEED = ("calls", "median_seconds", "iqr_seconds", "runs", "speedup")
 _CSV_HEADER = ("case", "contender", "part", "status", *_CSV_SPEED, *_CSV_FIELDS, "note")
 
 
-def for_reading(results: Benchmark) -> Iterator[Table]:
+def for_reading(results: Results) -> Iterator[Table]:
     several = len(results.cases) > 1
 
     def names(row: Row) -> dict[str, str]:
@@ -53,14 +51,14 @@ def for_reading(results: Benchmark) -> Iterator[Table]:
         yield _table(lines, "One call of each part, within the same runs", [])
 
 
-def title(results: Benchmark) -> str:
+def title(results: Results) -> str:
     machine = results.machine
     flushed = ", caches flushed" if results.method.flush_cache else ""
     hardware = machine.gpu or f"{machine.processor.partition(' (')[0]}, {machine.threads} threads"
     return f"{results.model} on {hardware}{flushed}"
 
 
-def part_names(results: Benchmark) -> list[str]:
+def part_names(results: Results) -> list[str]:
     return list(dict.fromkeys(name for row in results.rows for name in row.parts))
 
 
@@ -70,7 +68,7 @@ def shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"{label[: half - 3]}...{label[-half:]}"
 
 
-def as_csv(results: Benchmark) -> str:
+def as_csv(results: Results) -> str:
     """A line for each row, followed by one for each of its parts. Times are in seconds."""
     text = io.StringIO()
     writer = csv.DictWriter(text, _CSV_HEADER)
@@ -83,7 +81,7 @@ def as_csv(results: Benchmark) -> str:
             if time := each.time:
                 figures = getattr(each, "calls", 1), time.median, time.iqr, len(time.samples)
                 line |= dict(zip(_CSV_SPEED, [*figures, each.speedup], strict=True))
-            writer.writerow({key: _inert(value) for key, value in line.items()})
+            writer.writerow({key: _escape_formula(value) for key, value in line.items()})
     return text.getvalue()
 
 
@@ -96,7 +94,7 @@ def is_csv(file: Path) -> bool:
     return header == _CSV_HEADER and all(len(x) == len(header) and x[1] and x[2] for x in lines)
 
 
-def _inert(value: object) -> object:
+def _escape_formula(value: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

@@ -1,4 +1,4 @@
-"""`export`: each component as a file that stands without the checkpoint."""
+"""`export`: each component as a file that needs no checkpoint."""
 
 from __future__ import annotations
 
@@ -50,19 +50,19 @@ def export(
     def require_writable(name: str) -> None:
         files.require_writable(folder / name, writer.is_ours, overwrite)
 
-    def require_place(component: str, calls: int) -> None:
+    def require_files(component: str, calls: int) -> None:
         for name in writer.file_names(component, calls):
             require_writable(name)
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with files.aside(folder) as aside:
-            calls = survey(model, example, components, store, lambda j: require_place(j.name, 1))
+        with files.staging(folder) as staging:
+            calls = survey(model, example, components, store, lambda c: require_files(c.name, 1))
             exported = [context.name for context, _ in calls]
             for component in exported:
-                require_place(component, exported.count(component))
-            names = writer.write(calls, Path(aside))
-            _move_in(list(Path(aside).iterdir()), folder, writer, names, overwrite)
+                require_files(component, exported.count(component))
+            names = writer.write(calls, Path(staging))
+            _move_in(list(Path(staging).iterdir()), folder, writer, names, overwrite)
     except OSError as error:
         raise AccelError(
             f"Cannot export into {folder}: {error.strerror or error}. Choose a folder that you "
@@ -74,7 +74,7 @@ def export(
 def _move_in(
     written: list[Path], folder: Path, writer: Writer, components: Iterable[str], overwrite: bool
 ) -> None:
-    # Once nothing refers to an earlier file, nothing would show that it is ours.
+    # Delete the earlier export's leftovers now: the new index will not list their hashes.
     earlier = {name for component in components for name in writer.earlier_names(component)}
     unused = [folder / name for name in earlier - {file.name for file in written}]
     unused = [file for file in unused if files.recognises(writer.is_ours, file)]

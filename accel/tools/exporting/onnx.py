@@ -24,7 +24,7 @@ from accel.dispatch.contexts import CallContext
 from accel.errors import AccelError, summarise
 from accel.protocol import tracing
 from accel.store import Store
-from accel.tools.exporting import onnx_seal
+from accel.tools.exporting import onnx_hashes
 
 _AXES = {2: ("batch", "length"), 3: ("batch", "length"), 4: ("batch", None, "height", "width")}
 # Past this, PyTorch saves the weights as external data.
@@ -32,7 +32,7 @@ _MOST_INLINE_BYTES = 1536 * 2**20
 
 
 class Writer:
-    is_ours = staticmethod(onnx_seal.is_ours)
+    is_ours = staticmethod(onnx_hashes.is_ours)
 
     def __init__(self, folder: Path, modules: Mapping[str, nn.Module], store: Store) -> None:
         self._modules = modules
@@ -43,12 +43,12 @@ class Writer:
             )
 
     def file_names(self, component: str, calls: int) -> list[str]:
-        """Weights that a call does not use may yet spare it the data file."""
+        """The data file may prove unneeded, if the call does not use all the weights."""
         size = sum(weight.nbytes for weight in self._modules[component].parameters())
         return self.earlier_names(component)[: 1 + (size > _MOST_INLINE_BYTES)]
 
     def earlier_names(self, component: str) -> list[str]:
-        return [f"{component}.onnx", f"{component}.onnx{onnx_seal.DATA}"]
+        return [f"{component}.onnx", f"{component}.onnx{onnx_hashes.DATA}"]
 
     def write(self, calls: Sequence[tuple[CallContext, int]], folder: Path) -> dict[str, str]:
         names: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Writer:
             if context.name not in names:
                 names[context.name] = f"{context.name}.onnx"
                 _convert(context).save(folder / names[context.name])
-                onnx_seal.seal(folder / names[context.name])
+                onnx_hashes.append_hashes(folder / names[context.name])
         return names
 
 
@@ -66,7 +66,7 @@ class _Flat(nn.Module):
     def __init__(self, context: CallContext) -> None:
         super().__init__()
         conditional = branched_on(context.capture.premises.conditions)
-        # A file has no second graph to turn to, so a number that the code branches on is fixed.
+        # An ONNX file holds one graph, so a number that the code branches on is fixed.
         self.positions = sorted(set(context.capture.inputs) - conditional)
         self._count = len(context.call.leaves)
         self._replay = Replay(context.state.snapshot, context.call, symbolic=True)
@@ -113,7 +113,7 @@ def _convert(context: CallContext) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on libraries that the model does not use."""
+    """The exporter warns about libraries that the model does not use."""
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)

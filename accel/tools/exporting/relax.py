@@ -32,7 +32,7 @@ class Writer:
         exporter = choose("", "tvm", _CPU, None, "auto", None, store).compiler(_CPU, "auto")
         assert isinstance(exporter, Exporter)
         self._exporter = exporter
-        self._earlier = relax_files.Earlier(folder, modules)
+        self._earlier = relax_files.EarlierExport(folder, modules)
         self.is_ours = self._earlier.is_ours
 
     def file_names(self, component: str, calls: int) -> list[str]:

@@ -49,7 +49,7 @@ def unreadable(folder: Path, error: Exception) -> AccelError:
     )
 
 
-class Earlier:
+class EarlierExport:
     """What an earlier export left in a folder, into which `modules` are to be exported."""
 
     def __init__(self, folder: Path, modules: Mapping[str, nn.Module]) -> None:
@@ -67,20 +67,22 @@ class Earlier:
             if file.name == entry["parameters"] and PARAMETERS_HASH in entry:
                 return files.sha256(file) == entry[PARAMETERS_HASH]
             if file.name == entry["parameters"]:
-                return self._suits(component, file)
+                return self._has_exported_parameters(component, file)
         return file.name == INDEX and _is_index(file)
 
     def entries_except(self, replaced: Mapping[str, Any]) -> dict[str, Any]:
-        """Each gets its hash now, since a new index says nothing about when they were written."""
+        """Add missing hashes now, since a new index loses the order of the files' times."""
         entries = {name: dict(entry) for name, entry in self._index.items() if name not in replaced}
         for name, entry in entries.items():
             if PARAMETERS_HASH not in entry:
                 file = self._folder / parameters_name(name)
-                is_ours = files.recognises(functools.partial(self._suits, name), file)
+                is_ours = files.recognises(
+                    functools.partial(self._has_exported_parameters, name), file
+                )
                 entry[PARAMETERS_HASH] = files.sha256(file) if is_ours else None
         return entries
 
-    def _suits(self, component: str, file: Path) -> bool:
+    def _has_exported_parameters(self, component: str, file: Path) -> bool:
         """For parameters with no hash. A fine-tuned checkpoint may have the very same names."""
         modules = [self._folder / name for name in self.module_hashes(component)]
         with safetensors.safe_open(file, "pt") as stored:
@@ -91,7 +93,7 @@ class Earlier:
             times = [each.stat().st_mtime_ns for each in (modules[-1], file, self._folder / INDEX)]
             if times == sorted(times):
                 return True
-            # Copying loses that order, but weights that the model still has cannot be lost.
+            # Copying loses that order, but replacing the model's own weights loses nothing.
             module = self._modules[component]
             own = dict(module.named_buffers(remove_duplicate=False)) | module.state_dict()
             return all(torch.equal(stored.get_tensor(name), own[name].cpu()) for name in names)

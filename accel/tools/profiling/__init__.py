@@ -24,7 +24,7 @@ from accel.tools.profiling.marks import Marks
 from accel.tools.profiling.origins import weights_read
 from accel.tools.profiling.recording import Recording, record
 from accel.tools.profiling.result import Profile
-from accel.tools.profiling.rows import IDLE, Ledger, Row
+from accel.tools.profiling.rows import IDLE, Attribution, Row
 from accel.tools.profiling.spans import tree
 
 # Unless told how many runs to make, we stop at whichever of these comes first.
@@ -53,13 +53,13 @@ def profile(
         raise AccelError(f"runs must be a whole number of at least 1, not {runs!r}.")
     if torch.autograd._profiler_enabled():
         raise AccelError("Another profiler is running. Call accel.profile outside it.")
-    example, notes = _completed(model, example)
+    example, notes = _example_and_notes(model, example)
     device = main_device(components.values())
     runners, marks = runners_of(components), Marks(model, example)
     validation.require_sensible(model, example)
-    validation.require_room(model, [example], compiled=bool(runners))
+    validation.require_memory(model, [example], compiled=bool(runners))
 
-    with _same_statistics(components), calling.blaming_the_example(model), marks.on_compiled():
+    with _restoring_buffers(components), calling.blaming_the_example(model), marks.on_compiled():
         records = _records(runners)
         calling.run(model, example)
         fell_back = _fell_back(runners, records)
@@ -81,8 +81,8 @@ def profile(
     compiled = [components[name] for name in runners]
     weights = weights_read(recording.results, compiled) if compiled else {}
     costs = overhead.event_seconds(root, recording.seconds - seconds)
-    ledger = Ledger(root, weights, costs, on_gpu)
-    rows = ledger.rows()
+    attribution = Attribution(root, weights, costs, on_gpu)
+    rows = attribution.rows()
     if on_gpu:
         idle = max(seconds - sum(row.seconds for row in rows), 0.0)
         rows.append(Row(marks.places[marks.whole].component, "", IDLE, seconds=idle))
@@ -91,15 +91,15 @@ def profile(
         seconds,
         recording.seconds,
         peaks.measure(rows, {name: each.config for name, each in runners.items()}, device),
-        ledger.calls,
+        attribution.calls,
         backends,
         notes,
         root,
-        ledger.modules,
+        attribution.modules,
     )
 
 
-def _completed(model: Any, example: object) -> tuple[Mapping[str, Any], list[str]]:
+def _example_and_notes(model: Any, example: object) -> tuple[Mapping[str, Any], list[str]]:
     """The call to make, and what the user should know about it."""
     if example is None and is_pipeline(model):
         example = {}
@@ -117,7 +117,7 @@ def _completed(model: Any, example: object) -> tuple[Mapping[str, Any], list[str
 
 
 @contextlib.contextmanager
-def _same_statistics(components: Mapping[str, nn.Module]) -> Iterator[None]:
+def _restoring_buffers(components: Mapping[str, nn.Module]) -> Iterator[None]:
     """In training mode, which is a new module's, each call moves a batch norm's buffers."""
     saved = [
         (buffer, buffer.clone())
@@ -148,7 +148,7 @@ def _fell_back(runners: Mapping[str, Runner], since: Mapping[str, Record]) -> li
 def _fastest(
     model: Any, example: Mapping[str, Any], marks: Marks, device: torch.device, runs: int | None
 ) -> tuple[float, Recording]:
-    """The two kinds of run take turns, so that a busy spell slows both."""
+    """The two kinds of run take turns, so that other load slows both alike."""
     times, best, end = [], None, time.perf_counter() + _SECONDS
     for _ in range(runs or _MOST_RUNS):
         with calling.prepared(model, example) as call:

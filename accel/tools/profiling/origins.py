@@ -43,17 +43,17 @@ def modules_of(weights: Sequence[Sequence[str]]) -> list[str]:
     """
     owners = [[name.rpartition(".")[0] for name in names] for names in weights]
     # Layers from all over a model may have been merged into one product.
-    known = [_holding(paths) or paths[0] if paths else "" for paths in owners]
-    before, after = _carried_on(known), _carried_on(known[::-1])[::-1]
-    return list(map(functools.cache(_holding), zip(before, after, strict=True)))
+    known = [_common_parent(paths) or paths[0] if paths else "" for paths in owners]
+    before, after = _forward_filled(known), _forward_filled(known[::-1])[::-1]
+    return list(map(functools.cache(_common_parent), zip(before, after, strict=True)))
 
 
-def _carried_on(paths: list[str]) -> list[str]:
+def _forward_filled(paths: list[str]) -> list[str]:
     """Fill each gap with the last path before it."""
     last = ""
     return [last := path or last for path in paths]
 
 
-def _holding(paths: Sequence[str]) -> str:
+def _common_parent(paths: Sequence[str]) -> str:
     levels = zip(*(path.split(".") for path in paths), strict=False)
     return ".".join(names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels))

@@ -26,15 +26,15 @@ _TYPICAL = KernelNote(
 def event_seconds(root: Span, added: float) -> dict[Kind, float]:
     """Share the seconds that profiling `added` to a call among its events.
 
-    What they cannot account for is the machine's noise, and stays in the rows for all to see.
+    What they cannot account for is the machine's noise, and stays in the rows.
     """
-    costs = _in_a_loop()
+    costs = _costs_in_a_loop()
     least = sum(costs[span.kind] for span in root.walk())
     slowdown = min(max(added, 0) / least, _MOST_SLOWDOWN) if least else 0
     return {kind: seconds * slowdown for kind, seconds in costs.items()}
 
 
-def _in_a_loop() -> dict[Kind, float]:
+def _costs_in_a_loop() -> dict[Kind, float]:
     """Measured on calls that do next to nothing, with the profiler and without."""
     module, mark = nn.Identity(), _TYPICAL.mark()
     x, weight = torch.ones(1, 1, 2, device=_CPU), torch.ones(2, 2, device=_CPU)

@@ -30,7 +30,7 @@ _DTYPES = {
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "int8": "int8"}
 # Sizes grow only while a product is quick, since a processor may emulate a dtype.
 _SIDES = {"cpu": (96, 256, 768, 1536), "cuda": (1024, 4096)}
-_LONG_CALL_SECONDS, _SECONDS_A_SIZE = 0.004, 0.08
+_LONG_CALL_SECONDS, _SECONDS_PER_SIZE = 0.004, 0.08
 _ROWS, _DEPTH, _COLUMNS, _LAYER_CALLS = 192, 1024, 2048, 100
 
 
@@ -73,7 +73,7 @@ def _of_pytorch(device: torch.device, dtype: torch.dtype) -> float:
     for side in _SIDES.get(device.type, ()):
         x, y, out = torch.randn(3, side, side, device=device).to(dtype)
         product = functools.partial(torch.mm, x, y, out=out)
-        end = time.perf_counter() + _SECONDS_A_SIZE
+        end = time.perf_counter() + _SECONDS_PER_SIZE
         _, seconds = timed(product, device)
         while time.perf_counter() < end:
             seconds = min(seconds, timed(product, device)[1])
@@ -86,7 +86,7 @@ def _of_pytorch(device: torch.device, dtype: torch.dtype) -> float:
 def _of_backend(config: Configuration, arithmetic: str, device: torch.device) -> float:
     """Compile one linear layer, and time its kernel alone. The store keeps the build."""
     if device.type != "cpu":
-        return 0.0  # The vendor's library sets the mark there.
+        return 0.0  # On a GPU, the vendor's library gives the peak.
     layer = _Product(_DEPTH, _COLUMNS, device=device, dtype=torch.float32).eval()
     x = torch.randn(_ROWS, _DEPTH, device=device, dtype=torch.float32)
     try:

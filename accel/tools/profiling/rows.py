@@ -33,7 +33,7 @@ class Row:
     executed_flops: int = 0
 
 
-class Ledger:
+class Attribution:
     """`costs` is the profiler's time for each kind of event, which falls in the span around it.
 
     With `on_gpu`, a row's time is that of the kernels that it launched.
@@ -71,12 +71,12 @@ class Ledger:
                 self._enter(each, each.place)
 
     def _within(self, span: Span, section: tuple[str, str]) -> Iterator[Span]:
-        """Yield the modules and outermost operators, and book the time that is left over."""
+        """Yield the modules and outermost operators, and add a row for the time between them."""
         left = span.end - span.start - sum(each.end - each.start for each in span.children)
         seconds = left * _NANOSECOND - sum(self._costs[each.kind] for each in span.children)
         self._add(Row(*section, BETWEEN, seconds=_launched([span]) if self._on_gpu else seconds))
         for child in span.children:
-            if child.kind == "scope" or (child.kind == "operator" and _holds_more(child)):
+            if child.kind == "scope" or (child.kind == "operator" and _is_wrapper(child)):
                 yield from self._within(child, section)
             else:
                 yield child
@@ -134,7 +134,7 @@ def merged(rows: Iterable[Row]) -> Row:
     )
 
 
-def _holds_more(span: Span) -> bool:
+def _is_wrapper(span: Span) -> bool:
     """Whether an operator only wraps modules or kernels, which have rows of their own."""
     return any(child.kind in ("module", "kernel") for child in span.children)
 

@@ -16,7 +16,7 @@ Kind = Literal["module", "operator", "kernel", "scope"]
 
 @dataclass(slots=True, eq=False)
 class Span:
-    """Times are in nanoseconds. `launched` is what it had a GPU do."""
+    """Times are in nanoseconds. `launched` holds the GPU events that it started."""
 
     name: str
     kind: Kind

@@ -10,9 +10,9 @@ import numpy as np
 from accel.errors import AccelError
 from accel.model.components import is_generation, is_pipeline
 from accel.tools.validation import sizes, steps
-from accel.tools.validation.trial import require_room
+from accel.tools.validation.traced_memory import require_memory
 
-__all__ = ["require_room", "require_sensible"]
+__all__ = ["require_memory", "require_sensible"]
 
 _COUNTS = (
     *("num_inference_steps", "width", "height", "batch_size", "num_images_per_prompt"),
@@ -21,7 +21,7 @@ _COUNTS = (
 
 
 def require_sensible(model: Any, example: Mapping[str, Any], most_steps: int | None = None) -> None:
-    """What can be told without calling the model."""
+    """Check the counts, steps and sizes, without calling the model."""
     if is_pipeline(model) or is_generation(model, example):
         _require_counts(example)
     if is_pipeline(model):

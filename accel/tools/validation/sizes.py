@@ -1,4 +1,4 @@
-"""The least memory that a call needs, by arithmetic alone, so that no size is too large to ask."""
+"""A lower bound on a call's memory. It allocates nothing, so it is safe for any size."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from accel.support import memory
 from accel.support.memory import GIB
 
 # A picture's copies in fp32, and one narrow layer. Real models need many times more.
-_BYTES_A_PIXEL = 128
+_BYTES_PER_PIXEL = 128
 # A layer's input and result, and those of a feed-forward block that is four times as wide.
-_STATES_A_TOKEN = 12
+_STATES_PER_TOKEN = 12
 # The logits, and the scores that a search makes of them, in fp32.
-_BYTES_A_WORD = 3 * 4
+_BYTES_PER_LOGIT = 3 * 4
 _SMALLEST_SIDE = 8
 
 
 def require_pictures(count: int, width: int, height: int) -> None:
-    needed = count * width * height * _BYTES_A_PIXEL
+    needed = count * width * height * _BYTES_PER_PIXEL
     require_bytes(needed, f"A batch of {count} at {width}x{height}")
 
 
@@ -30,9 +30,9 @@ def require_tokens(model: Any, batch: int, prompt: int, beams: int = 1, new: int
     needed = batch * beams * (prompt + new) * torch.int64.itemsize
     if model.device.type == "cpu":  # A GPU that runs out of memory raises an error of its own.
         config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-        states = batch * prompt * _size(config, "hidden_size") * _STATES_A_TOKEN * itemsize
+        states = batch * prompt * _size(config, "hidden_size") * _STATES_PER_TOKEN * itemsize
         cache = batch * (prompt + beams * new) * _cached_values(config) * itemsize
-        logits = batch * beams * _size(config, "vocab_size") * _BYTES_A_WORD
+        logits = batch * beams * _size(config, "vocab_size") * _BYTES_PER_LOGIT
         needed += max(states, cache + logits if new else 0)
     call = f"A batch of {batch} with {prompt + new} tokens{f' and {beams} beams' * (beams > 1)}"
     require_bytes(needed, call, "Use a smaller batch, or fewer tokens or beams.")
@@ -72,7 +72,7 @@ def input_bytes(example: Mapping[str, Any]) -> int:
 def _count(example: Mapping[str, Any], name: str, default: int = 1) -> int:
     try:
         return int(example[name])
-    except (KeyError, TypeError, ValueError):  # The model has its own words for a wrong type.
+    except (KeyError, TypeError, ValueError):  # The model reports a wrong type itself.
         return default
 
 

@@ -1,4 +1,4 @@
-"""Tracing a large call first, since a decoder that has no room would say so after the last step."""
+"""Traces a large call first, or a decoder would run out of memory only after the last step."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ from accel.tools.survey import survey
 from accel.tools.validation import sizes
 
 # A trace takes seconds, so a call that fits at twice what SD 1.5's decoder needs gets none.
-_BYTES_A_PIXEL = 8192
-_INPUT_BYTES_A_PIXEL = 3 * 4
+_BYTES_PER_PIXEL = 8192
+_INPUT_BYTES_PER_PIXEL = 3 * 4
 # A build needs about half of what eager does.
 _SAVED_BY_A_BUILD = 2
 _STEPS = 4
 
 
-def require_room(model: Any, examples: Iterable[Mapping[str, Any]], compiled: bool) -> None:
+def require_memory(model: Any, examples: Iterable[Mapping[str, Any]], compiled: bool) -> None:
     """For the largest of the examples, which `require_sensible` has passed."""
     if is_language_model(model) or main_device(find_components(model).values()).type != "cpu":
         return
     example = max(examples, key=lambda each: _pixels(model, each))
-    if _pixels(model, example) * _BYTES_A_PIXEL <= memory.free_bytes():
+    if _pixels(model, example) * _BYTES_PER_PIXEL <= memory.free_bytes():
         return
     if is_pipeline(model) and "num_inference_steps" in example:
         example = {**example, "num_inference_steps": _STEPS}
     seen = set()
 
-    def vet(context: CallContext) -> None:
+    def check(context: CallContext) -> None:
         if context.description not in seen:
             seen.add(context.description)
             Captures().find(context)
@@ -47,15 +47,15 @@ def require_room(model: Any, examples: Iterable[Mapping[str, Any]], compiled: bo
 
     with tempfile.TemporaryDirectory() as folder:
         try:
-            survey(model, example, None, Store(folder), vet)
+            survey(model, example, None, Store(folder), check)
         except admission.InsufficientMemoryError:
             raise
-        except AccelError:  # What cannot be traced may still run, and if not, says why itself.
+        except AccelError:  # What cannot be traced may still run, and if not, raises its own error.
             return
 
 
 def _pixels(model: Any, example: Mapping[str, Any]) -> int:
     if not is_pipeline(model):
-        return sizes.input_bytes(example) // _INPUT_BYTES_A_PIXEL
+        return sizes.input_bytes(example) // _INPUT_BYTES_PER_PIXEL
     count, width, height = sizes.pictures_of(model, example)
     return count * width * height

@@ -23,10 +23,10 @@ from accel.model.components import find_components, is_generation
 from accel.support import timing
 from accel.tools import validation
 from accel.tools.benchmarking.contenders import Contender
-from accel.tools.benchmarking.outcomes import Outcome
-from accel.tools.benchmarking.parcel import Parcel
-from accel.tools.benchmarking.results import Method
+from accel.tools.benchmarking.outputs import Output
+from accel.tools.benchmarking.schema import Method
 from accel.tools.benchmarking.stopwatch import Sample, Stopwatch
+from accel.tools.benchmarking.transfer import SavedModel
 
 # A turn's first call finds the caches full of a rival's data, so a short call is repeated.
 _TURN_SECONDS, _TURN_CALLS = 0.25, 50
@@ -39,22 +39,22 @@ COUNTS = ("builds", "cache_hits", "compiled_calls", "eager_calls")
 class Preparation:
     build_seconds: float | None
     warmup_seconds: float
-    outcome: Outcome
+    output: Output
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Usage:
     peak_bytes: int
     records: dict[str, Record]  # With the counts of one case alone.
 
 
-class Subject:
+class Worker:
     """Its methods are called in order: `load` once, and the others for each case."""
 
-    def load(self, parcel: Parcel, contender: Contender, method: Method) -> None:
-        self._contender, self._method, self._device = contender, method, parcel.device
-        _age_allocator()
-        self._model, self._examples = parcel.open()
+    def load(self, saved: SavedModel, contender: Contender, method: Method) -> None:
+        self._contender, self._method, self._device = contender, method, saved.device
+        _warm_up_allocator()
+        self._model, self._examples = saved.load()
         modules = find_components(self._model)
         weights = [weight for module in modules.values() for weight in module.parameters()]
         self._own_dtype = max(weights, key=torch.numel).dtype if weights else torch.float32
@@ -66,7 +66,7 @@ class Subject:
         self._set_up = 0.0
         if (arguments := contender.compile) is not None:
             _, self._set_up = timing.timed(
-                lambda: api.compile(self._model, **arguments, work_dir=parcel.work_dir)
+                lambda: api.compile(self._model, **arguments, work_dir=saved.work_dir)
             )
         self._runners = runners_of(modules)
         self._stopwatch = Stopwatch(self._model, self._device)
@@ -77,25 +77,27 @@ class Subject:
         """Build and warm up."""
         self._example = example = self._examples[case]
         self._earlier = {name: copy.copy(each.record) for name, each in self._runners.items()}
-        if self._contender.compile is None:  # The baseline goes first, and speaks for the rest.
+        if self._contender.compile is None:  # The baseline goes first, and checks for all.
             validation.require_sensible(self._model, example)
-            validation.require_room(self._model, [example], compiled=False)
+            validation.require_memory(self._model, [example], compiled=False)
         build = None
         if self._runners:
             build = self._set_up + timing.timed(lambda: rehearse(self._model, example))[1]
             self._set_up = 0.0
 
         logits = self._stopwatch.keep_next_logits() if is_generation(self._model, example) else None
-        noise = _NoiseIn(self._own_dtype) if self._contender.dtype else contextlib.nullcontext()
+        noise = (
+            _NoiseInDtype(self._own_dtype) if self._contender.dtype else contextlib.nullcontext()
+        )
         with noise, calling.blaming_the_example(self._model):
             result, first = self._run()
-        outcome = Outcome.of(self._model, example, result, logits)
+        output = Output.of(self._model, example, result, logits)
         del result
         warmup = first.seconds + sum(self._run()[1].seconds for _ in range(self._method.warmup - 1))
         gc.collect()
         timing.reset_peak(self._device)
-        _settle()
-        return Preparation(build, warmup, outcome)
+        _wait_until_idle()
+        return Preparation(build, warmup, output)
 
     def turn(self) -> list[Sample]:
         samples: list[Sample] = []
@@ -104,15 +106,15 @@ class Subject:
             if self._method.flush_cache:
                 self._flusher.add_(1)  # Filling it could bypass the caches.
             samples.append(self._run()[1])
-        _settle()
+        _wait_until_idle()
         return samples
 
-    def footprint(self) -> Footprint:
+    def usage(self) -> Usage:
         records = {name: copy.copy(each.record) for name, each in self._runners.items()}
         for name, record in records.items():
             for count in COUNTS:
                 setattr(record, count, getattr(record, count) - getattr(self._earlier[name], count))
-        return Footprint(timing.peak_bytes(self._device) - self._flusher.nbytes, records)
+        return Usage(timing.peak_bytes(self._device) - self._flusher.nbytes, records)
 
     def _run(self) -> tuple[Any, Sample]:
         plain = self._contender.plain_attention
@@ -120,7 +122,7 @@ class Subject:
             return self._stopwatch.run(self._example, self._method.seed)
 
 
-class _NoiseIn(TorchFunctionMode):
+class _NoiseInDtype(TorchFunctionMode):
     """A seed gives other noise in another dtype, and so a picture that cannot be compared."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -136,7 +138,7 @@ class _NoiseIn(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _age_allocator() -> None:
+def _warm_up_allocator() -> None:
     """glibc keeps freed memory only once it has seen a large block freed, as in any build.
 
     Until then each call faults its pages in again, which would slow eager alone.
@@ -144,7 +146,7 @@ def _age_allocator() -> None:
     torch.empty(_LARGEST_KEPT_BYTES, dtype=torch.uint8)
 
 
-def _settle() -> None:
+def _wait_until_idle() -> None:
     """Thread pools spin for a while after their work, which would slow the next contender."""
     pause = 0.005
     for _ in range(60):

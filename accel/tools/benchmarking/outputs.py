@@ -17,7 +17,7 @@ from accel.model.components import is_pipeline
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Output:
     values: list[torch.Tensor]  # For text, the logits of the first new token.
     is_picture: bool = False  # Then the values lie between 0 and 1.
     tokens: torch.Tensor | None = None
@@ -25,7 +25,7 @@ class Outcome:
     @classmethod
     def of(
         cls, model: Any, example: Mapping[str, Any], result: Any, logits: list[torch.Tensor] | None
-    ) -> Outcome:
+    ) -> Output:
         if logits is not None:
             prompt = example.get("input_ids", example.get("inputs"))
             start = 0 if prompt is None else prompt.shape[1]
@@ -39,17 +39,17 @@ class Outcome:
         is_picture = draws and example.get("output_type") != "latent"
         return cls([torch.cat(pixels)] if pixels else [], is_picture)
 
-    def relative_error(self, eager: Outcome) -> float | None:
+    def relative_error(self, eager: Output) -> float | None:
         return relative_error(self.values, eager.values) if eager.values else None
 
-    def psnr(self, eager: Outcome) -> float | None:
-        shapes = [[each.shape for each in outcome.values] for outcome in (self, eager)]
+    def psnr(self, eager: Output) -> float | None:
+        shapes = [[each.shape for each in output.values] for output in (self, eager)]
         if not (self.is_picture and self.values) or shapes[0] != shapes[1]:
             return None
         squared = float((self.values[0] - eager.values[0]).double().square().mean())
         return -10 * math.log10(squared) if squared else math.inf
 
-    def token_agreement(self, eager: Outcome) -> float | None:
+    def token_agreement(self, eager: Output) -> float | None:
         """The share of new tokens before the first difference. Later ones follow another text."""
         if self.tokens is None or eager.tokens is None:
             return None

@@ -1,4 +1,4 @@
-"""Takes a model to another process, with the settings of PyTorch that bear on its speed."""
+"""Copies a model to another process, with the settings of PyTorch that bear on its speed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from accel.store import Store
 from accel.tools.benchmarking.cases import Case
 
 # PyTorch has an older and a newer name for TF32, and refuses to read one that is out of date.
-_SWITCHES = (
+_BACKEND_FLAGS = (
     *("cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
     *("cudnn.conv.fp32_precision", "cuda.matmul.fp32_precision"),
 )
@@ -79,22 +79,22 @@ _PICKLE: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SavedModel:
     descriptor: int  # Of a file without a name, so that no crash can leave it behind.
     weight_bytes: int
     device: torch.device
     work_dir: Path
     threads: int
     autocast: torch.dtype | None
-    switches: Mapping[str, object]
+    backend_flags: Mapping[str, object]
 
-    def open(self) -> tuple[Any, list[Mapping[str, Any]]]:
+    def load(self) -> tuple[Any, list[Mapping[str, Any]]]:
         """Return the model, never compiled, and the examples. One process may read at a time."""
         torch.set_num_threads(self.threads)
         if self.autocast:
             torch.set_autocast_enabled(self.device.type, True)
             torch.set_autocast_dtype(self.device.type, self.autocast)
-        for path, value in self.switches.items():
+        for path, value in self.backend_flags.items():
             owner, _, name = path.rpartition(".")
             setattr(attrgetter(owner)(torch.backends), name, value)
         with open(self.descriptor, "rb") as file:
@@ -103,13 +103,13 @@ class Parcel:
 
 
 @contextlib.contextmanager
-def packed(
+def save(
     model: Any, cases: Sequence[Case], device: torch.device, store: Store
-) -> Iterator[Parcel]:
-    switches = {}
-    for path in _SWITCHES if device.type == "cuda" else ():
+) -> Iterator[SavedModel]:
+    backend_flags = {}
+    for path in _BACKEND_FLAGS if device.type == "cuda" else ():
         with contextlib.suppress(AttributeError, RuntimeError):
-            switches[path] = attrgetter(path)(torch.backends)
+            backend_flags[path] = attrgetter(path)(torch.backends)
     casts = torch.is_autocast_enabled(device.type)
     autocast = torch.get_autocast_dtype(device.type) if casts else None
     modules = find_components(model).values()
@@ -129,4 +129,6 @@ def packed(
                 f"The model or the example cannot be copied to another process "
                 f"({summarise(error)}). Take that object off it while it is measured."
             ) from error
-        yield Parcel(file.fileno(), size, device, store.work_dir, threads, autocast, switches)
+        yield SavedModel(
+            file.fileno(), size, device, store.work_dir, threads, autocast, backend_flags
+        )

@@ -20,7 +20,7 @@ _LARGEST_MODEL_BYTES = 2**31
 _LONGEST_SAVE_SECONDS = 60
 
 
-def seal(file: Path) -> None:
+def append_hashes(file: Path) -> None:
     for key, hashed in ((_DATA_HASH, file.with_name(file.name + DATA)), (_OWN_HASH, file)):
         if hashed.exists():
             with file.open("ab") as out:
@@ -38,9 +38,11 @@ def is_ours(file: Path) -> bool:
     model = onnx.load_model_from_string(content)
     hashes = {each.key: each.value for each in model.metadata_props}
     if _OWN_HASH not in hashes:
-        return _was_traced_here(model) and (file == model_file or _fits(file, model, model_file))
-    sealed = memoryview(content)[: -len(_property(_OWN_HASH, hashes[_OWN_HASH]))]
-    if hashlib.sha256(sealed).hexdigest() != hashes[_OWN_HASH]:
+        return _was_traced_here(model) and (
+            file == model_file or _is_data_of(file, model, model_file)
+        )
+    hashed = memoryview(content)[: -len(_property(_OWN_HASH, hashes[_OWN_HASH]))]
+    if hashlib.sha256(hashed).hexdigest() != hashes[_OWN_HASH]:
         return False
     return file == model_file or (_DATA_HASH in hashes and files.sha256(file) == hashes[_DATA_HASH])
 
@@ -53,13 +55,13 @@ def _property(key: str, value: str) -> bytes:
 
 
 def _was_traced_here(model: Any) -> bool:
-    """All that can be known of a file with no hashes."""
+    """For a file with no hashes: whether the exporter's notes name accel's wrapper."""
     notes = (each.value for node in model.graph.node for each in node.metadata_props)
     is_as_exported = model.producer_name == "pytorch" and not model.metadata_props
     return is_as_exported and any(_TRACED_CLASS in note for note in notes)
 
 
-def _fits(data: Path, model: Any, model_file: Path) -> bool:
+def _is_data_of(data: Path, model: Any, model_file: Path) -> bool:
     """Data is written just before its model, and ends with the last weight."""
     places = [{x.key: x.value for x in weight.external_data} for weight in model.graph.initializer]
     ends = [int(x["offset"]) + int(x["length"]) for x in places if x.get("location") == data.name]
