@@ -105,6 +105,19 @@ def test_the_model_and_the_random_stream_are_left_as_they_were(measured):
     assert torch.equal(torch.get_rng_state(), stream)
 
 
+def test_a_prepared_contender_runs_on_a_reloaded_model():
+    def double(model):
+        model.register_forward_hook(lambda module, args, result: 2 * result)
+
+    model = small()
+    model.lock = threading.Lock()  # It cannot be pickled.
+    peer = {"backend": None, "name": "doubled", "prepare": double}
+    results = accel.benchmark(model, peer, example=X, reload=lambda: small(), repeats=1)
+    row = results.rows[1]
+    assert (row.contender, row.compiled_calls) == ("doubled", 0)
+    assert row.relative_error == pytest.approx(1) and row.startup_peak_bytes > 0
+
+
 def test_a_contender_that_takes_too_long_is_stopped():
     (row,) = accel.benchmark(small(), [], example=X, timeout=0.01).rows
     assert row.status == "failed" and "stopped after 0.01 s" in row.note
@@ -126,6 +139,10 @@ def test_an_example_that_eager_rejects_is_an_error():
         ({"sweep": {"x": 3}}, "lists of values"),
         ({"sweep": {("x", "y"): [1]}}, "lists of values"),
         ({"labels": ["a", "b"]}, "one for each example"),
+        ({"backends": {"backend": None, "prepare": "fast"}}, "prepare must be a function"),
+        ({"backends": {"backend": None, "dtype": "fp16"}}, "dtype must be a floating-point"),
+        ({"backends": [None]}, "Unknown backend None"),
+        ({"vary": ["x"]}, "vary must be a function"),
         ({"repeats": 0}, "at least 1"),
         ({"timeout": None}, "positive number"),
     ],
@@ -145,14 +162,33 @@ def test_16_bits_run_eagerly_only_where_the_processor_has_them():
     assert [each.plain_attention for each in (plain, half, sdpa)] == [True, True, False]
 
 
-def in_this_process(model, example, contender):
+def in_this_process(model, example, contender, vary=None):
     """Return a contender's copy of the model, prepared, and the preparation."""
     store, worker = Store(), Worker()
     store.require_writable()
-    with transfer.save(model, find_cases(model, example, None, None), CPU, store) as saved:
+    with transfer.save(model, find_cases(model, example, None, None), CPU, store, vary) as saved:
         own = replace(saved, descriptor=os.dup(saved.descriptor))
         worker.load(own, contender, Method(1, 1, False, 0))
     return worker, worker.prepare(0)
+
+
+def test_varied_inputs_change_with_each_call_and_the_others_are_the_same_tensors():
+    calls = []
+
+    def watch(model):
+        model.register_forward_pre_hook(
+            lambda _, args, given: calls.append(given), with_kwargs=True
+        )
+
+    worker, _ = in_this_process(
+        torch.nn.Bilinear(8, 8, 1),
+        {"input1": X["x"], "input2": X["x"]},
+        contenders.Contender("watched", prepare=watch),
+        vary=lambda example, number: {"input1": example["input1"] * number},
+    )
+    worker.turn()
+    assert [call["input1"][0, 0] for call in calls] == list(range(1, len(calls) + 1))
+    assert len(calls) > 1 and all(call["input2"] is calls[0]["input2"] for call in calls)
 
 
 def test_a_copy_in_another_dtype_draws_the_same_picture():

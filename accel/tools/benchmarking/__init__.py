@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -29,6 +29,8 @@ def benchmark(
     example: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     sweep: Mapping[Any, Iterable[Any]] | None = None,
     labels: Sequence[str] | None = None,
+    vary: transfer.Vary | None = None,
+    reload: Callable[[], Any] | None = None,
     ablation: bool = False,
     repeats: int = 5,
     warmup: int = 1,
@@ -48,10 +50,13 @@ def benchmark(
     that `compile` has mean the same here, and apply to every backend.
 
     Args:
-        backends: names, or dicts of `compile`'s arguments with an optional "name" for the row.
-            None is every backend that is installed.
+        backends: names, or dicts of `compile`'s arguments. A dict may also have a "name" for the
+            row, a "dtype" for its copy of the model, and "prepare", a function that changes that
+            copy in place. None is every backend that is installed.
         sweep: values to try for the example's keywords, in every combination.
         labels: a name for each example.
+        vary: takes the example and the call's number, and returns the keywords that change.
+        reload: loads the same model again. Each process calls it, so the model is not pickled.
         ablation: turn on 16 bits, SDPA, compiling, fused QKV and quantisation, one after another.
         repeats: how many turns each backend gets. A short call runs many times in a turn.
         warmup: how many calls come before the timed ones.
@@ -63,6 +68,8 @@ def benchmark(
     wanted = list(select_components(modules, components))
     method = Method(repeats, warmup, flush_cache, seed)
     _validate(method, timeout)
+    for name, function in (("vary", vary), ("reload", reload)):
+        contenders.require_function(name, function)
     cases = find_cases(model, example, sweep, labels)
     device = main_device(modules.values())
     shared = dict(
@@ -76,7 +83,7 @@ def benchmark(
     store = Store(work_dir)
     store.require_writable()
 
-    with transfer.save(model, cases, device, store) as saved:
+    with transfer.save(model, cases, device, store, vary, reload) as saved:
         measurements, notes = schedule.run(saved, compared, cases, method, timeout)
     return Benchmark(
         created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -16,7 +16,10 @@ from accel.protocol import Precision
 from accel.tools.benchmarking.cases import describe, unique
 
 BASELINE = "eager"
-_KEYS = ("backend", "name", "target", "precision", "components", "options", "strict")
+_KEYS = (
+    *("backend", "target", "precision", "components", "options", "strict"),
+    *("name", "dtype", "prepare"),
+)
 _HALF_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -25,6 +28,7 @@ class Contender:
     name: str
     compile: Mapping[str, Any] | None = None  # The arguments of `accel.compile`, if it is called.
     dtype: torch.dtype | None = None  # What its copy of the model is converted to.
+    prepare: Callable[[Any], object] | None = None  # Changes that copy, before any `compile`.
     plain_attention: bool = False
     note: str | None = None
     skipped: bool = False
@@ -33,6 +37,7 @@ class Contender:
     def description(self) -> dict[str, Any]:
         dtype = self.dtype and str(self.dtype).removeprefix("torch.")
         given = {**(self.compile or {}), "dtype": dtype, "plain_attention": self.plain_attention}
+        given["prepare"] = self.prepare is not None
         return describe({key: value for key, value in given.items() if value})
 
 
@@ -61,10 +66,15 @@ def resolve(
 
     resolved = {BASELINE: baseline}
     steps = _ablation(modules, device, shared) if ablation else []
-    for each in [*steps, *(_compiled(modules, backend, shared) for backend in backends)]:
+    for each in [*steps, *(_contender(modules, backend, shared) for backend in backends)]:
         name = unique(each.name, resolved)
         resolved[name] = replace(each, name=name)
     return list(resolved.values())
+
+
+def require_function(name: str, value: object) -> None:
+    if not (value is None or callable(value)):
+        raise AccelError(f"{name} must be a function, not {type(value).__name__}.")
 
 
 def _slow(dtype: torch.dtype, device: torch.device) -> bool:
@@ -72,12 +82,17 @@ def _slow(dtype: torch.dtype, device: torch.device) -> bool:
     return device.type == "cpu" and not has_it()
 
 
-def _compiled(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, Any]) -> Contender:
+def _contender(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, Any]) -> Contender:
     """Bad arguments raise now. An error that only the backend can find becomes a row."""
     own = dict(given) if isinstance(given, Mapping) else {"backend": given}
     if unknown := [key for key in own if key not in _KEYS]:
         raise AccelError(f"Unknown key {unknown[0]!r} in backends. Use: {', '.join(_KEYS)}.")
-    name = own.pop("name", None)
+    name, dtype, prepare = (own.pop(key, None) for key in ("name", "dtype", "prepare"))
+    require_function("prepare", prepare)
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise AccelError(f"dtype must be a floating-point type like torch.float16, not {dtype!r}.")
+    if own == {"backend": None} and (dtype or prepare):
+        return Contender(describe(str(name or "without accel")), None, dtype, prepare)
     arguments = {"backend": "auto", **shared, **own}
     backend, known = arguments["backend"], ["auto", *registry.backends()]
     if backend not in known:
@@ -95,7 +110,7 @@ def _compiled(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, An
 
     details = [f"{key}={value}" for key, value in (own | own_options).items() if key != "backend"]
     title = "captured eager" if backend == BASELINE else backend
-    return Contender(describe(str(name or " ".join([title, *details]))), arguments)
+    return Contender(describe(str(name or " ".join([title, *details]))), arguments, dtype, prepare)
 
 
 def _ablation(
@@ -110,7 +125,7 @@ def _ablation(
 
     def compiled(name: str, precision: Precision, fuse_qkv: bool) -> Contender:
         own = {"backend": "inductor", "precision": precision, "options": {"fuse_qkv": fuse_qkv}}
-        return _compiled(modules, {**own, "name": name}, shared)
+        return _contender(modules, {**own, "name": name}, shared)
 
     return [
         Contender("1: fp32, plain attention", dtype=torch.float32, plain_attention=True),

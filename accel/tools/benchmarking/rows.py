@@ -40,6 +40,7 @@ def _row(case: str, measured: Measurement) -> Row:
         build_seconds=preparation.build_seconds,
         warmup_seconds=preparation.warmup_seconds,
         peak_bytes=usage.peak_bytes,
+        startup_peak_bytes=preparation.peak_bytes,
         parts={name: _part(name, measured, records) for name in measured.samples[0].parts},
         **counts,
     )
@@ -54,7 +55,7 @@ def _remarks(measured: Measurement, records: Mapping[str, Record]) -> Iterator[s
         if record.eager_calls:
             calls = record.eager_calls + record.compiled_calls
             yield f"{name} ran eagerly in {record.eager_calls} of {calls} calls: {record.reason}"
-        elif record.precision != asked["precision"]:
+        elif asked and record.precision != asked["precision"]:
             yield f"{name} ran in {record.precision}, as {asked['precision']} failed the check"
     if asked.get("backend") == "auto" and used:
         yield "chose " + ", ".join(dict.fromkeys(record.backend for record in used.values()))

@@ -48,6 +48,7 @@ class Row:
     compiled_calls: int = 0
     eager_calls: int = 0
     parts: dict[str, Part] = field(default_factory=dict)
+    startup_peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,10 @@ class Stopwatch:
                 self._timers[name] = _CallTimer(self._clock, swap.handler_of(module))
                 swap.intercept(module, self._timers[name])
 
-    def run(self, example: Mapping[str, Any], seed: int) -> tuple[Any, Sample]:
+    def run(
+        self, example: Mapping[str, Any], seed: int, kept: Mapping[str, Any]
+    ) -> tuple[Any, Sample]:
+        """The call gets copies of the example's tensors, but those in `kept` as they are."""
         clock, tokens = self._clock, []
 
         def on_token(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
@@ -50,7 +53,7 @@ class Stopwatch:
         with calling.prepared(self._model, example, seed) as call:
             clock.wait()
             start = clock.mark()
-            result = call()
+            result = call(**kept)
             seconds = clock.between(start, clock.mark())
 
         parts = {

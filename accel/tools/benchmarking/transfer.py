@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import tempfile
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from operator import attrgetter, getitem
@@ -24,6 +24,7 @@ from accel.model.components import find_components
 from accel.store import Store
 from accel.tools.benchmarking.cases import Case
 
+Vary = Callable[[Mapping[str, Any], int], Mapping[str, Any]]
 # PyTorch has an older and a newer name for TF32, and refuses to read one that is out of date.
 _BACKEND_FLAGS = (
     *("cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
@@ -88,8 +89,8 @@ class SavedModel:
     autocast: torch.dtype | None
     backend_flags: Mapping[str, object]
 
-    def load(self) -> tuple[Any, list[Mapping[str, Any]]]:
-        """Return the model, never compiled, and the examples. One process may read at a time."""
+    def load(self) -> tuple[Any, list[Mapping[str, Any]], Vary | None]:
+        """Return the uncompiled model, the examples and `vary`. One process may read at a time."""
         torch.set_num_threads(self.threads)
         if self.autocast:
             torch.set_autocast_enabled(self.device.type, True)
@@ -99,12 +100,18 @@ class SavedModel:
             setattr(attrgetter(owner)(torch.backends), name, value)
         with open(self.descriptor, "rb") as file:
             file.seek(0)
-            return torch.load(file, weights_only=False)
+            model, reload, examples, vary = torch.load(file, weights_only=False)
+        return reload() if reload else model, examples, vary
 
 
 @contextlib.contextmanager
 def save(
-    model: Any, cases: Sequence[Case], device: torch.device, store: Store
+    model: Any,
+    cases: Sequence[Case],
+    device: torch.device,
+    store: Store,
+    vary: Vary | None = None,
+    reload: Callable[[], Any] | None = None,
 ) -> Iterator[SavedModel]:
     backend_flags = {}
     for path in _BACKEND_FLAGS if device.type == "cuda" else ():
@@ -116,10 +123,11 @@ def save(
     weights = set(itertools.chain.from_iterable(module.parameters() for module in modules))
     size, threads = sum(weight.nbytes for weight in weights), torch.get_num_threads()
 
+    content = None if reload else model, reload, [case.example for case in cases], vary
     # The system's temporary folder may be in memory.
     with tempfile.TemporaryFile(dir=store.work_dir) as file:
         try:
-            torch.save((model, [case.example for case in cases]), file, pickle_module=_PICKLE)
+            torch.save(content, file, pickle_module=_PICKLE)
             file.flush()
         except Exception as error:
             cause = error if isinstance(error, OSError) else error.__context__

@@ -22,7 +22,7 @@ from accel.model import calling
 from accel.model.components import find_components, is_generation
 from accel.support import timing
 from accel.tools import validation
-from accel.tools.benchmarking.contenders import Contender
+from accel.tools.benchmarking.contenders import BASELINE, Contender
 from accel.tools.benchmarking.outputs import Output
 from accel.tools.benchmarking.schema import Method
 from accel.tools.benchmarking.stopwatch import Sample, Stopwatch
@@ -39,6 +39,7 @@ COUNTS = ("builds", "cache_hits", "compiled_calls", "eager_calls")
 class Preparation:
     build_seconds: float | None
     warmup_seconds: float
+    peak_bytes: int
     output: Output
 
 
@@ -54,7 +55,7 @@ class Worker:
     def load(self, saved: SavedModel, contender: Contender, method: Method) -> None:
         self._contender, self._method, self._device = contender, method, saved.device
         _warm_up_allocator()
-        self._model, self._examples = saved.load()
+        self._model, self._examples, self._vary = saved.load()
         modules = find_components(self._model)
         weights = [weight for module in modules.values() for weight in module.parameters()]
         self._own_dtype = max(weights, key=torch.numel).dtype if weights else torch.float32
@@ -64,10 +65,13 @@ class Worker:
                 torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, self._examples
             )
         self._set_up = 0.0
+        if prepare := contender.prepare:
+            self._set_up += timing.timed(lambda: prepare(self._model))[1]
+            modules = find_components(self._model)
         if (arguments := contender.compile) is not None:
-            _, self._set_up = timing.timed(
+            self._set_up += timing.timed(
                 lambda: api.compile(self._model, **arguments, work_dir=saved.work_dir)
-            )
+            )[1]
         self._runners = runners_of(modules)
         self._stopwatch = Stopwatch(self._model, self._device)
         size = _FLUSH_BYTES if method.flush_cache else 0
@@ -76,28 +80,27 @@ class Worker:
     def prepare(self, case: int) -> Preparation:
         """Build and warm up."""
         self._example = example = self._examples[case]
+        self._calls, contender = 0, self._contender
         self._earlier = {name: copy.copy(each.record) for name, each in self._runners.items()}
-        if self._contender.compile is None:  # The baseline goes first, and checks for all.
+        if contender.name == BASELINE:  # It goes first, and checks the call for all.
             validation.require_sensible(self._model, example)
             validation.require_memory(self._model, [example], compiled=False)
-        build = None
-        if self._runners:
-            build = self._set_up + timing.timed(lambda: rehearse(self._model, example))[1]
-            self._set_up = 0.0
+        if contender.compile is not None:
+            self._set_up += timing.timed(lambda: rehearse(self._model, example))[1]
+        build, self._set_up = self._set_up or None, 0.0
 
         logits = self._stopwatch.keep_next_logits() if is_generation(self._model, example) else None
-        noise = (
-            _NoiseInDtype(self._own_dtype) if self._contender.dtype else contextlib.nullcontext()
-        )
+        noise = _NoiseInDtype(self._own_dtype) if contender.dtype else contextlib.nullcontext()
         with noise, calling.blaming_the_example(self._model):
             result, first = self._run()
         output = Output.of(self._model, example, result, logits)
         del result
         warmup = first.seconds + sum(self._run()[1].seconds for _ in range(self._method.warmup - 1))
         gc.collect()
+        peak = timing.peak_bytes(self._device) - self._flusher.nbytes
         timing.reset_peak(self._device)
         _wait_until_idle()
-        return Preparation(build, warmup, output)
+        return Preparation(build, warmup, peak, output)
 
     def turn(self) -> list[Sample]:
         samples: list[Sample] = []
@@ -117,9 +120,15 @@ class Worker:
         return Usage(timing.peak_bytes(self._device) - self._flusher.nbytes, records)
 
     def _run(self) -> tuple[Any, Sample]:
+        example, kept = self._example, {}
+        if self._vary:
+            self._calls += 1
+            changed = self._vary(example, self._calls)
+            kept = {k: v for k, v in example.items() if torch.is_tensor(v) and k not in changed}
+            example = {**example, **changed}
         plain = self._contender.plain_attention
         with sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext():
-            return self._stopwatch.run(self._example, self._method.seed)
+            return self._stopwatch.run(example, self._method.seed, kept)
 
 
 class _NoiseInDtype(TorchFunctionMode):
