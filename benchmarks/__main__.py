@@ -1,7 +1,7 @@
 """Time accel beside OpenVINO, Inductor and eager PyTorch on Stable Diffusion 1.5 and SmolLM2.
 
 sections:
-  compare   time, error, first call and peak memory of each contender on each workload
+  compare   time, error and peak memory of each contender on each workload
   startup   what a first picture adds: empty store, warm store, and a second size
   sample    each contender on other models, at seeded sizes and batches
   threads   accel on one thread and on all
@@ -25,16 +25,20 @@ examples:
 from __future__ import annotations
 
 import argparse
+import gc
+import pkgutil
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from accel.cli.values import positive_int, size
 from accel.errors import AccelError
 from accel.tools.validation.sizes import require_pictures
 from benchmarks.plan import CONTENDERS, SECTIONS, WORKLOADS, Plan
-from benchmarks.results import Results
-from benchmarks.runner import run
+from benchmarks.summary import FAILURES, Figure, Summary, or_failure
 
 _MOST_STEPS = 999
 # Each takes minutes, and all are drawn before the first.
@@ -48,7 +52,7 @@ def parse(argv: list[str] | None) -> Plan:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS, help="default: all")
+    add("--sections", nargs="+", choices=SECTIONS, default=[*SECTIONS], help="default: all")
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
     add("--backend", default="tvm", help="accel's backend (default: tvm)")
@@ -59,7 +63,7 @@ def parse(argv: list[str] | None) -> Plan:
     add("--tiny", action="store_true", help="use toy models, to try the benchmark itself")
     add("--size", type=size, metavar="WxH", help="default: 512x512, or 32x32 with --tiny")
     add("--steps", type=positive_int, default=4, help="of the compared picture (default: 4)")
-    add("--repeats", type=positive_int, default=1, help="timed calls after the first (default: 1)")
+    add("--repeats", type=positive_int, default=1, help="turns for each contender (default: 1)")
     add("--work-dir", type=Path, default=Path("work_dirs/benchmarks"), help="default: %(default)s")
     add("--out", type=Path, help="folder for the results (default: a new one in the work folder)")
     add("--overwrite", action="store_true", help="replace the files that are in --out already")
@@ -75,29 +79,32 @@ def parse(argv: list[str] | None) -> Plan:
         require_pictures(1, *args.size)
     except AccelError as error:
         parser.error(str(error))
-    if "picture" in args.workloads:
-        # A picture is too long to repeat, so its parts run before it and warm it up.
-        wanted = {*args.workloads, "unet", "vae-decode", "clip"}
-        args.workloads = [name for name in WORKLOADS if name in wanted]
     return Plan(**vars(args))
 
 
 def main(argv: list[str] | None = None) -> int:
     plan = parse(argv)
     try:
-        results = Results(plan)
+        summary = Summary(plan)
     except AccelError as error:
         sys.exit(f"Cannot save the results. {error}")
-    for job in plan.jobs():
+    for section in (name for name in SECTIONS if name in plan.sections):
         start = time.perf_counter()
-        for figure in run(job, plan):
-            print(figure, file=sys.stderr)
-            results.add(figure)
-        print(f"Finished {job.label} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
-    results.save_chart()
-    print(results.markdown())
+        for figure in or_failure(section, _measure(section, plan)):
+            print(figure.table, figure.row, figure.column, figure.text, sep=" | ", file=sys.stderr)
+            summary.figures.append(figure)
+            summary.save()
+        print(f"Finished {section} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    print(summary.markdown())
     print(f"Saved in {plan.out}", file=sys.stderr)
-    return int(results.has_failures)
+    return int(any(figure.table == FAILURES for figure in summary.figures))
+
+
+@torch.no_grad()
+def _measure(section: str, plan: Plan) -> Iterator[Figure]:
+    """A section is imported only now, since IPEX's environment lacks what some of them need."""
+    gc.collect()  # Free the last section's models.
+    yield from pkgutil.resolve_name(f"benchmarks.sections.{SECTIONS[section]}")(plan)
 
 
 if __name__ == "__main__":

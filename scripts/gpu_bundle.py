@@ -30,8 +30,8 @@ from accel.dispatch.contexts import CallContext
 from accel.protocol import Settings
 from accel.store import Store
 from accel.tools.survey import survey
-from benchmarks import models
 from benchmarks.__main__ import parse
+from benchmarks.models import sd15
 from scripts import gpu_bundle_check as check
 
 MIB = 2**20
@@ -114,7 +114,7 @@ def main() -> None:
     if args.out.exists() or args.out.is_symlink():
         parser.error(f"{args.out} exists already; remove it or choose another --out")
     plan = parse(rest)
-    pipe = models.stable_diffusion(plan)
+    pipe = sd15.pipeline(plan)
     for name in ("text_encoder", "unet", "vae"):
         torch.nn.Module.to(getattr(pipe, name), getattr(torch, args.dtype))
     start, store = time.perf_counter(), Store(plan.store)

@@ -19,6 +19,7 @@ from accel.protocol import Budget, Precision, Tuner, Workload
 from accel.store import Store
 from accel.tools.exporting import relax
 from accel.tools.survey import survey
+from accel.tools.validation import require_count
 
 
 def tune(
@@ -74,9 +75,7 @@ def tune(
 
 def _validate(budget: Budget) -> None:
     for name in ("trials", "trials_per_task", "trials_per_round"):
-        count = getattr(budget, name)
-        if type(count) is not int or count < 1:
-            raise AccelError(f"{name} must be a whole number of at least 1, not {count!r}.")
+        require_count(name, getattr(budget, name))
     seconds = budget.seconds
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise AccelError(

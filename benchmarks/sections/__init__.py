@@ -1,1 +1,1 @@
-"""What is measured. A job is a function here that takes the plan and yields figures."""
+"""What is measured. A section is a function that takes the plan and yields figures."""

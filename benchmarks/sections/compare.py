@@ -1,94 +1,103 @@
-"""Each contender on each workload: time, error against eager fp32, first call and peak memory."""
+"""The sections that only set contenders side by side on workloads."""
 
 from __future__ import annotations
 
-import os
-import tempfile
-from collections.abc import Iterator
-from operator import attrgetter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_map_only
+
+import accel
 from accel.machine import has_bf16
-from accel.support.timing import timed
-from benchmarks import models
-from benchmarks.contenders import ours
-from benchmarks.contenders.peers import PEERS
-from benchmarks.contenders.swap import swap
-from benchmarks.figures import TIME, Figure, or_failure
-from benchmarks.measure import best_seconds, peak_gib, relative_error, remembered
+from benchmarks.measure import PRECISIONS, compare, ours
+from benchmarks.models import Load, Workload, sample, sd15, trained
+from benchmarks.peers import bf16, contender, inductor, ipex, openvino, traced
 from benchmarks.plan import Plan
-from benchmarks.workloads import PICTURE_PARTS, Workload, selected
-
-_ERROR = "Error against eager fp32"
-_FIRST = "First call, empty cache"
+from benchmarks.summary import FAILURES, Figure
 
 
-def measure(plan: Plan, contender: str) -> Iterator[Figure]:
-    pipe = models.stable_diffusion(plan)
-    chosen = selected(pipe, plan)
-    if contender == "accel":
-        ours.empty_store(plan)
-    _, set_up = timed(lambda: _prepare(pipe, plan, contender, chosen))
-
-    if contender == "accel-fp32" or (contender == "eager-bf16" and not has_bf16()):
-        for workload in (each for each in chosen if not each.is_picture):
-            label = f"{contender}, {workload.title}"
-            yield from or_failure(label, _error_only(plan, contender, workload))
-    else:
-        figures = _timings(plan, contender, chosen, set_up)
-        # int8 starts from the store that accel has left, so its first calls are not cold.
-        yield from (each for each in figures if (contender, each.table) != ("accel-int8", _FIRST))
-    if contender in ours.PRECISIONS:
-        yield from ours.report_figures(pipe, f"Report of {contender}")
+def workloads(plan: Plan) -> Iterator[Figure]:
+    yield from compare(plan, "compare", _components(plan), _contenders(plan, plan.contenders))
+    # A picture is too long to repeat, or to run for the error alone.
+    left_out = ["accel-fp32", *["eager-bf16"] * (not has_bf16())]
+    rivals = _contenders(plan, (name for name in plan.contenders if name not in left_out))
+    yield from compare(plan, "compare", _picture(plan), rivals, repeats=1)
 
 
-def _prepare(pipe: Any, plan: Plan, contender: str, chosen: list[Workload]) -> None:
-    if contender in PEERS:
-        for name in {name for workload in chosen for name in workload.components}:
-            swap(attrgetter(name)(pipe), PEERS[contender])
-    elif contender in ours.PRECISIONS:
-        ours.compile_model(pipe, plan, ours.PRECISIONS[contender])
+def other_models(plan: Plan) -> Iterator[Figure]:
+    peers = _contenders(plan, (name for name in plan.contenders if name not in PRECISIONS))
+    for case in sample.draw(plan.seed, plan.cases, plan.tiny):
+        own = ours(plan, dtype=torch.bfloat16 if case.model == "sdxl" else None)
+        rivals = [own] * ("accel" in plan.contenders) + peers
+        for f in compare(plan, "sample", {str(case): partial(sample.load, plan, case)}, rivals):
+            # There are too many cases for a column each.
+            yield f if f.table in (FAILURES, "Notes") else replace(f, row=f.column, column=f.row)
 
 
-def _timings(plan: Plan, contender: str, chosen: list[Workload], set_up: float) -> Iterator[Figure]:
-    added: dict[str, float] = {}
-    # Inductor starts from an empty cache, as accel does.
-    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        for workload in chosen:
-            figures = _time_and_error(plan, contender, workload, added)
-            yield from or_failure(f"{contender}, {workload.title}", figures)
-    if set(PICTURE_PARTS) <= set(added):
-        total = set_up + sum(added[name] for name in PICTURE_PARTS)
-        yield Figure(_FIRST, contender, "added to a first picture", total, "s")
-    yield Figure("Memory, with the fp32 pipeline loaded", contender, "peak", peak_gib(), "GiB")
+def threads(plan: Plan) -> Iterator[Figure]:
+    alone = ours(plan, "accel on 1 thread", prepare=lambda model: torch.set_num_threads(1))
+    return compare(plan, "threads", _components(plan), [ours(plan), alone])
 
 
-def _time_and_error(
-    plan: Plan, contender: str, workload: Workload, added: dict[str, float]
-) -> Iterator[Figure]:
-    result, seconds = timed(workload.run)
-    if not workload.is_picture:
-        yield Figure(_FIRST, contender, workload.title, seconds, "s")
-        first, seconds = seconds, min(seconds, best_seconds(workload.run, plan.repeats))
-        added[workload.components[0]] = first - seconds
-    yield Figure(TIME, contender, workload.title, seconds, "s")
-    if contender == "eager":
-        remembered(plan, workload.title, lambda: result)
-    else:
-        yield _error(plan, contender, workload, result)
+def by_hand(plan: Plan) -> Iterator[Figure]:
+    """IPEX needs its own torch, so its environment measures it alone."""
+    backend, peers = "inductor", [contender("torch.compile", inductor.with_fused_qkv)]
+    if accel.backends()["ipex"].available:
+        backend, peers = "ipex", [contender("ipex.optimize", traced(ipex.optimised))]
+        peers.append(contender("ipex.optimize, traced", traced(ipex.frozen)))
+    rivals = [ours(plan, backend=backend, target=None), *peers]
+    return compare(plan, "by-hand", trained.workloads(plan), rivals, repeats=max(plan.repeats, 5))
 
 
-def _error_only(plan: Plan, contender: str, workload: Workload) -> Iterator[Figure]:
-    if contender == "eager-bf16":
-        result = remembered(plan, f"{workload.title} in bf16", workload.run)
-        yield _error(plan, "eager-bf16 (emulated)", workload, result)
-    else:
-        yield _error(plan, contender, workload, workload.run())
+def on_gpu(plan: Plan) -> Iterator[Figure]:
+    """Every contender but the baseline has the model in fp16."""
+    if not torch.cuda.is_available():
+        yield Figure("GPU", "device", "name", "none that PyTorch can use, so nothing ran", "text")
+        return
+    yield Figure("GPU", "device", "name", torch.cuda.get_device_name(), "text")
+    rivals = [
+        ours(plan),
+        ours(plan, "accel, own kernels only", backend="tvm", options={"library_kernels": False}),
+        dict(backend=None, name="eager fp16"),
+        contender("torch.compile", inductor.max_autotune),
+    ]
+    rivals = [each | dict(dtype=torch.float16) for each in rivals]
+    loads = {k: partial(_to_gpu, load) for k, load in (_components(plan) | _picture(plan)).items()}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        # CUDA graphs are recorded on the second call.
+        yield from compare(plan, "gpu", loads, rivals, repeats=max(plan.repeats, 3), warmup=2)
 
 
-def _error(plan: Plan, row: str, workload: Workload, result: Any) -> Figure:
-    def missing() -> Any:
-        raise FileNotFoundError("there is no eager reference; see the failure of `references`")
+def _components(plan: Plan) -> dict[str, Load]:
+    """The plan's workloads that are one call of a module, by title."""
+    every = {
+        "unet": ("UNet step", sd15.unet),
+        "vae-decode": ("VAE decode", sd15.decode),
+        "vae-encode": ("VAE encode", sd15.encode),
+        "clip": ("CLIP", sd15.clip),
+    }
+    chosen = (every[name] for name in plan.workloads if name != "picture")
+    return {title: partial(load, plan) for title, load in chosen}
 
-    error = relative_error(result, remembered(plan, workload.title, missing))
-    return Figure(_ERROR, row, workload.title, error, "relative L2")
+
+def _picture(plan: Plan) -> dict[str, Load]:
+    is_wanted = "picture" in plan.workloads
+    return {f"{plan.steps}-step picture": partial(sd15.picture, plan)} if is_wanted else {}
+
+
+def _contenders(plan: Plan, names: Iterable[str]) -> list[dict[str, Any]]:
+    every = {name: [ours(plan, name)] for name in PRECISIONS} | {
+        "eager": [],  # It is always there, as the baseline.
+        "openvino": [*map(openvino.contender, openvino.PRECISIONS)],
+        "inductor": [contender("inductor", inductor.frozen)],
+        "eager-bf16": [contender("eager-bf16" + " (emulated)" * (not has_bf16()), bf16.in_bf16)],
+    }
+    return [each for name in dict.fromkeys(names) for each in every[name]]
+
+
+def _to_gpu(load: Load) -> Workload:
+    model, example = load()
+    return model.to("cuda"), tree_map_only(torch.Tensor, torch.Tensor.cuda, example)

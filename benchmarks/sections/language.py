@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +14,12 @@ import accel
 from accel.machine import has_bf16
 from accel.protocol import Precision
 from accel.tools.benchmarking.stopwatch import FIRST_TOKEN, LATER_TOKEN
-from benchmarks import models
-from benchmarks.contenders import llama_cpp
-from benchmarks.contenders.bf16 import BF16_LABEL, EmulatedBf16
-from benchmarks.figures import Figure, failure, or_failure
-from benchmarks.measure import relative_error
+from benchmarks.measure import benchmark, median, relative_error
+from benchmarks.models import trained
+from benchmarks.peers import llama_cpp
+from benchmarks.peers.bf16 import BF16_LABEL, EmulatedBf16
 from benchmarks.plan import Plan
+from benchmarks.summary import Figure, or_failure
 
 _SEARCHES = {"2 beams": 2, "greedy": 1}
 _PHASES = (FIRST_TOKEN, LATER_TOKEN)
@@ -25,36 +27,33 @@ _DECODED = 16
 _ERROR = "Error of the logits against eager fp32"
 
 
-def speed(plan: Plan) -> Iterator[Figure]:
+def measure(plan: Plan) -> Iterator[Figure]:
+    yield from or_failure("language", _speed(plan))
+    yield from _error(plan)
+
+
+def _speed(plan: Plan) -> Iterator[Figure]:
     """Eager is timed at its fastest precision."""
-    model, prompt = models.language_model(plan, torch.bfloat16 if has_bf16() else torch.float32)
-    new = 4 if plan.tiny else 90
+    load = partial(trained.language_model, plan, torch.bfloat16 if has_bf16() else torch.float32)
+    (model, prompt), new = load(), 4 if plan.tiny else 90
     call = dict(input_ids=prompt, attention_mask=torch.ones_like(prompt), do_sample=False)
     call |= dict(max_new_tokens=new, eos_token_id=None)
-    results = accel.benchmark(
-        model,
-        _backends(plan),
-        example=[{**call, "num_beams": beams} for beams in _SEARCHES.values()],
-        labels=list(_SEARCHES),
-        repeats=plan.repeats,
-        strict=True,
-        work_dir=plan.language_store,
+    examples = [{**call, "num_beams": beams} for beams in _SEARCHES.values()]
+    cases = dict(example=examples, labels=[*_SEARCHES], vary=None)
+    results = yield from benchmark(
+        plan, "language", "", lambda: (load()[0], call), _backends(plan), **cases
     )
-    results.save(plan.out / "language.json", overwrite=plan.overwrite)
     title = f"Language model, {prompt.shape[1]} + {new} tokens"
     for row in results.rows:
         table = f"{title}, {row.case}"
-        if not row.time:
-            yield failure(f"{row.contender}, {row.case}", row.note or row.status)
-            continue
         for phase in _PHASES:
-            yield Figure(table, row.contender, phase, row.parts[phase].time.median, "s")
+            yield Figure(table, row.contender, phase, median(row.parts[phase]), "s")
             if speedup := row.parts[phase].speedup:
                 yield Figure(table, row.contender, f"{phase}, speed-up", speedup, "x")
         if row.token_agreement is not None:
             yield Figure(table, row.contender, "eager's tokens", row.token_agreement, "share")
 
-    if not llama_cpp.is_installed():
+    if not shutil.which("llama-bench"):
         yield Figure("llama.cpp", "skipped", "cause", "there is no llama-bench on PATH", "text")
         return
     timings = llama_cpp.measure(model, prompt.shape[1], new, max(plan.repeats, 3), plan.out)
@@ -62,13 +61,13 @@ def speed(plan: Plan) -> Iterator[Figure]:
         yield Figure(f"{title}, greedy", "llama.cpp", phase, timing.time.median, "s")
         yield Figure("llama.cpp", phase, "fastest settings", timing.settings, "text")
         for row in results.rows:
-            if row.case == "greedy" and row.time:
-                ratio = timing.time.median / row.parts[phase].time.median
+            if row.case == "greedy":
+                ratio = median(timing) / median(row.parts[phase])
                 yield Figure("Speed-up over llama.cpp", row.contender, phase, ratio, "x")
 
 
-def error(plan: Plan) -> Iterator[Figure]:
-    model, text = models.language_model(plan, torch.float32)
+def _error(plan: Plan) -> Iterator[Figure]:
+    model, text = trained.language_model(plan, torch.float32)
     expected = _logits(model, text)
 
     def figures(row: str, candidate: Any) -> Iterator[Figure]:
@@ -78,12 +77,11 @@ def error(plan: Plan) -> Iterator[Figure]:
             )
 
     def compiled(row: str, backend: str, precision: Precision) -> Iterator[Figure]:
-        store = plan.language_store
-        accel.compile(model, backend, precision=precision, work_dir=store, strict=True)
+        accel.compile(model, backend, precision=precision, work_dir=plan.store, strict=True)
         yield from figures(row, model)
         yield Figure(_ERROR, row, "precision", accel.report(model)["model"].precision, "text")
 
-    rounded, _ = models.language_model(plan, torch.bfloat16)
+    rounded, _ = trained.language_model(plan, torch.bfloat16)
     with nullcontext() if has_bf16() else EmulatedBf16():
         of_bf16 = list(figures(BF16_LABEL, rounded))
     yield from of_bf16

@@ -1,4 +1,4 @@
-"""What accel adds to a call: of a tiny module, and of a language model, for each token."""
+"""What accel adds to a call. Microseconds count here, so all is timed in this process."""
 
 from __future__ import annotations
 
@@ -6,23 +6,43 @@ import copy
 import functools
 import statistics
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 import accel
+from accel.model import calling
 from accel.support.timing import timed
-from benchmarks.contenders import ours
-from benchmarks.figures import Figure
+from benchmarks.measure import compiled, total
+from benchmarks.models import sd15, trained
 from benchmarks.plan import Plan
+from benchmarks.summary import Figure
 
 TABLE = "Overhead"
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROUNDS, _CALLS, _TOKENS = 50, 100, 32
 
 
-def measure(plan: Plan) -> Iterator[Figure]:
+def guards(plan: Plan) -> Iterator[Figure]:
+    """The time spent on noticing changes, as accel's report counts it."""
+    pipe = compiled(plan, sd15.pipeline(plan))
+    calling.run(pipe, sd15.picture_call(plan.size, steps=1))
+    for name, record in accel.report(pipe).items():
+        if record.library_share is not None:
+            yield Figure("Report of accel", name, "precision", record.precision, "text")
+            yield Figure("Report of accel", name, "builds", record.builds, "count")
+            yield Figure("Report of accel", name, "library_share", record.library_share, "share")
+    step = functools.partial(pipe.unet, **sd15.unet_call(pipe, plan.size))
+    step()
+    picture = functools.partial(calling.run, pipe, sd15.picture_call(plan.size, plan.steps))
+    for title, call in {"UNet step": step, f"{plan.steps}-step picture": picture}.items():
+        _, seconds, in_guards = _timed(pipe, call)
+        yield Figure("Guards", title, "time", in_guards, "s")
+        yield Figure("Guards", title, "share", in_guards / seconds, "share")
+
+
+def calls(plan: Plan) -> Iterator[Figure]:
     yield from _tiny_module(plan)
     if not plan.tiny:
         yield from _language_model(plan)
@@ -48,17 +68,17 @@ def _tiny_module(plan: Plan) -> Iterator[Figure]:
 
 def _language_model(plan: Plan) -> Iterator[Figure]:
     """Each token streams the weights through the processor's caches, so the guard runs cold."""
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
-    ours.compile_model(model, plan)
-    token, cache = torch.tensor([[1]]), None
-    calls, guards = [], []
+    model = compiled(plan, trained.language_model(plan, torch.float32)[0])
+    token, cache, times = torch.tensor([[1]]), None, []
     for _ in range(_TOKENS):
-        earlier = ours.total(model, "guard_seconds")
-        output, seconds = timed(functools.partial(model, token, cache=cache))
+        output, *seconds = _timed(model, functools.partial(model, token, cache=cache))
         cache = output.cache
-        calls.append(seconds)
-        guards.append(ours.total(model, "guard_seconds") - earlier)
-    yield Figure(TABLE, "SmolLM2-135M, one token", "call", statistics.median(calls), "s")
-    yield Figure(TABLE, "SmolLM2-135M, one token", "guard", statistics.median(guards), "s")
+        times.append(seconds)
+    for column, each in zip(("call", "guard"), zip(*times, strict=True), strict=True):
+        yield Figure(TABLE, "SmolLM2-135M, one token", column, statistics.median(each), "s")
+
+
+def _timed(model: Any, call: Callable[[], Any]) -> tuple[Any, float, float]:
+    """Return the result, the call's seconds, and the guards' part of them."""
+    earlier = total(model, "guard_seconds")
+    return *timed(call), total(model, "guard_seconds") - earlier

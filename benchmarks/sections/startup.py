@@ -3,46 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from accel.support.timing import timed
-from benchmarks import models
-from benchmarks.contenders import ours
-from benchmarks.figures import Figure
-from benchmarks.measure import peak_gib
+from torch._inductor.utils import fresh_cache
+
+from accel.store import Store
+from benchmarks import peers
+from benchmarks.measure import benchmark, compiled, median, peak_gib
+from benchmarks.models import sd15
+from benchmarks.peers import inductor, openvino
 from benchmarks.plan import Plan
-from benchmarks.workloads import FEW_STEPS, picture
+from benchmarks.summary import Figure
 
-_TABLE = f"First picture ({FEW_STEPS} steps)"
-
-
-def cold(plan: Plan) -> Iterator[Figure]:
-    ours.empty_store(plan)
-    pipe, set_up = _compiled_pipeline(plan)
-    yield from _first_and_steady(pipe, plan.size, "empty store", set_up)
+_TABLE = f"First picture ({sd15.FEW_STEPS} steps)"
 
 
-def warm(plan: Plan) -> Iterator[Figure]:
-    pipe, set_up = _compiled_pipeline(plan)
-    yield from _first_and_steady(pipe, plan.size, "warm store, new process", set_up)
+def measure(plan: Plan) -> Iterator[Figure]:
+    """accel is set up as the peers are, so that it too builds within the first picture."""
     # 520x776 after 512x512: its latents have odd sides, which no tile divides.
-    width, height = plan.size[0] + 8, plan.size[1] // 16 * 24 + 8
-    yield from _first_and_steady(pipe, (width, height), f"then at {width}x{height}")
+    sizes = [plan.size, (plan.size[0] + 8, plan.size[1] // 16 * 24 + 8)]
+    calls, second = [*map(sd15.picture_call, sizes)], "then at {}x{}".format(*sizes[1])
+    cold = [dict(backend=None, name="empty store", prepare=partial(from_an_empty_store, plan))]
+    if "openvino" in plan.contenders:
+        cold.append(openvino.contender(openvino.PRECISIONS[0]))
+    if "inductor" in plan.contenders:
+        cold.append(peers.contender("inductor", inductor.frozen))
+    warm = [dict(backend=None, name="warm store, new process", prepare=partial(compiled, plan))]
+
+    run = partial(benchmark, plan, "startup", load=partial(sd15.picture, plan), repeats=1)
+    with fresh_cache():
+        first = yield from run("cold", rivals=cold, example=calls[0])
+    later = yield from run("warm", rivals=warm, example=calls, labels=["first", second])
+    for row in [*first.rows, *(row for row in later.rows if row.contender != "eager")]:
+        name = row.case if row.case == second else row.contender
+        seconds = (row.build_seconds or 0) + (row.warmup_seconds or 0)
+        yield Figure(_TABLE, name, "first", seconds, "s")
+        yield Figure(_TABLE, name, "steady", median(row), "s")
+        yield Figure(_TABLE, name, "added", seconds - median(row), "s")
+        yield Figure(_TABLE, name, "peak memory", peak_gib(row), "GiB")
+        if row.compiled_calls:
+            yield Figure(_TABLE, name, "builds", row.builds, "count")
 
 
-def _compiled_pipeline(plan: Plan) -> tuple[Any, float]:
-    pipe = models.stable_diffusion(plan)
-    return pipe, timed(lambda: ours.compile_model(pipe, plan))[1]
-
-
-def _first_and_steady(
-    pipe: Any, size: tuple[int, int], row: str, set_up: float = 0.0
-) -> Iterator[Figure]:
-    earlier_builds = ours.total(pipe, "builds")
-    first = set_up + timed(lambda: picture(pipe, size))[1]
-    yield Figure(_TABLE, row, "first", first, "s")
-    _, steady = timed(lambda: picture(pipe, size))
-    yield Figure(_TABLE, row, "steady", steady, "s")
-    yield Figure(_TABLE, row, "added", first - steady, "s")
-    yield Figure(_TABLE, row, "builds", ours.total(pipe, "builds") - earlier_builds, "count")
-    yield Figure(_TABLE, row, "peak memory", peak_gib(), "GiB")
+def from_an_empty_store(plan: Plan, pipe: Any) -> None:
+    Store(plan.store).prune(0)
+    compiled(plan, pipe)

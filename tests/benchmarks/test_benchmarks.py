@@ -7,17 +7,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import accel
 from accel.machine import has_bf16
 from accel.store import Store
-from benchmarks import cases
 from benchmarks.__main__ import main, parse
-from benchmarks.contenders import ours
-from benchmarks.contenders.bf16 import BF16_LABEL
-from benchmarks.results import Results
+from benchmarks.models import sample
+from benchmarks.peers import openvino
+from benchmarks.peers.bf16 import BF16_LABEL
+from benchmarks.sections.startup import from_an_empty_store
+from benchmarks.summary import Summary
 
+EAGER_BF16 = "eager-bf16" if has_bf16() else "eager-bf16 (emulated)"
 ERROR = "Error against eager fp32"
 
 
@@ -51,35 +54,44 @@ def test_contenders_are_compared_on_the_same_work(figures, folder):
     assert "| over openvino |" in (folder / "out" / "results.md").read_text()
 
 
+def test_openvino_counts_at_its_fastest_precision(figures, folder):
+    results = accel.Benchmark.load(folder / "out" / "compare-clip.json")
+    times = {row.contender: row.time.median for row in results.rows}
+    fastest = min(times[f"openvino:{precision}"] for precision in openvino.PRECISIONS)
+    assert figures["Time", "openvino", "CLIP"] == fastest
+    assert figures[ERROR, "openvino:f32", "CLIP"] < 1e-4
+
+
 def test_the_chart_names_each_contender(figures, folder):
     chart = (folder / "out" / "times.svg").read_text()
-    assert all(f">{name}<" in chart for name in ("accel", "OpenVINO", "eager", "UNet step"))
+    assert all(name in chart for name in ("accel", "openvino:f32", "eager", "unet"))
 
 
 def test_the_sample_sets_accel_against_its_fastest_peer(figures):
-    case = str(*cases.draw(0, 1, tiny=True))
+    case = str(*sample.draw(0, 1, tiny=True))
     peers = ["eager", "openvino", *["eager-bf16"] * has_bf16()]
-    fastest = min(figures["Sample: time", case, name] for name in peers)
-    lead = fastest / figures["Sample: time", case, "accel"]
-    assert figures["Sample: time", case, "over the fastest peer"] == pytest.approx(lead)
-    errors = "Sample: error against eager fp32", case
-    assert 0 < figures[*errors, "accel"] < figures[*errors, BF16_LABEL]
+    fastest = min(figures["sample: Time", case, name] for name in peers)
+    lead = fastest / figures["sample: Time", case, "accel"]
+    assert figures["sample: accel's speed-up", case, "over the fastest peer"] == pytest.approx(lead)
+    errors = "sample: Error against eager fp32", case
+    assert 0 < figures[*errors, "accel"] < figures[*errors, EAGER_BF16]
 
 
 def test_a_sample_follows_its_seed_and_covers_every_model():
-    sample = cases.draw(1, 12)
-    assert sample == cases.draw(1, 12) != cases.draw(2, 12)
-    assert [case.model for case in sample] == 2 * list(cases.SIDES)
-    assert all(case.batch * case.width * case.height <= cases.MAX_PIXELS for case in sample)
+    drawn = sample.draw(1, 12)
+    assert drawn == sample.draw(1, 12) != sample.draw(2, 12)
+    assert [case.model for case in drawn] == 2 * list(sample.SIDES)
+    assert all(case.batch * case.width * case.height <= sample.MAX_PIXELS for case in drawn)
 
 
 def test_threads_and_growth_are_measured(figures):
-    assert figures["Threads", "UNet step", "on 1"] > 0
+    assert figures["threads: accel's speed-up", "over accel on 1 thread", "UNet step"] > 0
     small, large = (figures["Growth of a decode", size, "a TFLOP"] for size in ("32x32", "96x96"))
     assert small > 0 < large
 
 
 def test_a_warm_store_builds_nothing_and_a_second_size_does(figures):
+    assert figures["First picture (2 steps)", "empty store", "builds"] == 3
     assert figures["First picture (2 steps)", "warm store, new process", "builds"] == 0
     assert figures["First picture (2 steps)", "then at 40x56", "builds"] > 0
 
@@ -89,9 +101,8 @@ def test_guards_take_a_share_of_the_picture(figures):
 
 
 def test_lower_precision_shows_as_more_error(figures):
-    bf16 = "eager-bf16" if has_bf16() else "eager-bf16 (emulated)"
     for workload in ("UNet step", "VAE decode", "VAE encode", "CLIP"):
-        assert figures[ERROR, "accel-fp32", workload] < 1e-4 < figures[ERROR, bf16, workload]
+        assert figures[ERROR, "accel-fp32", workload] < 1e-4 < figures[ERROR, EAGER_BF16, workload]
 
 
 def test_a_switched_lora_changes_the_picture_without_a_build(figures):
@@ -120,9 +131,9 @@ def test_a_language_model_is_timed_by_phase_and_its_logits_compared(figures, fol
 
 
 def test_a_failure_is_recorded_and_the_run_goes_on(tmp_path):
-    arguments = "--sections compare --workloads clip --contenders accel inductor --backend absent"
+    arguments = "--sections compare --workloads clip --contenders accel inductor --target absent"
     figures = benchmark(tmp_path, arguments, status=1)
-    assert "absent" in figures["Failures", "accel", "cause"]
+    assert "absent" in figures["Failures", "compare, CLIP, accel", "cause"]
     assert figures[ERROR, "inductor", "CLIP"] < 5e-2
 
 
@@ -137,7 +148,7 @@ def test_no_file_that_a_run_writes_is_replaced_unasked(figures, folder, tmp_path
 
 def test_a_run_that_is_told_to_overwrites(tmp_path):
     (tmp_path / "results.md").write_text("earlier")
-    Results(parse(["--out", str(tmp_path), "--overwrite"]))
+    Summary(parse(["--out", str(tmp_path), "--overwrite"]))
     assert "accel's backend is tvm" in (tmp_path / "results.md").read_text()
 
 
@@ -145,17 +156,8 @@ def test_emptying_the_store_spares_other_files(tmp_path):
     plan = parse(["--work-dir", str(tmp_path)])
     Store(plan.store).remember("checks", "key", lambda: 1, "an entry")
     (plan.store / "notes").write_text("mine")
-    ours.empty_store(plan)
+    from_an_empty_store(plan, torch.nn.Identity())
     assert not Store(plan.store).entries() and (plan.store / "notes").read_text() == "mine"
-
-
-@pytest.mark.parametrize("arguments", ["", "--sections startup", "--workloads clip"])
-def test_one_job_fills_an_empty_store_with_a_picture_before_the_warm_start(arguments):
-    plan = parse(arguments.split())
-    labels = [job.label for job in plan.jobs()]
-    filler = "empty store" if arguments else "accel"
-    assert labels.index(filler) < labels.index("warm store")
-    assert ("empty store" in labels) == bool(arguments)
 
 
 @pytest.mark.parametrize(

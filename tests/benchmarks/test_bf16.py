@@ -2,8 +2,8 @@ import copy
 
 import torch
 
-from benchmarks.contenders.bf16 import EmulatedBf16, in_bf16
 from benchmarks.measure import relative_error
+from benchmarks.peers.bf16 import EmulatedBf16, in_bf16
 
 
 def test_emulation_agrees_with_real_bf16_far_better_than_fp32_does():

@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 import accel
 from accel.errors import FallbackWarning
-from benchmarks.contenders.bf16 import in_bf16
+from benchmarks.peers.bf16 import in_bf16
 from tests import models
 from tests.contract.pairs import distance
 

@@ -20,6 +20,7 @@ from accel.tools.benchmarking import contenders, rows, schedule, transfer
 from accel.tools.benchmarking.cases import find_cases
 from accel.tools.benchmarking.results import Benchmark
 from accel.tools.benchmarking.schema import Machine, Method
+from accel.tools.validation import require_count
 
 
 def benchmark(
@@ -67,9 +68,12 @@ def benchmark(
     modules = find_components(model)
     wanted = list(select_components(modules, components))
     method = Method(repeats, warmup, flush_cache, seed)
-    _validate(method, timeout)
-    for name, function in (("vary", vary), ("reload", reload)):
-        contenders.require_function(name, function)
+    for name, least in (("repeats", 1), ("warmup", 1), ("seed", 0)):
+        require_count(name, getattr(method, name), least)
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise AccelError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    contenders.require_function("vary", vary)
+    contenders.require_function("reload", reload)
     cases = find_cases(model, example, sweep, labels)
     device = main_device(modules.values())
     shared = dict(
@@ -102,12 +106,3 @@ def benchmark(
         rows=rows.tabulate(measurements),
         notes=notes,
     )
-
-
-def _validate(method: Method, timeout: float) -> None:
-    for name, least in (("repeats", 1), ("warmup", 1), ("seed", 0)):
-        count = getattr(method, name)
-        if type(count) is not int or not least <= count < 2**64:
-            raise AccelError(f"{name} must be a whole number of at least {least}, not {count!r}.")
-    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
-        raise AccelError(f"timeout must be a positive number of seconds, not {timeout!r}.")

@@ -14,12 +14,11 @@ from accel.tools.benchmarking.worker import COUNTS
 
 
 def tabulate(measurements: Mapping[str, list[Measurement]]) -> list[Row]:
-    rows = []
-    for case, (baseline, *rivals) in measurements.items():
-        eager = _row(case, baseline)
-        rows.append(_compared(eager, baseline, eager, baseline, differences=False))
-        rows += [_compared(_row(case, measured), measured, eager, baseline) for measured in rivals]
-    return rows
+    return [
+        _compared(case, each, baseline)
+        for case, (baseline, *rivals) in measurements.items()
+        for each in (baseline, *rivals)
+    ]
 
 
 def _row(case: str, measured: Measurement) -> Row:
@@ -70,9 +69,8 @@ def _part(name: str, measured: Measurement, records: Mapping[str, Record]) -> Pa
     return Part(totals[0][0], time, None, record.backend, record.error, record.eager_calls)
 
 
-def _compared(
-    row: Row, measured: Measurement, eager: Row, baseline: Measurement, differences: bool = True
-) -> Row:
+def _compared(case: str, measured: Measurement, baseline: Measurement) -> Row:
+    row, eager = _row(case, measured), _row(case, baseline)
     if not (row.time and eager.time and measured.preparation and baseline.preparation):
         return row
     parts = {
@@ -82,7 +80,7 @@ def _compared(
         for name, part in row.parts.items()
     }
     row = replace(row, speedup=eager.time.median / row.time.median, parts=parts)
-    if not differences:
+    if measured is baseline:
         return row
     ours, theirs = measured.preparation.output, baseline.preparation.output
     if ours.tokens is not None and theirs.tokens is not None:

@@ -49,8 +49,8 @@ def profile(
         AccelError: for a bad argument, or if the model fails on the example.
     """
     components = find_components(model)
-    if runs is not None and (type(runs) is not int or runs < 1):
-        raise AccelError(f"runs must be a whole number of at least 1, not {runs!r}.")
+    if runs is not None:
+        validation.require_count("runs", runs)
     if torch.autograd._profiler_enabled():
         raise AccelError("Another profiler is running. Call accel.profile outside it.")
     example, notes = _example_and_notes(model, example)

@@ -12,7 +12,7 @@ from accel.model.components import is_generation, is_pipeline
 from accel.tools.validation import sizes, steps
 from accel.tools.validation.traced_memory import require_memory
 
-__all__ = ["require_memory", "require_sensible"]
+__all__ = ["require_count", "require_memory", "require_sensible"]
 
 _COUNTS = (
     *("num_inference_steps", "width", "height", "batch_size", "num_images_per_prompt"),
@@ -30,6 +30,11 @@ def require_sensible(model: Any, example: Mapping[str, Any], most_steps: int | N
     elif is_generation(model, example):
         sizes.require_tokens(model, *sizes.tokens_of(example))
     sizes.require_bytes(sizes.input_bytes(example), "The input")
+
+
+def require_count(name: str, count: object, least: int = 1) -> None:
+    if type(count) is not int or not least <= count < 2**64:
+        raise AccelError(f"{name} must be a whole number of at least {least}, not {count!r}.")
 
 
 def _require_counts(example: Mapping[str, Any]) -> None:

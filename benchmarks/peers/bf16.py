@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from accel.machine import has_bf16
-from benchmarks.contenders.swap import Forward
+from benchmarks.peers import Forward, Peer, channels_last
 
 BF16_LABEL = "eager bf16" if has_bf16() else "eager bf16 (emulated)"
 aten = torch.ops.aten
@@ -41,9 +40,7 @@ class EmulatedBf16(TorchDispatchMode):
         return cast(func(*args, **kwargs), torch.bfloat16)
 
 
-def in_bf16(
-    module: torch.nn.Module, convert: Callable[[torch.nn.Module], Forward] = lambda module: module
-) -> Forward:
+def in_bf16(module: torch.nn.Module, convert: Peer = lambda module: module) -> Forward:
     """Run a bf16 copy of the module between fp32 inputs and outputs.
 
     The scheduler and the noise stay in fp32, so pictures differ only by the module's arithmetic.
@@ -60,8 +57,8 @@ def in_bf16(
     return call
 
 
-def channels_last(module: torch.nn.Module) -> torch.nn.Module:
-    return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+def autocast(forward: Forward) -> Forward:
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bf16())(forward)
 
 
 def cast(tree: Any, dtype: torch.dtype) -> Any:

@@ -6,7 +6,6 @@ That program feeds random tokens and chooses none, so its times leave out the wo
 from __future__ import annotations
 
 import json
-import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import torch
 
 from accel.machine import has_bf16
 from accel.support.timing import Times
+from benchmarks.measure import median
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,16 @@ class Timing:
     settings: str
 
 
-def is_installed() -> bool:
-    return shutil.which("llama-bench") is not None
-
-
 def measure(model: Any, prompt: int, new: int, repeats: int, folder: Path) -> tuple[Timing, Timing]:
     """Return the time of the prompt and of each later token, each under its fastest settings."""
     prefill, decode = [], []
     with tempfile.TemporaryDirectory(dir=folder) as aside:
         for kind in ["F16", "BF16"] if has_bf16() else ["F16"]:
             file = Path(aside, f"{kind}.gguf")
-            _save(_converted(model, file, gguf.GGMLQuantizationType[kind]))
+            _convert(model, file, gguf.GGMLQuantizationType[kind])
             prefill += _bench(file, repeats, 1, f"-p {prompt} -n 0")
             decode += _bench(file, repeats, new - 1, f"-p 0 -n {new - 1} -d {prompt}")
-    return _fastest(prefill), _fastest(decode)
-
-
-def _fastest(timings: list[Timing]) -> Timing:
-    return min(timings, key=lambda timing: timing.time.median)
+    return min(prefill, key=median), min(decode, key=median)
 
 
 def _bench(file: Path, repeats: int, tokens: int, test: str) -> list[Timing]:
@@ -62,8 +54,8 @@ def _bench(file: Path, repeats: int, tokens: int, test: str) -> list[Timing]:
     ]
 
 
-def _converted(model: Any, file: Path, kind: gguf.GGMLQuantizationType) -> gguf.GGUFWriter:
-    """A Llama's weights and sizes. The timing needs no tokenizer."""
+def _convert(model: Any, file: Path, kind: gguf.GGMLQuantizationType) -> None:
+    """Write a Llama's weights and sizes. The timing needs no tokenizer."""
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -85,10 +77,6 @@ def _converted(model: Any, file: Path, kind: gguf.GGMLQuantizationType) -> gguf.
         stored = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
         values = gguf.quantize(weight.numpy(), stored)
         writer.add_tensor(names.get_name(name, [".weight"]) or name, values, raw_dtype=stored)
-    return writer
-
-
-def _save(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
