@@ -45,8 +45,8 @@ def benchmark(
     accel is strict, so that no figure hides an eager fallback.
     """
     model, example = load()
-    defaults = dict(example=example, vary=next_step, repeats=plan.repeats, work_dir=plan.store)
-    defaults |= dict(reload=lambda: load()[0], strict=True, timeout=_TIMEOUT)
+    defaults: dict[str, Any] = dict(example=example, vary=next_step, repeats=plan.repeats)
+    defaults |= dict(reload=lambda: load()[0], strict=True, timeout=_TIMEOUT, work_dir=plan.store)
     results = accel.benchmark(model, rivals, **defaults | arguments)
     results = replace(results, model=title or results.model)
     results.save(plan.out / f"{_file_name(section, title)}.json", overwrite=True)

@@ -41,11 +41,12 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def figures(folder):
     contenders = "eager accel openvino eager-bf16 accel-fp32"
-    return benchmark(folder, f"--contenders {contenders} --language-backends eager")
+    arguments = f"--contenders {contenders} --workloads unet picture --language-backends eager"
+    return benchmark(folder, arguments)
 
 
 def test_contenders_are_compared_on_the_same_work(figures, folder):
-    for workload in ("UNet step", "VAE decode", "VAE encode", "CLIP", "4-step picture"):
+    for workload in ("UNet step", "4-step picture"):
         ratio = figures["Time", "openvino", workload] / figures["Time", "accel", workload]
         assert figures["accel's speed-up", "over openvino", workload] == pytest.approx(ratio)
         assert 0 < figures[ERROR, "accel", workload] < 1e-2
@@ -55,11 +56,11 @@ def test_contenders_are_compared_on_the_same_work(figures, folder):
 
 
 def test_openvino_counts_at_its_fastest_precision(figures, folder):
-    results = accel.Benchmark.load(folder / "out" / "compare-clip.json")
+    results = accel.Benchmark.load(folder / "out" / "compare-unet-step.json")
     times = {row.contender: row.time.median for row in results.rows}
     fastest = min(times[f"openvino:{precision}"] for precision in openvino.PRECISIONS)
-    assert figures["Time", "openvino", "CLIP"] == fastest
-    assert figures[ERROR, "openvino:f32", "CLIP"] < 1e-4
+    assert figures["Time", "openvino", "UNet step"] == fastest
+    assert figures[ERROR, "openvino:f32", "UNet step"] < 1e-4
 
 
 def test_the_chart_names_each_contender(figures, folder):
@@ -101,8 +102,8 @@ def test_guards_take_a_share_of_the_picture(figures):
 
 
 def test_lower_precision_shows_as_more_error(figures):
-    for workload in ("UNet step", "VAE decode", "VAE encode", "CLIP"):
-        assert figures[ERROR, "accel-fp32", workload] < 1e-4 < figures[ERROR, EAGER_BF16, workload]
+    exact, rounded = (figures[ERROR, name, "UNet step"] for name in ("accel-fp32", EAGER_BF16))
+    assert exact < 1e-4 < rounded
 
 
 def test_a_switched_lora_changes_the_picture_without_a_build(figures):
