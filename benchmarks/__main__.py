@@ -1,4 +1,4 @@
-"""Time accel beside OpenVINO, Inductor and eager PyTorch on Stable Diffusion 1.5 and SmolLM2.
+"""Time accel beside OpenVINO, Inductor and eager PyTorch on SD 1.5, transformers and SmolLM2.
 
 sections:
   compare   time, error and peak memory of each contender on each workload
@@ -17,6 +17,7 @@ sections:
 examples:
   python -m benchmarks
   python -m benchmarks --sections compare --contenders accel openvino --workloads unet --repeats 3
+  python -m benchmarks --sections compare --workloads flux sd3 wan t5 vit --repeats 5
   python -m benchmarks --sections sample --contenders accel openvino --seed 1
   python -m benchmarks --sections startup guards lora quality
   python -m benchmarks --sections language --repeats 3

@@ -20,7 +20,8 @@ SECTIONS = {
     "by-hand": "compare:by_hand",
     "gpu": "compare:on_gpu",
 }
-WORKLOADS = ("unet", "vae-decode", "vae-encode", "clip", "picture")
+WORKLOADS: tuple[str, ...] = ("unet", "vae-decode", "vae-encode", "clip", "picture")
+WORKLOADS += ("flux", "sd3", "wan", "t5", "vit")
 CONTENDERS = ("eager", "accel", "accel-int8", "openvino", "inductor", "eager-bf16", "accel-fp32")
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 import accel
 from accel.machine import has_bf16
 from benchmarks.measure import PRECISIONS, compare, ours
-from benchmarks.models import Load, Workload, sample, sd15, trained
+from benchmarks.models import Load, Workload, sample, sd15, trained, transformer
 from benchmarks.peers import bf16, contender, inductor, ipex, openvino, traced
 from benchmarks.plan import Plan
 from benchmarks.summary import FAILURES, Figure
@@ -78,6 +78,11 @@ def _components(plan: Plan) -> dict[str, Load]:
         "vae-decode": ("VAE decode", sd15.decode),
         "vae-encode": ("VAE encode", sd15.encode),
         "clip": ("CLIP", sd15.clip),
+        "flux": ("Flux", transformer.flux),
+        "sd3": ("SD3", transformer.sd3),
+        "wan": ("Wan", transformer.wan),
+        "t5": ("T5", transformer.t5),
+        "vit": ("ViT", transformer.vit),
     }
     chosen = (every[name] for name in plan.workloads if name != "picture")
     return {title: partial(load, plan) for title, load in chosen}
