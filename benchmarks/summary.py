@@ -63,9 +63,9 @@ class Summary:
     def markdown(self) -> str:
         plan, (width, height) = self._plan, self._plan.size
         heading = (
-            f"{'Toy models' if plan.tiny else 'SD 1.5'} at {width}x{height} on "
-            f"{machine.processor()}. accel's backend is {plan.backend}, and its target is "
-            f"{plan.target or 'this processor'}. Times are medians."
+            f"{'Toy models' if plan.tiny else 'Medians'} on {machine.processor()}. SD 1.5 is at "
+            f"{width}x{height}. accel's backend is {plan.backend}, and its target is "
+            f"{plan.target or 'this processor'}."
         )
         versions = ", ".join(f"{name} {version}" for name, version in self._versions.items())
         titles = dict.fromkeys(figure.table for figure in self.figures)

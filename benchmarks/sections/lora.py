@@ -22,7 +22,8 @@ _CHANGE = f"Next picture ({sd15.FEW_STEPS} steps)"
 
 def measure(plan: Plan) -> Iterator[Figure]:
     rivals = [ours(plan), ours(plan, "accel with a LoRA", prepare=partial(_add_lora, seed=0))]
-    yield from compare(plan, "lora", {"UNet step": partial(sd15.unet, plan)}, rivals)
+    figures = compare(plan, "lora", {"UNet step": partial(sd15.unet, plan)}, rivals)
+    yield from (each for each in figures if "Error" not in each.table)  # Eager has no LoRA.
 
     pipe = compiled(plan, sd15.pipeline(plan))
     picture = partial(calling.run, pipe, sd15.picture_call(plan.size))
