@@ -31,7 +31,6 @@ def guards(plan: Plan) -> Iterator[Figure]:
     for name, record in accel.report(pipe).items():
         if record.library_share is not None:
             yield Figure("Report of accel", name, "precision", record.precision, "text")
-            yield Figure("Report of accel", name, "builds", record.builds, "count")
             yield Figure("Report of accel", name, "library_share", record.library_share, "share")
     step = functools.partial(pipe.unet, **sd15.unet_call(pipe, plan.size))
     step()

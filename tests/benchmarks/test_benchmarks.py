@@ -51,7 +51,7 @@ def test_contenders_are_compared_on_the_same_work(figures, folder):
         assert figures["accel's speed-up", "over openvino", workload] == pytest.approx(ratio)
         assert 0 < figures[ERROR, "accel", workload] < 1e-2
         assert 0 < figures[ERROR, "openvino", workload] < 5e-2
-    assert figures["Report of accel", "unet", "builds"] == 1
+    assert figures["Report of accel", "unet", "library_share"] == 0
     assert "| over openvino |" in (folder / "out" / "results.md").read_text()
 
 

@@ -61,7 +61,7 @@ def test_on_a_gpu_a_row_has_the_time_of_the_kernels_that_it_launched():
 
 @pytest.mark.parametrize(("added", "each"), [(-1.0, 0), (120e-9, 20e-9), (1.0, 40e-9)])
 def test_no_more_is_put_down_to_the_profiler_than_its_events_can_cost(monkeypatch, added, each):
-    monkeypatch.setattr(overhead, "_in_a_loop", lambda: COSTS)
+    monkeypatch.setattr(overhead, "_costs_in_a_loop", lambda: COSTS)
     costs = overhead.event_seconds(tree(EVENTS, PLACES, "whole"), added)
     assert costs["kernel"] == pytest.approx(each, abs=1e-12)
 
