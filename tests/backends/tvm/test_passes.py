@@ -6,14 +6,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from accel_backends.tvm.graph.pipeline import GRAPH_PASSES, KERNEL_PASSES
+from accel_backends.tvm.cpu.compiler import CpuCompiler
+from accel_backends.tvm.graph.pipeline import FUSION_PASSES, GRAPH_PASSES
 from accel_backends.tvm.runtime.dtypes import torch_dtype
 from accel_backends.tvm.runtime.plan import Plan
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import NO_TEMPLATES, Harness, Lambda, compiler_for
-from tests.backends.tvm.models import Block, picture
+from tests.backends.tvm.harness import (
+    NO_TEMPLATES,
+    BuildContext,
+    Built,
+    Harness,
+    Lambda,
+    compiler_for,
+)
+from tests.backends.tvm.models import Block, picture, spelled_out_attention
 
 
 def on_pictures(function, *parts: nn.Module) -> Lambda:
@@ -99,7 +107,7 @@ def test_a_new_size_needs_no_new_kernel(harness: Harness) -> None:
 
 def test_the_ir_is_dumped_after_each_pass(harness: Harness, tmp_path: Path) -> None:
     harness.check(Block(), picture(), compiler=compiler_for("fp32", dump_ir=tmp_path))
-    names = ["imported", *(name for name, _ in GRAPH_PASSES + KERNEL_PASSES)]
+    names = ["imported", *(name for name, _ in GRAPH_PASSES + FUSION_PASSES + CpuCompiler.passes)]
     (folder,) = tmp_path.iterdir()
     expected = {f"{number}_{name}.py" for number, name in enumerate(names)}
     assert {path.name for path in folder.iterdir()} == expected | {"plan.json"}
@@ -185,3 +193,29 @@ def test_a_constant_mask_may_be_drawn_as_a_picture(harness: Harness) -> None:
         return [functional.scaled_dot_product_attention(x, x, x, mask) for mask in masks]
 
     harness.check(Lambda(attend), torch.randn(1, 2, 16, 8))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 9, 16), (6, 9, 16)])
+def test_attention_that_is_spelled_out_gets_the_kernel(harness: Harness, shape: tuple) -> None:
+    mask = torch.randn(9, 9)
+    mask[0] = torch.finfo(torch.float32).min  # A row that is all padding.
+    built = harness.check(Lambda(spelled_out_attention), *torch.randn(3, *shape), mask)
+    assert built.steps.count("Attention") == 1 and built.program.library_share == 0
+
+
+def test_an_export_is_planned_as_its_model_is(harness: Harness, tmp_path: Path) -> None:
+    def function(block: nn.Module, norm: nn.Module, x: Tensor) -> Tensor:
+        y = norm(block(x)).flatten(2)
+        return y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 0.1)
+
+    module, x = Lambda(function, Block(), nn.BatchNorm2d(70)), picture()
+    compiler, file = compiler_for(), tmp_path / "model.relax.json"
+    direct = harness.check(module, x, precision="auto", compiler=compiler)
+    compiler.export(direct.context, file)
+    context = BuildContext(None, harness.store)
+    context.exported = file
+    compiler.build(context, tmp_path)
+    built = Built(compiler.load(context, tmp_path), direct.weights, context, tmp_path)
+    assert built.program.kernels == direct.program.kernels
+    assert built.program.plan.movable == direct.program.plan.movable
+    assert torch.equal(built(x)[0], direct(x)[0])

@@ -1,4 +1,4 @@
-"""Attention of one token of each sequence over the KV cache, which memory's speed bounds.
+"""Attention of one token of each sequence over the KV cache, limited by memory bandwidth.
 
 A head's channels lie along the vector lanes. Each task takes one part of one key head's slots, and
 reads it from memory once for all the query heads of its group. It leaves each of them a running
@@ -10,27 +10,15 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
-    Pointer,
-    Register,
-    Worker,
-    across_lanes,
-    divide,
-    index,
-    lane_sum,
-    lane_sums,
-    least,
-    let,
-    loop,
-    when,
-)
-from ...tir.functions import LOG2_E, exp2
-from ..formats import ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, index, let, loop, when
+from ...tir.formula import LOG2_E
 from ..isa import InstructionSet
 from .attention import LOWEST
 from .cache_append import CACHE, place_of
+from .functions import exp2
 from .launch import CACHE_LINE_WORDS, Launch
+from .thread import Pointer, Register, Worker, across_lanes, divide, lane_sum, lane_sums, least
 
 # Slots whose keys and values stay in the first-level cache while a group's heads read them.
 BLOCK = 24
@@ -158,7 +146,7 @@ class DecodeAttention:
                 (state + at).store(total.value)
 
     def _prefetch(self, start: Pointer, size: int, number: Expr, slots: int) -> None:
-        """What goes with so many slots from `number` on, when a group's heads share the work."""
+        """Prefetch this head's part of `slots` slots of the next block, from `number` on."""
         pace = ceil_div(size, self.group)
         for at in range(0, slots * pace, CACHE_LINE_WORDS):
             (start + number * pace + at).prefetch()

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ...cpu.formats import ceil_div, round_up
+from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, let, when
-from ...tir.functions import LOG2_E
+from ...tir.formula import LOG2_E
 from .launch import MAX_SHARED_BYTES, Launch
 from .tensor_cores import (
     CHUNK,
@@ -250,7 +250,7 @@ class Attention:
 
     @property
     def _unit(self) -> float:
-        """What turns a score into a power of two. A mask's lowest value would not survive it."""
+        """The factor from a score to a base-2 exponent. A mask's lowest value would overflow."""
         return LOG2_E if self.masked else 1.0
 
     def _soften(

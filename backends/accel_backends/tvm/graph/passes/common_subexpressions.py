@@ -1,11 +1,11 @@
-"""Compute each distinct expression once, such as the time embedding's activation."""
+"""Compute once what the converters write for each layer, such as an attention mask's bias."""
 
 import tvm
 from tvm import relax
 
-from ...cpu.state import CpuState
+from ..state import BuildState
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     module = relax.transform.EliminateCommonSubexpr(call_only=True)(module)
     return relax.transform.CanonicalizeBindings()(module)
