@@ -7,6 +7,7 @@ Protocol buffers merge when they are joined, so a property is added by appending
 from __future__ import annotations
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from accel.tools import files
 
 DATA = ".data"
 _OWN_HASH, _DATA_HASH = "accel.sha256", "accel.data.sha256"
-# PyTorch's exporter notes on each node the class that it traced.
-_TRACED_CLASS = "accel.exporting.onnx._Flat"
+# PyTorch's exporter notes on each node the class that it traced. Older files lack `tools`.
+_TRACED_CLASS = re.compile(r"accel\.(tools\.)?exporting\.onnx\._Flat")
 _LARGEST_MODEL_BYTES = 2**31
 _LONGEST_SAVE_SECONDS = 60
 
@@ -58,7 +59,7 @@ def _was_traced_here(model: Any) -> bool:
     """For a file with no hashes: whether the exporter's notes name accel's wrapper."""
     notes = (each.value for node in model.graph.node for each in node.metadata_props)
     is_as_exported = model.producer_name == "pytorch" and not model.metadata_props
-    return is_as_exported and any(_TRACED_CLASS in note for note in notes)
+    return is_as_exported and any(map(_TRACED_CLASS.search, notes))
 
 
 def _is_data_of(data: Path, model: Any, model_file: Path) -> bool:
