@@ -25,7 +25,7 @@ LAYER_FLOPS = 2 * 40 * 48 * 64
 
 @pytest.fixture(autouse=True)
 def _small_products(monkeypatch):
-    monkeypatch.setattr(peaks, "_SECONDS_A_SIZE", 0)
+    monkeypatch.setattr(peaks, "_SECONDS_PER_SIZE", 0)
     monkeypatch.setattr(peaks, "_LAYER_CALLS", 1)
 
 
