@@ -41,6 +41,10 @@ class Twin:
             return self.copies[layer]
         module = self.copies[layer] = shallow_copy(layer.module)
         state = vars(module)
+        if layer.sheds_hooks:
+            state.pop(modules.HAS_GATHERING_HOOKS, None)
+            for number in modules.gathering_hooks(module):
+                del module._forward_hooks[number]
         for attribute, name in layer.weights.items():
             tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, state)
             next(table for table in tables if attribute in table)[attribute] = self._weights[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,14 @@ from accel.guard.watch import Watch
 from accel.model import swap
 
 TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+HAS_GATHERING_HOOKS = "_output_capturing_hooks_installed"
 
 # Bookkeeping. Where one of these stands for a hook, the hook also shows as a patched `forward`.
 _IGNORED = frozenset(
     (vars(nn.Module()).keys() - {"training"})
     | {"forward", "_compiled_call_impl", "_old_forward", "_hf_hook", "_diffusers_hook"}
     | {"peft_config", "_hf_peft_config_loaded", "_prepare_peft_config_and_adapter"}
-    | {"name_or_path", "_is_hf_initialized", "_output_capturing_hooks_installed"}
+    | {"name_or_path", "_is_hf_initialized", HAS_GATHERING_HOOKS}
     | {*swap.ADDED, "hf_device_map", "_weight_conversions"}
 )
 
@@ -45,6 +47,20 @@ def require_unhooked(module: nn.Module, name: str) -> None:
 def hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     after = {n: hook for n, hook in module._forward_hooks.items() if not _gathers_outputs(hook)}
     return module._forward_pre_hooks | after
+
+
+def gathering_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return {n: hook for n, hook in module._forward_hooks.items() if _gathers_outputs(hook)}
+
+
+def installs_gathering_hooks(module: nn.Module) -> bool:
+    """Whether its `forward` puts them on its layers when first asked, and collects from them."""
+    forward: Any = type(module).forward
+    while inspect.isfunction(forward):
+        if forward.__code__.co_qualname.startswith("capture_outputs."):
+            return True
+        forward = getattr(forward, "__wrapped__", None)
+    return False
 
 
 def _gathers_outputs(hook: Callable[..., Any]) -> bool:

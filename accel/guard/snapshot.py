@@ -33,6 +33,9 @@ class Layer:
     weights: dict[str, str] = field(default_factory=dict)  # By attribute.
     children: dict[str, Layer] = field(default_factory=dict)
     scale_attribute: str | None = None
+    # Whether a trace starts without transformers' hooks for hidden states, and installs its own.
+    # So a model that has been asked for those before shares its captures with one that has not.
+    sheds_hooks: bool = False
 
 
 class Snapshot:
@@ -49,6 +52,7 @@ class Snapshot:
         self._layers: dict[int, tuple[str, Layer]] = {}
         self.names: dict[int, str] = {}  # Of the weights, by `id`.
         self._hash = hashlib.sha256()
+        self._sheds_hooks = False
         self._may_fold = lora.may_fold_within(module)
 
         self.root = self._visit(module, "")
@@ -95,9 +99,14 @@ class Snapshot:
                 self.scaled_layers.append(layer)
             else:
                 self._note(name, self.describer.describe(value))
+        outer = self._sheds_hooks
+        if path and not outer and (hooks := modules.gathering_hooks(module)):
+            self._note(self.describer.describe(tuple(hooks.values())))
+        self._sheds_hooks = layer.sheds_hooks = outer or modules.installs_gathering_hooks(module)
         for name, child in module._modules.items():
             if child is not None:
                 layer.children[name] = self._visit_child(module, child, f"{path}{name}.")
+        self._sheds_hooks = outer
         return layer
 
     def _visit_child(self, parent: nn.Module, child: Any, path: str) -> Layer:

@@ -233,6 +233,16 @@ def test_the_work_folder_holds_no_tensor_of_the_models(tmp_path):
 
 
 @torch.no_grad()
+def test_hidden_states_at_a_second_length_after_the_check_has_installed_hooks():
+    plain, model = models.clip(), accel.compile(models.clip(), "eager", strict=True)
+    for ids in (torch.arange(9)[None], torch.arange(5)[None], torch.arange(9)[None]):
+        states = [each(ids, output_hidden_states=True).hidden_states for each in (model, plain)]
+        torch.testing.assert_close(*states)
+    record = accel.report(model)["model"]
+    assert (record.builds + record.cache_hits, record.compiled_calls) == (2, 3)
+
+
+@torch.no_grad()
 def test_an_inner_model_adds_to_the_hidden_states_that_an_outer_one_gathers():
     plain, model, ids = models.clip(), models.clip(), torch.arange(9)[None]
     accel.compile(model.encoder, "eager")
