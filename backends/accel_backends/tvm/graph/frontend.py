@@ -30,6 +30,7 @@ from ..runtime.library import OPERATORS, encode_argument
 from . import ir
 from .converters import CONVERTERS, Call
 from .ir import Emitter, Node
+from .pairs import rewrite_pairs
 
 # Merged weights exist in fp32 while they are packed, so their number is bounded.
 MAX_MERGED_WEIGHTS = 32 * 2**20
@@ -43,12 +44,12 @@ _TRACED: dict[str, Any] = {op: inspect.unwrap(each) for op, each in OPERATORS.it
 }
 
 
-def module_of(context: Context, merge_projections: bool = True) -> tvm.IRModule:
+def module_of(context: Context, for_kernels: bool = True) -> tvm.IRModule:
     """An export is turned back into a graph, so that it gets the same rewrites as its model."""
     if context.exported is None:
-        return import_graph(context.graph(), merge_projections)
+        return import_graph(context.graph(), for_kernels)
     function = ir.Function(tvm.ir.load_json(context.exported.read_text(encoding="utf-8")))
-    return import_graph(_trace(function), merge_projections, str(function.attrs["outputs"]))
+    return import_graph(_trace(function), for_kernels, str(function.attrs["outputs"]))
 
 
 def export_module(context: Context, file: Path) -> None:
@@ -73,7 +74,7 @@ def _trace(function: ir.Function) -> Graph:
     return Graph(module, tuple(json.loads(str(function.attrs["weights"]))))
 
 
-def import_graph(graph: Graph, merge_projections: bool = True, layouts: str = "") -> tvm.IRModule:
+def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> tvm.IRModule:
     """The parameters of "main" are the inputs and then the weights.
 
     `layouts` has the results' dtypes and strides as JSON, if they are not the graph's own.
@@ -83,8 +84,9 @@ def import_graph(graph: Graph, merge_projections: bool = True, layouts: str = ""
     with passes.plain_mode(_CPU):
         passes.rewrite(copy)
         rewrites.fold_batch_norms(copy, into_weights=False)
-        if merge_projections:
+        if for_kernels:
             rewrites.merge_projections(copy, max_weights=MAX_MERGED_WEIGHTS)
+            rewrite_pairs(copy)
     placeholders, count = list(copy.find_nodes(op="placeholder")), len(graph.weights)
     params = {node: _parameter(node) for node in (*placeholders[count:], *placeholders[:count])}
 

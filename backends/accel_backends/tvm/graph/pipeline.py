@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 
-from .passes import common_subexpressions, find_decisions, fuse, nhwc, split_norms
+from .passes import common_subexpressions, find_decisions, fuse, group_by_token, nhwc, split_norms
 from .state import BuildState
 
 # A pass takes the module and its target's state.
@@ -17,6 +17,7 @@ GRAPH_PASSES: Passes = (
     ("nhwc", nhwc.run),
 )
 FUSION_PASSES: Passes = (
+    ("group_by_token", group_by_token.run),
     ("split_norms", split_norms.run),
     ("fuse", fuse.run),
     ("find_decisions", find_decisions.run),

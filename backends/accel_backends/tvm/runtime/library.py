@@ -139,6 +139,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "sqrt": torch.sqrt,
     "strided_slice": lambda x, axes, begin, end: x.narrow(axes[0], begin[0], end[0] - begin[0]),
     "subtract": torch.sub,
+    "swap_pairs": lambda x: x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2),
     "torch": _aten,
     "watch_centring": cancellation.centring,
     "watch_difference": cancellation.difference,

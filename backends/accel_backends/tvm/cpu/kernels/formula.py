@@ -6,9 +6,11 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
+from tvm import tirx
+
 from ...tir import formula
 from ...tir.builder import Expr, let
-from ...tir.formula import ARITHMETIC, OPERATORS
+from ...tir.formula import ARITHMETIC, OPERATORS, SWAP_PAIRS
 from .functions import ACTIVATIONS
 from .thread import Worker
 
@@ -76,6 +78,9 @@ class Formula(formula.Formula):
                     value = products[args[0]]
                 elif kind == "constant":
                     value = worker.splat(args[0])
+                elif kind == SWAP_PAIRS:
+                    lanes = [lane ^ 1 for lane in range(worker.isa.lanes)]
+                    value = tirx.Shuffle([values[args[0]]], lanes)
                 elif kind in ACTIVATIONS:
                     value = ACTIVATIONS[kind](worker, values[args[0]])
                 else:

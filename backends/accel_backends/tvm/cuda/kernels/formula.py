@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from ...tir.builder import Expr, let
-from ...tir.formula import ARITHMETIC, LOG2_E, Formula
+from ...tir.formula import ARITHMETIC, LOG2_E, SWAP_PAIRS, Formula
 from .thread import Thread, exp2, real, reciprocal
 
 
@@ -42,6 +42,8 @@ def evaluate(
             value = products[args[0]]
         elif kind == "constant":
             value = [real(args[0])] * width
+        elif kind == SWAP_PAIRS:
+            value = [values[args[0]][at ^ 1] for at in range(width)]
         elif kind in _ACTIVATIONS:
             value = [_ACTIVATIONS[kind](x) for x in values[args[0]]]
         else:

@@ -2,6 +2,7 @@
 
 import functools
 
+from ...tir.formula import SWAP_PAIRS
 from ..ir import Node
 from .table import Call, Table
 
@@ -23,6 +24,15 @@ def _pointwise(op: str, call: Call) -> Node | None:
             for arg in given
         ),
     )
+
+
+@TABLE.converts("flip")
+def _flip(call: Call) -> Node | None:
+    shape = call.shape
+    if len(shape) < 2 or shape[-1] != 2 or list(call["dims"]) not in ([-1], [len(shape) - 1]):
+        return None
+    x = call.emit.reshape(call.x, (*shape[:-2], 2 * shape[-2]))
+    return call.emit.reshape(call.emit.packed(SWAP_PAIRS, [x], {}, x.shape), shape)
 
 
 for _name, _op in {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import tvm
 
 from ...runtime.layout import dense_strides, reshaped_strides
-from ...tir.formula import OPERATORS
+from ...tir.formula import OPERATORS, SWAP_PAIRS
 from ..ir import Emitter, Function, Node, rewrite
 from ..state import BuildState
 from .patterns import with_rank
@@ -79,6 +79,14 @@ def _reshape_as_stored(emit: Emitter, node: Node, permuted: Node) -> Node | None
     return emit.permute(emit.reshape(stored, [node.shape[axis] for axis in order]), _inverse(order))
 
 
+def _swap_as_stored(emit: Emitter, x: Node) -> Node | None:
+    order = _stored_order([x])
+    if not order or order[-1] != len(order) - 1:
+        return None
+    stored = emit.permute(x, order)
+    return emit.permute(emit.packed(SWAP_PAIRS, [stored], {}, stored.shape), _inverse(order))
+
+
 def _rule(emit: Emitter, node: Node) -> Node | None:
     args = [emit[arg] for arg in node.args]
     if node.op in REORDERED:
@@ -90,6 +98,8 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
         return sunk or emit.reshape(args[0], node.shape)
     if node.op == "torch":
         return _library_as_stored(emit, node, args) if len(node.shape) == 4 else None
+    if node.op == SWAP_PAIRS:
+        return _swap_as_stored(emit, args[0])
     if node.op in OPERATORS:
         order = _stored_order([arg for arg in args if arg.shape == node.shape])
     else:

@@ -17,7 +17,7 @@ import tvm
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Node, Shape
-from .patterns import VIEWS, as_rows
+from .patterns import VIEWS
 
 ALIGNMENT = 64
 
@@ -129,18 +129,18 @@ class _Planner:
         return operations
 
     def reserve_parts(self, concat: Node) -> None:
-        """Give the kernels that feed a concatenation of columns their places in its result."""
+        """Give the kernels that feed a concatenation their places in its result."""
         whole = self.views[concat] = self.allocate(concat.shape, concat.dtype)
-        if concat.attrs["axis"] != len(concat.shape) - 1:
-            return
-        rows, begin = as_rows(concat.shape), 0
+        axis, begin = concat.attrs["axis"], 0
         for part in concat.args:
             source = part.args[0] if part.op == "reshape" else part
-            if source.op == "kernel" and source.shape == as_rows(part.shape):
-                view = View(whole.buffer, begin, source.shape, dense_strides(rows))
+            place = whole.narrowed(axis, begin, part.shape)
+            strides = reshaped_strides(part.shape, place.strides, source.shape)
+            if source.op == "kernel" and strides is not None:
+                view = replace(place, shape=source.shape, strides=strides)
                 if self.suits_kernel(view):
                     self.views.setdefault(source, view)
-            begin += part.shape[-1]
+            begin += part.shape[axis]
 
     def place(self, node: Node) -> View:
         if node.op in VIEWS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...tir.formula import OPERATORS
+from ...tir.formula import OPERATORS, SWAP_PAIRS
 from ..ir import Emitter, Node
 from .patterns import Rows, as_rows, with_rank
 
@@ -25,7 +25,8 @@ def is_pointwise(node: Node) -> bool:
         return False
     if node.op == "reshape":
         return as_rows(node.shape) == as_rows(node.args[0].shape)
-    return node.op in OPERATORS and all(_operand_rows(arg, node) for arg in node.args)
+    is_known = node.op in OPERATORS or node.op == SWAP_PAIRS
+    return is_known and all(_operand_rows(arg, node) for arg in node.args)
 
 
 def grow_forward(seeds: list[Node], position: dict[Node, int], taken: set[Node]) -> list[Node]:
@@ -34,7 +35,8 @@ def grow_forward(seeds: list[Node], position: dict[Node, int], taken: set[Node])
     while len(region) < MAX_NODES:
         users = [user for node in region for user in node.users if user and user not in region]
         node = min(users, key=position.__getitem__, default=None)
-        if not node or node in taken or not is_pointwise(node):
+        # A product's error is judged column by column, so its epilogue must not mix them.
+        if not node or node in taken or not is_pointwise(node) or node.op == SWAP_PAIRS:
             break
         if as_rows(node.shape) != as_rows(seeds[0].shape):
             break
