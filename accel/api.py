@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from accel.dispatch import regions
 from accel.dispatch.configuration import choose
 from accel.dispatch.records import Report
 from accel.dispatch.rehearsal import as_examples, rehearse
@@ -102,6 +103,7 @@ def restore(model: Model) -> Model:
     """Undo `compile`, free the builds in memory, and return the model."""
     for module in find_components(model).values():
         swap.intercept(module, None)
+        regions.release(module)
     return model
 
 

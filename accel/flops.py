@@ -7,6 +7,7 @@ products, nor the operators that compilers call.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -158,6 +159,15 @@ def of_shapes(name: str, shapes: Shapes, values: Sequence[Any]) -> int:
         return FORMULAS[name](shapes, values) if name in FORMULAS else 0
     except (IndexError, TypeError, ValueError):  # A nested or opaque tensor shows no shape.
         return 0
+
+
+@functools.cache
+def may_multiply(operator: Any) -> bool:
+    """A quick test that spares most operators `of_call`."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
+    is_simple = operator.is_view or torch.Tag.pointwise in operator.tags
+    return operator._schema.name in FORMULAS or (operator._can_decompose() and not is_simple)
 
 
 def of_call(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:

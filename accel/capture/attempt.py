@@ -197,6 +197,7 @@ class Attempt:
             premises=premises,
             fingerprint=graphs.fingerprint(graph),
             peak_bytes=graphs.peak_bytes(graph),
+            flops=graphs.count_flops(graph),
             inputs=[position for position in used.values() if type(position) is int],
             structure=self.replay.structure,
             changed=self.replay.changed,

@@ -58,6 +58,7 @@ class Capture:
     premises: Premises
     fingerprint: str
     peak_bytes: int  # About what eager needs besides the weights and the inputs.
+    flops: int
     inputs: list[int]  # Positions among the call's leaves.
     structure: Any  # As `Replay` has these two.
     changed: list[int]

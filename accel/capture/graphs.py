@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
+from accel import flops
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
 
@@ -126,6 +127,14 @@ def peak_bytes(graph: Graph) -> int:
             changes[time] += scratch
             changes[time + 1] -= scratch
     return max(itertools.accumulate(changes))
+
+
+def count_flops(graph: Graph) -> int:
+    return sum(
+        flops.of_call(node.target, *fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"]))
+        for node in graph.module.graph.nodes
+        if flops.may_multiply(node.target)
+    )
 
 
 def _bytes(node: fx.Node) -> int:

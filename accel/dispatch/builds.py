@@ -46,9 +46,8 @@ class Build:
 class Builds:
     """One component's captures and builds, of which memory holds the most recently used."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self.captures = Captures()
+    def __init__(self, record: Record, captures: Captures) -> None:
+        self._record, self.captures = record, captures
         self._builds: LruCache[Build | _Refusal] = LruCache(LOADED_BUILDS)
 
     def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
@@ -69,6 +68,9 @@ class Builds:
         else:
             key: Any = fingerprint, compiler
             self._builds.pop(key, None)
+
+    def unload_all(self) -> None:
+        self._drop(lambda build: True)
 
     def _drop(self, unwanted: Callable[[Build], bool]) -> None:
         for key, build in list(self._builds.items()):

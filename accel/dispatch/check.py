@@ -21,6 +21,8 @@ from accel.support.timing import timed
 TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 # A model in a 16-bit dtype is allowed this many of that dtype's epsilons more.
 ROUNDING_ALLOWANCE = 8
+# The errors of regions add up, so each may have only this share of the limit.
+REGION_SHARE = 0.4
 # Comparing takes many times the memory of what is compared, so it goes a piece at a time.
 _PIECE = 2**20
 # A check that passes vouches for inputs that are this many doublings harder than its own.
@@ -212,8 +214,9 @@ class Verdict:
 
 
 class Verdicts:
-    def __init__(self, backend: str, precision: Precision) -> None:
+    def __init__(self, backend: str, precision: Precision, is_region: bool) -> None:
         self._backend, self._precision = backend, precision
+        self._share = REGION_SHARE if is_region else 1.0
         self._verdicts: LruCache[Verdict] = LruCache(64)
 
     def of(self, context: CallContext, compiler: Compiler) -> Verdict:
@@ -222,4 +225,4 @@ class Verdicts:
 
     def _new(self, context: CallContext, compiler: Compiler, subject: object) -> Verdict:
         journal = Journal(context.store, [self._backend, compiler.key, repr(subject)])
-        return Verdict(journal, tolerance(context, self._precision, compiler))
+        return Verdict(journal, self._share * tolerance(context, self._precision, compiler))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import torch
@@ -27,6 +27,19 @@ class Configuration:
     backend: Backend = field(compare=False)
     device: torch.device = field(compare=False)  # Where the component was at the time.
     _unused: list[Compiler] = field(compare=False)  # The one that accepted these choices.
+    region: str = ""  # A submodule's path within the component.
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}.{self.region}" if self.region else self.name
+
+    @property
+    def may_yield(self) -> bool:
+        """Whether to run eagerly where that is faster."""
+        return self.is_automatic and not self.strict
+
+    def for_region(self, path: str) -> Configuration:
+        return replace(self, region=path, _unused=[])
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
         """One that nobody else has. It knows the tuning records from when it was made."""

@@ -20,17 +20,20 @@ from accel.dispatch.records import Record
 from accel.errors import AccelError, UnsupportedError, summarise
 from accel.protocol import Compiler, Executable, Precision
 
-_RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+
+
+class BuildRejectedError(UnsupportedError):
+    """The call was captured, but no build may answer it. Smaller builds would do no better."""
 
 
 class Executor:
     def __init__(self, config: Configuration, builds: Builds, record: Record) -> None:
         self._config, self._builds, self._record = config, builds, record
-        self._precisions = _RISING[_RISING.index(config.precision) :]
-        self._verdicts = check.Verdicts(config.backend_name, config.precision)
+        self._precisions = RISING[RISING.index(config.precision) :]
+        self._verdicts = check.Verdicts(config.backend_name, config.precision, bool(config.region))
         self._moves = MovesByCheckpoint(config.backend_name)
-        may_yield = config.is_automatic and not config.strict
-        self._races = Races(config.backend_name) if may_yield else None
+        self._races = Races(config.backend_name) if config.may_yield else None
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self.missing_hardware: str | None  # For the device that the component was last seen on.
         self.key = self.compiler(config.device, config.precision).key
@@ -46,9 +49,9 @@ class Executor:
     def outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
         try:
             return self._outputs(context, rehearsing)
-        except UnsupportedError:  # The cause may be the size, as when an arena cannot be mapped.
-            admission.require_to_fall_back(context)
-            raise
+        except UnsupportedError as error:
+            admission.require_to_fall_back(context)  # The cause may be the call's size.
+            raise BuildRejectedError(str(error)) from error
 
     def _outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
         expected, inputs = check.Expected(context), statistics_of(context.call.tensors)

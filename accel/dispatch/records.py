@@ -24,6 +24,8 @@ class Record:
     guard_seconds: float = 0.0
     artifacts: list[Path] = field(default_factory=list)
     moved: dict[str, str] = field(default_factory=dict)
+    regions: list[str] = field(default_factory=list)
+    divided: dict[str, str] = field(default_factory=dict)
 
 
 _COLUMNS = {
@@ -57,6 +59,11 @@ class Report(dict[str, Record]):
             for name, record in self.items()
         ]
         notes = [_moved(name, record.moved) for name, record in self.items() if record.moved]
+        notes += [
+            f"{name} ran in {len(record.regions)} regions: {record.divided['']}."
+            for name, record in self.items()
+            if record.regions
+        ]
         notes += [f"Not compiled: {', '.join(self.plain)}."] if self.plain else []
         return Table(["component", *_COLUMNS], rows, notes=notes)
 

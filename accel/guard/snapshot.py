@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,6 +40,9 @@ class Snapshot:
     """`key` is equal for components whose layers and attributes are. Code is a `Footprint`'s."""
 
     def __init__(self, module: nn.Module) -> None:
+        # First, since a model with a hook fails here on every call. Its own hooks run around us.
+        for path, layer in itertools.islice(module.named_modules(), 1, None):
+            modules.require_unhooked(layer, f"the layer {path}")
         self.describer = Describer()
         self.watch = self.describer.watch
         self.sources: dict[str, Source] = {}
@@ -78,8 +82,6 @@ class Snapshot:
         if not adapters:
             self._layers[id(module)] = path, layer
         modules.watch_module(self.watch, module)
-        if path:  # The component's own hooks run around us.
-            modules.require_unhooked(module, f"the layer {path.rstrip('.')}")
         self._note(path, self.describer.describe(type(module)))
         if hasattr(type(module), "__del__"):  # A trace makes no copy of a layer that is described.
             self._note(self.describer.describe(module))
@@ -108,9 +110,8 @@ class Snapshot:
         if adapters is None:
             return self._visit(child, path)
         self.folds_adapters = True
-        for name, part in child.named_modules(prefix=path.rstrip(".")):
+        for part in child.modules():
             modules.watch_module(self.watch, part)
-            modules.require_unhooked(part, f"the layer {name}")
         for switch in (child.merged_adapters, child.active_adapters, child.lora_variant):
             self.watch.container(switch)
         return self._visit(child.base_layer, path, tuple(adapters))

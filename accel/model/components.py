@@ -109,6 +109,30 @@ def large_layers(module: nn.Module) -> list[nn.Module]:
     return [layer for layer, size in sizes.items() if size >= least and layer is not module]
 
 
+def layers_with_products(component: nn.Module) -> dict[nn.Module, tuple[str, nn.Module]]:
+    """Map each submodule that multiplies by weights to its path, and to a layer that holds one."""
+    found: dict[nn.Module, tuple[str, nn.Module]] = {}
+
+    def visit(module: nn.Module, path: str) -> nn.Module | None:
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag | torch.jit.ScriptModule):
+            return None
+        holder = module if any(map(is_matrix, module._parameters.values())) else None
+        for name, child in module._modules.items():
+            inner = None if child is None else visit(child, f"{path}.{name}" if path else name)
+            holder = inner if holder is None else holder
+        if holder is not None and path and _has_forward(module):
+            found.setdefault(module, (path, holder))
+        return holder
+
+    visit(component, "")
+    return found
+
+
+def is_matrix(weight: torch.Tensor | None) -> bool:
+    """Or a convolution's filters, as against a bias or a gain."""
+    return weight is not None and not nn.parameter.is_lazy(weight) and weight.ndim > 1
+
+
 def _inherits(value: object, *classes: str) -> bool:
     return any(f"{cls.__module__}.{cls.__name__}" in classes for cls in type(value).__mro__)
 
@@ -146,11 +170,11 @@ def _parts(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
 
 
 def _used_directly(module: nn.Module) -> list[str]:
-    """An autoencoder's halves, or the language model that a wrapper's `generate` goes to."""
+    """An autoencoder's two parts, or the language model that a wrapper's `generate` goes to."""
     children = dict(module.named_children())
     if hasattr(type(module), "decode"):
-        halves = (name for name in ("encoder", "decoder") if name in children)
-        return [name for name in halves if _has_forward(children[name])]
+        parts = (name for name in ("encoder", "decoder") if name in children)
+        return [name for name in parts if _has_forward(children[name])]
     generate = getattr(type(module), "generate", None)
     is_own = generate and getattr(generate, "__qualname__", "") != "GenerationMixin.generate"
     if is_own and not is_language_model(module):

@@ -81,7 +81,7 @@ class Interceptor:
 
     def reinstate(self, anew: bool = False) -> Interceptor:
         """Return to a module whose `forward` is plain again, as after `del module.forward`."""
-        state, slot = vars(self.module), _slot(self.module)
+        state, slot = _slot(self.module)
         if not _is_plain(self.module, state.get(slot)):
             return self
         if not (anew or self.patch):  # Whoever has kept this one still expects its patch.
@@ -177,7 +177,7 @@ def handler_of(module: nn.Module) -> Handler | None:
 
 def intercept(module: nn.Module, handler: Handler | None) -> None:
     """Send the module's calls to `handler`, or with None put the module back as it was."""
-    state, slot, interceptor = vars(module), _slot(module), interceptors.get(_key(module))
+    (state, slot), interceptor = _slot(module), interceptors.get(_key(module))
     found = state.get(slot)
     if interceptor is None:
         if handler is None:
@@ -193,7 +193,7 @@ def intercept(module: nn.Module, handler: Handler | None) -> None:
         bypasses.lay(module, interceptor.counter)
     if handler is None and id(found) == id(interceptor):
         del interceptors[interceptor.key], state[slot]
-        if interceptor.patch or slot != "forward":
+        if interceptor.patch or slot != "forward" or state is not vars(module):
             state[slot] = interceptor.__wrapped__
 
 
@@ -212,6 +212,15 @@ def intercepting(handlers: Mapping[nn.Module, Handler], keep: bool) -> Iterator[
             intercept(module, previous)
 
 
+def is_free(module: nn.Module) -> bool:
+    """Whether its plain `forward` would run, and nobody has asked for its calls."""
+    state, slot = _slot(module)
+    found, handler = state.get(slot), handler_of(module)
+    if module._compiled_call_impl is not None or hasattr(handler, "count_eager"):
+        return False
+    return is_unpatched(module, found) and not (handler and isinstance(found, Interceptor))
+
+
 def is_unpatched(module: nn.Module, forward: object) -> bool:
     """Whether a `forward` found on an instance, if any, does just what its class's does."""
     if isinstance(forward, Interceptor):
@@ -223,11 +232,16 @@ def _is_plain(module: nn.Module, forward: object) -> bool:
     return not isinstance(forward, Interceptor) and is_unpatched(module, forward)
 
 
-def _slot(module: nn.Module) -> str:
-    """Where the interceptor belongs: inside accelerate's hook, if there is one."""
+def _slot(module: nn.Module) -> tuple[dict[str, Any], str]:
+    """Where the interceptor belongs: inside accelerate's and diffusers' hooks, if it has any."""
     state = vars(module)
-    is_hooked = "_hf_hook" in state and not is_unpatched(module, state.get("forward"))
-    return "_old_forward" if is_hooked else "forward"
+    if is_unpatched(module, state.get("forward")):
+        return state, "forward"
+    for innermost in getattr(state.get("_diffusers_hook"), "_fn_refs", [])[:1]:
+        name = "forward" if innermost.original_forward is None else "original_forward"
+        if is_unpatched(module, getattr(innermost, name)):
+            return vars(innermost), name
+    return state, "_old_forward" if "_hf_hook" in state else "forward"
 
 
 def _key(module: nn.Module) -> str:

@@ -1,0 +1,99 @@
+"""One call's way through a module that is compiled whole: guard, look up, run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from accel.capture.call import Entry, forward
+from accel.dispatch.builds import Builds
+from accel.dispatch.configuration import Configuration
+from accel.dispatch.contexts import CallContext, open_context, require_capturable
+from accel.dispatch.executor import BuildRejectedError, Executor
+from accel.dispatch.forking import CallLock
+from accel.dispatch.lookup import Captures
+from accel.dispatch.records import Record
+from accel.errors import UnsupportedError
+from accel.guard.current import Guard
+from accel.guard.side_effects import SideEffects
+from accel.guard.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The module's own Python must make this call, and `after` must be called when it has."""
+
+    reason: str
+    after: Callable[[], None]
+    is_divisible: bool  # Whether its submodules might be compiled.
+    is_lasting: bool  # Whether the cause is in the module, and so holds for any arguments.
+    error: UnsupportedError | None  # Only with `strict`, since it keeps the call's tensors alive.
+
+
+class ModuleRunner:
+    """`captures` may be shared with other modules, so that equal ones are traced once."""
+
+    def __init__(
+        self, module: nn.Module, config: Configuration, lock: CallLock, captures: Captures
+    ) -> None:
+        self.config = config
+        self.record = Record(config.backend_name, config.precision)
+        self._module, self._lock = module, lock
+        self._guard = Guard(module)
+        self._builds = Builds(self.record, captures)
+        self._executor = Executor(config, self._builds, self.record)
+        self._side_effects = SideEffects(self._guard)
+
+    def attempt(
+        self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any], rehearsing: bool
+    ) -> Any:
+        """Return the call's result, or `Refused`."""
+        snapshot, start = None, time.perf_counter()
+        with self._lock:
+            try:
+                require_capturable(self._module, original)
+                snapshot = self._guard.snapshot()
+                self._side_effects.require_ended(snapshot)
+                self.record.guard_seconds += time.perf_counter() - start
+                return self._answer(snapshot, args, kwargs, rehearsing)
+            except UnsupportedError as error:
+                return Refused(
+                    reason=str(error).rstrip("."),
+                    after=self._side_effects.before_eager_call(error, snapshot),
+                    is_divisible=not isinstance(error, BuildRejectedError),
+                    is_lasting=snapshot is None,
+                    error=error if self.config.strict else None,
+                )
+
+    def unload(self) -> None:
+        """Free the builds and their packed weights. A later call loads them again."""
+        with self._lock:
+            self._builds.unload_all()
+
+    def _answer(
+        self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
+    ) -> Any:
+        """What the module's `forward` would return. A language model's takes several runs."""
+        return self._run(snapshot, forward, args, kwargs, rehearsing)
+
+    def _run(
+        self,
+        snapshot: Snapshot,
+        entry: Entry,
+        args: tuple,
+        kwargs: dict[str, Any],
+        rehearsing: bool,
+        vet: Callable[[CallContext], None] | None = None,
+    ) -> Any:
+        name, store, start = self.config.label, self.config.store, time.perf_counter()
+        with open_context(name, store, self._guard, snapshot, args, kwargs, entry) as context:
+            self.record.guard_seconds += time.perf_counter() - start
+            self.record.guard_seconds += self._builds.captures.find(context)
+            if vet:
+                vet(context)
+            outputs = self._executor.outputs(context, rehearsing)
+        return context.finish(outputs)
