@@ -43,7 +43,7 @@ def compile(
     strict: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Make a diffusers pipeline, a language model or any module fast, in place, and return it.
+    """Make a diffusers or transformers pipeline, or any module, fast, in place, and return it.
 
     Args:
         backend: a name from `accel.backends()`, or "auto" for the fastest that is installed.
@@ -85,9 +85,15 @@ def compile(
     ):
         gc.collect()  # A compiled model refers to itself, so a deleted one waits for this.
 
-    with swap.intercepting(runners, keep=True):
-        for each in examples:
-            rehearse(model, each)
+    try:
+        with swap.intercepting(runners, keep=True):
+            for module in runners:
+                regions.attach(module)
+            for each in examples:
+                rehearse(model, each)
+    finally:
+        for module in filter(lambda module: not swap.handler_of(module), runners):
+            regions.release(module)
     return model
 
 

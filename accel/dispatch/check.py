@@ -23,6 +23,9 @@ TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 ROUNDING_ALLOWANCE = 8
 # The errors of regions add up, so each may have only this share of the limit.
 REGION_SHARE = 0.4
+# Of a region's results, this share may miss whole numbers that eager has, as near a ReLU's corner.
+_MOST_MISSED, _LARGEST_WHOLE = 1 / 32, 2**16
+_MOST_MAGNIFIED = 64
 # Comparing takes many times the memory of what is compared, so it goes a piece at a time.
 _PIECE = 2**20
 # A check that passes vouches for inputs that are this many doublings harder than its own.
@@ -86,6 +89,25 @@ def relative_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Ten
     return max(map(_error, results, expected))
 
 
+def region_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The code after a region is unseen. It may take a mean away, or rely on whole numbers."""
+    worst = 0.0
+    for result, wanted in zip(results, expected, strict=True):
+        error = relative_error([result], [wanted])
+        if 0 < error < math.inf and wanted.is_floating_point():
+            step = 1 + wanted.numel() // _PIECE
+            ours, theirs = (
+                x.flatten()[::step].float().nan_to_num(0, 0, 0) for x in (result, wanted)
+            )
+            whole = (theirs == theirs.round()) & (theirs.abs() < _LARGEST_WHOLE)
+            if (ours != theirs)[whole].sum() > _MOST_MISSED * len(theirs):
+                return math.inf
+            size, spread = theirs.double().norm(), (theirs - theirs.mean()).double().norm()
+            error *= min((size / spread).nan_to_num(1.0).item(), _MOST_MAGNIFIED)
+        worst = max(worst, error)
+    return worst
+
+
 def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0.0 if torch.equal(result, expected) else math.inf
@@ -137,8 +159,9 @@ class Verdict:
     condemns inputs like its own, and harder ones.
     """
 
-    def __init__(self, journal: Journal, allowed: float) -> None:
-        self.allowed = allowed
+    def __init__(self, journal: Journal, allowed: float, is_region: bool = False) -> None:
+        self.allowed = allowed * REGION_SHARE if is_region else allowed
+        self.measure = region_error if is_region else relative_error
         self.has_infinities = False  # Whether eager gives them too, as for masked logits.
         self.error: float | None = None  # The worst that has passed.
         self._journal, self._read = journal, 0
@@ -215,8 +238,7 @@ class Verdict:
 
 class Verdicts:
     def __init__(self, backend: str, precision: Precision, is_region: bool) -> None:
-        self._backend, self._precision = backend, precision
-        self._share = REGION_SHARE if is_region else 1.0
+        self._backend, self._precision, self._is_region = backend, precision, is_region
         self._verdicts: LruCache[Verdict] = LruCache(64)
 
     def of(self, context: CallContext, compiler: Compiler) -> Verdict:
@@ -224,5 +246,6 @@ class Verdicts:
         return self._verdicts.fetch((subject, compiler), self._new, context, compiler, subject)
 
     def _new(self, context: CallContext, compiler: Compiler, subject: object) -> Verdict:
-        journal = Journal(context.store, [self._backend, compiler.key, repr(subject)])
-        return Verdict(journal, self._share * tolerance(context, self._precision, compiler))
+        key = [self._backend, compiler.key, repr(subject), self._is_region]
+        journal = Journal(context.store, key)
+        return Verdict(journal, tolerance(context, self._precision, compiler), self._is_region)

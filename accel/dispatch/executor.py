@@ -151,7 +151,7 @@ class _Attempt:
                 if trusted and not in_doubt and verdict.looks_sound(outputs):
                     return outputs
                 admission.require_to_check(context, executable)
-            error = check.relative_error(outputs, expected.tensors())
+            error = verdict.measure(outputs, expected.tensors())
         except admission.InsufficientMemoryError:
             raise
         except Exception as fault:

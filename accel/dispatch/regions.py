@@ -13,7 +13,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ from accel.dispatch.records import Record
 from accel.errors import UnsupportedError
 from accel.guard.snapshot import Snapshot
 from accel.model import swap
-from accel.model.components import is_matrix, layers_with_products
+from accel.model.components import is_matrix, layers_with_products, separate_encoder
 from accel.support.lru import LruCache
 
 # Under backend="auto". Eager does this many FLOPs in about the time that a compiled call costs.
@@ -84,18 +84,25 @@ _current: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("regions
 
 @dataclass(frozen=True)
 class RegionHandler:
-    """It belongs to no component, since two may share a layer."""
+    """It serves whichever component is being called, since two may share a layer.
+
+    A layer that is called from outside its component's `forward` has that `component` too.
+    """
 
     module: nn.Module
+    component: nn.Module | None = None
 
     def for_copy(self, module: nn.Module) -> None:
         return None
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        call = _current.get()
-        if call is None or inside_accel.get() or self.module not in call.layers:
+        if inside_accel.get():
             return original(*args, **kwargs)
-        return call.regions.run_layer(call, self.module, original, args, kwargs)
+        if (call := _current.get()) is not None and self.module in call.layers:
+            return call.regions.run_layer(call, self.module, original, args, kwargs)
+        if call is None and self.component is not None and (runner := swap.owner(self.component)):
+            return runner.run_part(self.module, original, args, kwargs)
+        return original(*args, **kwargs)
 
 
 class Regions:
@@ -130,14 +137,14 @@ class Regions:
         if self._is_lasting:  # The hook or patch has gone, and their packed weights would idle.
             self._regions, self._is_lasting = {}, False
 
-    def run(self, python: Callable[[], Any], refused: Refused) -> tuple[Any, bool]:
+    def run(self, python: Callable[[], Any], reason: str, is_lasting: bool) -> tuple[Any, bool]:
         """Return the result, and whether most of the products ran compiled."""
         with self._lock:
-            call = _Call(self, self._intercept_layers(), {"": refused.reason})
-            self._is_lasting = refused.is_lasting
-            self._calls[refused.reason] += 1
+            call = _Call(self, self._intercept_layers(), {"": reason})
+            self._is_lasting = is_lasting
+            self._calls[reason] += 1
             # Counting slows every operator, so it is done in calls 1, 2, 4, 8 and so on.
-            counter = FlopCounter() if self._calls[refused.reason].bit_count() == 1 else None
+            counter = FlopCounter() if self._calls[reason].bit_count() == 1 else None
         token = _current.set(call)
         try:
             with counter or contextlib.nullcontext():
@@ -165,11 +172,11 @@ class Regions:
         # Packed copies would take the memory that offloading or a narrow dtype is meant to save.
         if _storage(layer.weight_holder) != layer.storage:
             call.divided[layer.name] = "its weights are moved or cast for each call"
-            return _plainly(original, args, kwargs)
+            return _plainly(call, original, args, kwargs)
         with self._lock:
             is_admitted = self._shapes.admits(kind, shapes)
         if not is_admitted:
-            start, result = time.perf_counter(), _plainly(original, args, kwargs)
+            start, result = time.perf_counter(), _plainly(call, original, args, kwargs)
             with self._lock:
                 self._shapes.add_eager_time(kind, shapes, time.perf_counter() - start)
             return result
@@ -186,7 +193,7 @@ class Regions:
         elif outcome.is_lasting:
             region.unload()
         if not outcome.is_divisible:
-            return _plainly(original, args, kwargs)
+            return _plainly(call, original, args, kwargs)
         result = original(*args, **kwargs)
         with self._lock:
             outcome.after()
@@ -261,6 +268,12 @@ class _Shapes:
         return 0.0 if self._counts[kind] <= FREE_SHAPES else BUILD_SECONDS
 
 
+def attach(component: nn.Module) -> None:
+    """Intercept what `generate` calls before the component's first call."""
+    if (encoder := separate_encoder(component)) is not None and swap.is_free(encoder):
+        swap.intercept(encoder, RegionHandler(encoder, component))
+
+
 def release(component: nn.Module) -> None:
     """Put the component's layers back as they were."""
     for module in component.modules():
@@ -268,9 +281,9 @@ def release(component: nn.Module) -> None:
             swap.intercept(module, None)
 
 
-def _plainly(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def _plainly(call: _Call, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """With no regions within it."""
-    token = _current.set(None)
+    token = _current.set(replace(call, layers={}))
     try:
         return original(*args, **kwargs)
     finally:

@@ -16,7 +16,7 @@ from accel.dispatch.flop_counter import uncounted
 from accel.dispatch.forking import CallLock
 from accel.dispatch.lookup import Captures
 from accel.dispatch.module_runner import ModuleRunner, Refused
-from accel.dispatch.regions import Regions
+from accel.dispatch.regions import RegionHandler, Regions, attach
 from accel.errors import AccelError, FallbackWarning, UnsupportedError
 from accel.model import swap
 
@@ -28,6 +28,7 @@ class Runner(ModuleRunner):
         self._warned: set[str] = set()
 
     def for_copy(self, module: nn.Module) -> Runner:
+        attach(module)
         return type(self)(module, self.config)
 
     @property
@@ -49,8 +50,20 @@ class Runner(ModuleRunner):
     def count_eager(self, reason: str) -> None:
         """Note a call that has gone round this runner."""
         if not inside_accel.get():
-            self._require_lenient(reason, None)
-            self._count_eager(reason, rehearsal.current.get() is not None)
+            self._count(False, reason)
+
+    def run_part(
+        self, part: nn.Module, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        """A submodule that is called from outside `forward` counts as a call in regions."""
+        reason = f"its {type(part).__name__} is called from outside its `forward`"
+        if self.missing_hardware or not self._regions.may_serve((args, kwargs)):
+            self._count(False, reason)
+            return original(*args, **kwargs)
+        call = functools.partial(RegionHandler(part), original, args, kwargs)
+        result, is_compiled = self._regions.run(call, reason, is_lasting=False)
+        self._count(is_compiled, reason)
+        return result
 
     def _dispatch(
         self,
@@ -78,15 +91,12 @@ class Runner(ModuleRunner):
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         call, is_compiled = functools.partial(original, *args, **kwargs), False
         if divides:
-            result, is_compiled = self._regions.run(call, refused)
+            result, is_compiled = self._regions.run(call, refused.reason, refused.is_lasting)
         else:
             result = None if rehearsing and rehearsing.bare else call()
         with self._lock:
             refused.after()
-            self.record.compiled_calls += is_compiled and not rehearsing
-        if not is_compiled:
-            self._require_lenient(refused.reason, refused.error)
-            self._count_eager(refused.reason, rehearsing is not None)
+        self._count(is_compiled, refused.reason, refused.error)
         return result
 
     def _require_lenient(self, reason: str, cause: Exception | None) -> None:
@@ -106,9 +116,14 @@ class Runner(ModuleRunner):
                 "undo with `accel.restore(model)`."
             ) from None
 
-    def _count_eager(self, reason: str, rehearsing: bool) -> None:
+    def _count(self, is_compiled: bool, reason: str, cause: Exception | None = None) -> None:
+        is_real = rehearsal.current.get() is None
         with self._lock:
-            self.record.eager_calls += not rehearsing
+            if is_compiled:
+                self.record.compiled_calls += is_real
+                return
+            self._require_lenient(reason, cause)
+            self.record.eager_calls += is_real
             self.record.reason = reason
             if reason not in self._warned:
                 self._warned.add(reason)

@@ -74,6 +74,9 @@ def _bypassing(component: nn.Module, call: FrameType) -> str | None:
     """
     if call.f_code is not _CALL or torch._C._current_graph_task_id() != -1:  # In a backward pass.
         return None
+    handler = getattr(vars(call.f_locals["self"]).get("forward"), "handler", None)
+    if getattr(handler, "component", None) is component:  # It is about to run in regions.
+        return None
     frames = []
     frame = call.f_back
     while frame:

@@ -46,12 +46,14 @@ def is_generation(model: object, example: Mapping[str, Any]) -> bool:
 
 def find_components(model: object) -> dict[str, nn.Module]:
     """Map attribute paths to modules. A bare module is its own component, named "model"."""
+    if _inherits(model, "transformers.pipelines.base.Pipeline"):
+        model = model.model  # type: ignore[attr-defined]
     if isinstance(model, nn.Module):
         return _parts(model, "") or {"model": _unwrapped(model)}
     if not is_pipeline(model):
         raise AccelError(
-            f"Expected a model, not {type(model).__name__}. Pass a loaded diffusers pipeline or a "
-            "torch.nn.Module, such as the result of `DiffusionPipeline.from_pretrained(name)`."
+            f"Expected a model, not {type(model).__name__}. Pass a loaded diffusers or "
+            "transformers pipeline, or a torch.nn.Module."
         )
     found: dict[str, nn.Module] = {}
     for name in model.config:  # type: ignore[attr-defined]
@@ -66,7 +68,17 @@ def find_components(model: object) -> dict[str, nn.Module]:
 def sole_component(model: Any) -> nn.Module | None:
     """The component that gets a model's arguments just as they are, if there is one."""
     adds_prompt = _inherits(model, _PEFT_MODEL) and model.active_peft_config.is_prompt_learning
-    return None if adds_prompt or _parts(model, "") else _unwrapped(model)
+    is_whole = isinstance(model, nn.Module) and not adds_prompt and not _parts(model, "")
+    return _unwrapped(model) if is_whole else None
+
+
+def separate_encoder(module: Any) -> nn.Module | None:
+    """An encoder-decoder's encoder, which `generate` runs once before it calls `forward`."""
+    if not _inherits(module, "transformers.generation.utils.GenerationMixin"):
+        return None
+    is_split = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    encoder = module.get_encoder() if is_split else None
+    return None if encoder is module else encoder
 
 
 def select_components(found: dict[str, Part], names: str | Iterable[str] | None) -> dict[str, Part]:

@@ -175,6 +175,12 @@ def handler_of(module: nn.Module) -> Handler | None:
     return interceptor.handler if interceptor else None
 
 
+def owner(module: nn.Module) -> Any:
+    """The handler that counts the module's calls, even while another stands in front of it."""
+    interceptor = interceptors.get(_key(module))
+    return getattr(interceptor and interceptor.counter, "__self__", None)
+
+
 def intercept(module: nn.Module, handler: Handler | None) -> None:
     """Send the module's calls to `handler`, or with None put the module back as it was."""
     (state, slot), interceptor = _slot(module), interceptors.get(_key(module))

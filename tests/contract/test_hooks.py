@@ -5,7 +5,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 
 import accel
 from tests import models
-from tests.contract.pairs import denoise, distance, draw, unet_inputs
+from tests.contract.pairs import TOLERANCE, denoise, distance, draw, unet_inputs
 
 row = pytest.mark.row
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
@@ -15,11 +15,13 @@ def assert_compiled_again(pair):
     eager_calls = pair.count("eager_calls")
     pair.agree_on_change()
     assert pair.count("eager_calls") == eager_calls
+    assert not accel.report(pair.fast)["model"].divided
 
 
 @row("Hook or patch an inner layer")
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_an_inner_hook_runs_on_every_call_with_one_warning(unets, register):
+@pytest.mark.representative
+def test_an_inner_hook_runs_on_every_call(unets, register):
     seen, handles = [], []
 
     def negate(module, inputs, output=None):
@@ -27,12 +29,12 @@ def test_an_inner_hook_runs_on_every_call_with_one_warning(unets, register):
         return -(inputs[0] if output is None else output)
 
     unets.do(lambda unet: handles.append(getattr(unet.conv_in, register)(negate)))
-    with pytest.warns(accel.FallbackWarning, match="conv_in has a forward hook") as caught:
-        unets.agree_on_change()
-        unets.agree()
-    assert len(caught) == 1
-    assert seen.count(unets.fast.conv_in) == unets.count("eager_calls") == 2
-    assert "conv_in" in accel.report(unets.fast)["model"].reason
+    unets.agree_on_change()
+    unets.agree()
+    assert seen.count(unets.fast.conv_in) == 2
+    record = accel.report(unets.fast)["model"]
+    assert record.divided == {"": "the layer conv_in has a forward hook"}
+    assert {"conv_in", "mid_block", "conv_out"} <= set(record.regions)
     for handle in handles:
         handle.remove()
     assert_compiled_again(unets)
@@ -49,7 +51,7 @@ def test_a_patched_inner_forward(unets):
     assert_compiled_again(unets)
 
 
-@row("Hook or patch an inner layer")
+@row("Register a global forward hook")
 def test_a_global_hook(unets):
     def negate(module, inputs, output):
         return -output if isinstance(module, torch.nn.GroupNorm) else output
@@ -114,12 +116,12 @@ class Recording(AttnProcessor2_0):
 def test_a_processor_with_side_effects(unets, keep):
     unets.do(lambda unet: unet.set_attn_processor(Recording(keep)))
     for _ in range(3):
-        unets.agree(1e-6)
+        unets.agree()
     plain, fast = (next(iter(x.attn_processors.values())) for x in (unets.plain, unets.fast))
     assert (fast.steps, len(fast.maps)) == (plain.steps, len(plain.maps)) != (0, 0)
-    assert all(map(torch.equal, fast.maps, plain.maps))
+    assert not keep or distance(fast.maps, plain.maps) < TOLERANCE
+    assert any(name.endswith("attn1.to_q") for name in accel.report(unets.fast)["model"].regions)
     unets.do(lambda unet: unet.set_attn_processor(AttnProcessor2_0())).agree()
-    assert unets.count("eager_calls") == 3
 
 
 @row("Record gradients, or train")
@@ -134,7 +136,7 @@ def test_gradients(unets, frozen):
     assert distance(gradient(unets.fast), gradient(unets.plain)) < 1e-6
 
 
-@row("Record gradients, or train")
+@row("Draw random numbers, as dropout does in training")
 def test_dropout_in_training_draws_the_same_numbers(pair):
     def run(unet):
         torch.manual_seed(0)

@@ -1,0 +1,170 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import accel
+from accel.dispatch import lookup, regions
+from tests.contract.pairs import distance
+
+
+class Stack(nn.Module):
+    """It counts its calls, so it cannot be compiled whole."""
+
+    def __init__(self, depth=3, width=16):
+        super().__init__()
+        self.calls = 0
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+            for _ in range(depth)
+        )
+
+    def forward(self, x):
+        self.calls += 1
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+
+class After(nn.Module):
+    def __init__(self, then):
+        super().__init__()
+        self.calls, self.then, self.dense = 0, then, nn.Linear(256, 256, bias=False)
+
+    def forward(self, x):
+        self.calls += 1
+        return self.then(self, self.dense(x))
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def twins(model, backend="eager", **settings):
+    return copy.deepcopy(model), accel.compile(model, backend, **settings)
+
+
+def record(model):
+    return accel.report(model)["model"]
+
+
+def test_equal_blocks_are_traced_and_built_once_and_keep_their_own_weights(monkeypatch, tmp_path):
+    traced, trace = [], lookup._traced
+    monkeypatch.setattr(lookup, "_traced", lambda x: traced.append(x.name) or trace(x))
+    plain, fast = twins(Stack(6), strict=True, work_dir=tmp_path)
+    for _ in range(3):
+        x = torch.randn(4, 16)
+        torch.testing.assert_close(fast(x), plain(x))
+    assert traced == ["model", "model.blocks.0"]
+    assert (record(fast).builds, record(fast).compiled_calls, fast.calls) == (1, 3, 3)
+    assert record(fast).regions == [f"blocks.{number}" for number in range(6)]
+    assert "model ran in 6 regions: a call sets the attribute" in repr(accel.report(fast))
+    for model in (plain, fast):
+        model.blocks[4][0].weight.data.neg_()
+    torch.testing.assert_close(fast(x), plain(x))
+
+
+def test_a_layer_is_plain_outside_its_component_in_copies_and_after_restore():
+    plain, fast = twins(Stack())
+    fast(x := torch.randn(4, 16))
+    assert torch.equal(fast.blocks[0](x), plain.blocks[0](x))
+    assert record(fast).compiled_calls == 1
+    assert b"accel" not in pickle.dumps(fast)
+    duplicate = copy.deepcopy(fast)
+    duplicate.blocks[0][0].bias.data += 1
+    assert not torch.equal(duplicate(x), fast(x))
+    assert record(duplicate).regions == record(fast).regions
+    accel.restore(fast)
+    for ours, theirs in zip(fast.modules(), plain.modules(), strict=True):
+        assert vars(ours).keys() == vars(theirs).keys()
+
+
+def test_threads_share_the_regions():
+    plain, fast = twins(Stack(), strict=True)
+    inputs = list(torch.randn(8, 4, 16))
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(torch.no_grad()(fast), inputs))
+    torch.testing.assert_close(results, list(map(plain, inputs)))
+
+
+def test_a_call_whose_products_are_mostly_between_regions_is_eager():
+    model = accel.compile(After(lambda self, y: y @ y.T @ y @ y.T), "eager")
+    with pytest.warns(accel.FallbackWarning, match="sets the attribute"):
+        model(torch.randn(256, 256))
+    assert (record(model).compiled_calls, record(model).eager_calls) == (0, 1)
+
+
+def test_the_library_share_counts_what_runs_between_regions():
+    model = accel.compile(After(lambda self, y: y @ y.T), "tvm", strict=True)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            model(torch.randn(64, 256))
+        assert record(model).library_share == pytest.approx(64 / (64 + 256))
+
+
+def test_whole_numbers_and_a_small_spread_survive_the_end_of_a_region():
+    counting = After(lambda self, y: y.long())
+    counting.dense.weight.copy_(torch.randint(-3, 4, (256, 256)))
+    plain, fast = twins(counting, "tvm", strict=True)
+    x = torch.randint(0, 5, (64, 256)).float()
+    assert torch.equal(fast(x), plain(x))
+
+    centring = After(lambda self, y: y - y.mean())
+    centring.dense.weight.mul_(0.01).add_(1 / 256)
+    plain, fast = twins(centring, "tvm", strict=True)
+    x = 30 + torch.randn(64, 256)
+    assert distance(fast(x), plain(x)) < 1e-2
+
+
+def test_sizes_that_keep_changing_do_not_keep_building(tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "FREE_SHAPES", 2)
+    model = After(lambda self, y: y)
+    model.dense = nn.Linear(1, 4)
+    plain, fast = twins(nn.Sequential(Selecting(model)), work_dir=tmp_path)
+    with pytest.warns(accel.FallbackWarning):
+        for count in range(1, 7):
+            x = (torch.arange(8) < count).float()
+            torch.testing.assert_close(fast(x), plain(x))
+    assert record(fast).builds == 2
+    monkeypatch.setattr(regions, "BUILD_SECONDS", 1e-9)
+    for _ in range(2):
+        fast(torch.ones(8))
+    assert record(fast).builds == 3
+
+
+class Selecting(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x[x > 0][:, None])
+
+
+def test_the_automatic_choice_builds_no_tiny_region(tmp_path):
+    model = accel.compile(Stack(), work_dir=tmp_path)
+    with pytest.warns(accel.FallbackWarning):
+        model(torch.randn(4, 16))
+    assert (record(model).builds, record(model).regions) == (0, [])
+
+
+def test_weights_that_are_cast_for_each_call_get_no_packed_copy():
+    model = Stack().half()
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda block, _: block.float() and None)
+        block.register_forward_hook(lambda block, *_: block.half() and None)
+    plain, fast = twins(model)
+    with pytest.warns(accel.FallbackWarning):
+        assert torch.equal(fast(x := torch.randn(4, 16)), plain(x))
+    assert "moved or cast" in record(fast).divided["blocks.1"]
+
+
+def test_an_example_does_not_run_the_python_of_a_bare_module():
+    model = accel.compile(Stack(), "eager", example={"x": torch.randn(4, 16)}, strict=True)
+    assert model.calls == 0
