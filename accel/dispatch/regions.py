@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -174,11 +175,15 @@ class Regions:
             call.divided[layer.name] = "its weights are moved or cast for each call"
             return _plainly(call, original, args, kwargs)
         with self._lock:
-            is_admitted = self._shapes.admits(kind, shapes)
-        if not is_admitted:
-            start, result = time.perf_counter(), _plainly(call, original, args, kwargs)
+            seconds_left = self._shapes.seconds_left(kind, shapes)
+        if seconds_left == math.inf:
+            call.divided[layer.name] = _TOO_SMALL
+            return _plainly(call, original, args, kwargs)
+        if seconds_left > 0:
+            call.divided[layer.name] = "its sizes keep changing"
+            start, result = time.perf_counter(), original(*args, **kwargs)
             with self._lock:
-                self._shapes.add_eager_time(kind, shapes, time.perf_counter() - start)
+                self._shapes.spend(kind, shapes, time.perf_counter() - start)
             return result
 
         region = self._region(module, layer.name)
@@ -186,11 +191,11 @@ class Regions:
         outcome = uncounted(region.attempt, original, args, kwargs, rehearsing)
         with self._lock:
             self._collect(call, layer.name, region, outcome)
+            if type(outcome) is Refused and outcome.reason == _TOO_SMALL:
+                self._shapes.spend(kind, shapes, -math.inf)
         if type(outcome) is not Refused:
             return outcome
-        if outcome.reason == _TOO_SMALL:
-            self._shapes.dismiss(kind, shapes)
-        elif outcome.is_lasting:
+        if outcome.is_lasting:
             region.unload()
         if not outcome.is_divisible:
             return _plainly(call, original, args, kwargs)
@@ -253,15 +258,12 @@ class _Shapes:
         self._counts: Counter[Hashable] = Counter()
         self._seconds_left: LruCache[float] = LruCache(4096)
 
-    def admits(self, kind: Hashable, shapes: Hashable) -> bool:
-        return self._seconds_left.fetch((kind, shapes), self._price, kind) <= 0
+    def seconds_left(self, kind: Hashable, shapes: Hashable) -> float:
+        """How much longer these run eagerly before they get a build."""
+        return self._seconds_left.fetch((kind, shapes), self._price, kind)
 
-    def add_eager_time(self, kind: Hashable, shapes: Hashable, seconds: float) -> None:
-        key = kind, shapes
-        self._seconds_left.keep(key, self._seconds_left.get(key, BUILD_SECONDS) - seconds)
-
-    def dismiss(self, kind: Hashable, shapes: Hashable) -> None:
-        self._seconds_left.keep((kind, shapes), float("inf"))
+    def spend(self, kind: Hashable, shapes: Hashable, seconds: float) -> None:
+        self._seconds_left.keep((kind, shapes), self.seconds_left(kind, shapes) - seconds)
 
     def _price(self, kind: Hashable) -> float:
         self._counts[kind] += 1
