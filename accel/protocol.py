@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
@@ -42,6 +42,9 @@ class Settings:
     options: Mapping[str, Any]
     tuning_dir: Path | None = None  # Never pruned, and may not exist yet.
     component: str = "model"  # Its name, such as "vae.decoder".
+    # Each region of a component has a compiler. Their calls never overlap, and they all get this
+    # same dict, through which they may share working memory.
+    shared: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

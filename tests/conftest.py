@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture
+def undivided(monkeypatch):
+    """What is not compiled whole runs eagerly, for tests of why a call is refused."""
+    monkeypatch.setattr("accel.dispatch.regions.Regions.may_serve", lambda *_: False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_work_dir(tmp_path_factory):
     """One store for the whole run, so that each kernel is compiled once.

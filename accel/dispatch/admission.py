@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+
+import torch
 
 from accel.dispatch.contexts import CallContext
 from accel.errors import AccelError, UnsupportedError
-from accel.protocol import Executable
+from accel.guard.versions import bytes_to_move
+from accel.model.components import is_matrix
+from accel.protocol import Executable, Precision
 from accel.support import memory
 from accel.support.memory import GIB
 
@@ -45,6 +50,14 @@ def require_to_check(context: CallContext, executable: Executable) -> None:
 
 def require_to_fall_back(context: CallContext) -> None:
     _require(context, _eager_bytes(context))
+
+
+def has_memory_for_weights(weights: Sequence[torch.Tensor], precision: Precision) -> bool:
+    """Regions pack their weights one at a time, so none of them would see the total."""
+    weights = [each for each in weights if is_matrix(each) and each.is_cpu]
+    packed = sum(each.numel() for each in weights) * (4 if precision == "fp32" else 2)
+    needed = packed + bytes_to_move(each for each in weights if type(each) is torch.nn.Parameter)
+    return needed <= memory.ALWAYS_FITS or needed + memory.ALWAYS_FITS <= memory.free_bytes()
 
 
 def _eager_bytes(context: CallContext) -> int:

@@ -28,6 +28,7 @@ class Configuration:
     device: torch.device = field(compare=False)  # Where the component was at the time.
     _unused: list[Compiler] = field(compare=False)  # The one that accepted these choices.
     region: str = ""  # A submodule's path within the component.
+    shared: dict[str, Any] | None = field(default=None, compare=False)  # Among its regions.
 
     @property
     def label(self) -> str:
@@ -38,8 +39,8 @@ class Configuration:
         """Whether to run eagerly where that is faster."""
         return self.is_automatic and not self.strict
 
-    def for_region(self, path: str) -> Configuration:
-        return replace(self, region=path, _unused=[])
+    def for_region(self, path: str, shared: dict[str, Any]) -> Configuration:
+        return replace(self, region=path, shared=shared, _unused=[])
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
         """One that nobody else has. It knows the tuning records from when it was made."""
@@ -48,6 +49,8 @@ class Configuration:
         settings = Settings(
             self.target, device, precision, self.options, self.store.tuning_dir, self.name
         )
+        if self.shared is not None:
+            settings = replace(settings, shared=self.shared)
         return self.backend.compiler(settings)
 
 

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from accel.capture.call import forward, require_no_gradients, require_unobserved
-from accel.dispatch import rehearsal
+from accel.dispatch import admission, rehearsal
 from accel.dispatch.configuration import Configuration
 from accel.dispatch.contexts import CallContext, inside_accel
 from accel.dispatch.executor import RISING, BuildRejectedError
@@ -116,6 +116,7 @@ class Regions:
         self._regions: dict[nn.Module, _Region] = {}
         self._captures = Captures()
         self._shapes = _Shapes()
+        self._shared: dict[str, Any] = {}
         self._calls: Counter[str] = Counter()  # By why the component was not compiled whole.
         self._is_lasting = False
         # Of the FLOPs in the last call that was counted.
@@ -130,7 +131,11 @@ class Regions:
         except UnsupportedError:
             return False
         children = self._module.children()
-        return any(is_matrix(weight) for child in children for weight in child.parameters())
+        if not any(is_matrix(weight) for child in children for weight in child.parameters()):
+            return False
+        return bool(self._regions) or admission.has_memory_for_weights(
+            list(self._module.parameters()), self._config.precision
+        )
 
     def note_whole_call(self) -> None:
         if self._record.divided:
@@ -217,7 +222,7 @@ class Regions:
     def _region(self, module: nn.Module, name: str) -> _Region:
         with self._lock:
             if module not in self._regions:
-                config = self._config.for_region(name)
+                config = self._config.for_region(name, self._shared)
                 self._regions[module] = _Region(module, config, self._lock, self._captures)
             return self._regions[module]
 

@@ -81,11 +81,11 @@ class Runner(ModuleRunner):
         if not rehearsing:
             self._require_hardware()
         divides = refused.is_divisible and not self.missing_hardware
+        if divides and refused.is_lasting:
+            self.unload()
         divides = divides and self._regions.may_serve((args, kwargs))
         if rehearsing and rehearsing.bare and divides:
             return None  # Running its Python could have side effects.
-        if divides and refused.is_lasting:
-            self.unload()
         if not divides:
             self._require_lenient(refused.reason, refused.error)
         # The call comes first: if the fault is the caller's, its own error is the one to see.

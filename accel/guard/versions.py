@@ -94,7 +94,10 @@ class Reading:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._tensors = tuple({id(tensor): tensor for tensor in tensors}.values())
         mappings = functools.cache(file_mappings)
-        _require_room_to_move(self._tensors, mappings)
+        # Eager can run on mapped weights that do not fit, since the system pages them in and out.
+        needed = bytes_to_move(self._tensors, mappings)
+        if needed > memory.ALWAYS_FITS and needed > memory.free_bytes():
+            raise UnsupportedError("there is too little free memory to hold its weights")
         versions = [version(tensor, mappings) for tensor in self._tensors]
         self._versions = dict(zip(map(id, self._tensors), versions, strict=True))
         self._hashes = [each.hashed for each in versions]
@@ -139,15 +142,14 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) ->
     return hashed
 
 
-def _require_room_to_move(
-    tensors: Iterable[torch.Tensor], mappings: Callable[[], list[range]]
-) -> None:
-    """Eager can run on mapped weights that do not fit, since the system pages them in and out."""
+def bytes_to_move(
+    tensors: Iterable[torch.Tensor], mappings: Callable[[], list[range]] | None = None
+) -> int:
+    """The size of those that are mapped from a file, and that `version` would copy."""
+    mappings = mappings or functools.cache(file_mappings)
     unmarked = itertools.filterfalse(_is_marked, tensors)  # Taking an address clears a mark.
     movable = (each for each in unmarked if _is_foreign(each) and not _has_aliases(each))
-    needed = sum(each.nbytes for each in movable if _is_mapped(each, mappings))
-    if needed > memory.ALWAYS_FITS and needed > memory.free_bytes():
-        raise UnsupportedError("there is too little free memory to hold its weights")
+    return sum(each.nbytes for each in movable if _is_mapped(each, mappings))
 
 
 def _is_foreign(tensor: torch.Tensor) -> bool:

@@ -216,7 +216,7 @@ def test_a_step_cache_comes_and_goes(config, cached_first):
     for action in reversed(actions) if cached_first else actions:
         action(fast)
     plain.enable_cache(config())
-    with counted(fast, eager=2, reason="another `forward`"):
+    with counted(fast, compiled=2):
         for _ in range(2):
             same(denoise(fast), denoise(plain))
     for model in (plain, fast):
@@ -227,19 +227,19 @@ def test_a_step_cache_comes_and_goes(config, cached_first):
 
 @pytest.mark.parametrize("hooked_first", [False, True])
 @pytest.mark.parametrize(
-    "action",
+    ("action", "runs"),
     [
-        lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
-        lambda model: apply_group_offloading(model, "cpu", "cpu", num_blocks_per_group=1),
+        (lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32), "eager"),
+        (lambda x: apply_group_offloading(x, "cpu", "cpu", num_blocks_per_group=1), "compiled"),
     ],
     ids=["casting", "group offload"],
 )
-def test_hooks_that_stay(action, hooked_first):
+def test_hooks_that_stay(action, runs, hooked_first):
     plain, fast = video_transformer(), video_transformer()
     for each in (action, compile) if hooked_first else (compile, action):
         each(fast)
     action(plain)
-    with counted(fast, eager=2, reason="another `forward`"):
+    with counted(fast, **{runs: 2}, reason="another `forward`"):
         for _ in range(2):
             same(denoise(fast), denoise(plain))
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import pydoc_data.topics
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -228,11 +229,10 @@ def test_an_example_builds_both_phases(backend):
 def test_a_text_that_outgrows_its_window(pair):
     make = functools.partial(models.language_model, "mistral", sliding_window=13)
     writers = pair(make, write, precision="fp32")
-    with pytest.warns(FallbackWarning, match="sliding window of 13"):
-        same_tokens(writers, num_beams=2, ids=prompt(rows=1))
-    assert writers.count("compiled_calls") == 4
-    with pytest.warns(FallbackWarning, match="StaticCache"):
-        same_tokens(writers, cache_implementation="static")
+    same_tokens(writers, num_beams=2, ids=prompt(rows=1))
+    assert "sliding window of 13" in accel.report(writers.fast)["model"].divided[""]
+    same_tokens(writers, cache_implementation="static")
+    assert "StaticCache" in accel.report(writers.fast)["model"].divided[""]
 
 
 # Its attention is scaled by the cache's length, but only past the trial's few tokens.
@@ -262,10 +262,11 @@ def smoothing():
         (functools.partial(models.language_model, "gemma2"), "softcap|attention maps"),
     ],
 )
-def test_what_steps_would_get_wrong_runs_eagerly(make, cause):
+def test_what_steps_would_get_wrong_runs_in_regions(make, cause):
     plain, fast = make(), accel.compile(make(), "eager")
-    with pytest.warns(FallbackWarning, match=cause):
-        assert all(map(torch.equal, write(fast), write(plain)))
+    torch.testing.assert_close(write(fast), write(plain))
+    record = accel.report(fast)["model"]
+    assert record.regions and re.search(cause, record.divided[""])
 
 
 def same_on_the_reference_backend(make, function):
@@ -289,7 +290,7 @@ class Counting(torch.nn.Module):
         return x + torch.rand(())
 
 
-def test_the_trial_leaves_no_mark():
+def test_the_trial_leaves_no_mark(undivided):
     def function(model):
         counting = model.model.layers[0].mlp = Counting()
         return model(prompt()).logits, counting.lengths, counting.calls, torch.rand(3)
@@ -306,7 +307,7 @@ class Stepping(torch.nn.Module):
         return x
 
 
-def test_a_layer_that_counts_its_calls_in_an_attribute():
+def test_a_layer_that_counts_its_calls_in_an_attribute(undivided):
     def function(model):
         stepping = model.model.layers[0].mlp = Stepping()
         return write(model), stepping.steps
@@ -320,7 +321,7 @@ class Truncating(transformers.LlamaForCausalLM):
         return super().forward(input_ids[:, -60:], **rest)
 
 
-def test_a_subclass_sees_the_whole_text():
+def test_a_subclass_sees_the_whole_text(undivided):
     make, ids = functools.partial(Truncating, models.language_model().config), prompt(70)
     with pytest.warns(FallbackWarning, match="`forward` of its own"):
         same_on_the_reference_backend(make, lambda model: model(ids).logits)
@@ -338,7 +339,7 @@ def test_a_model_that_also_reads_pictures_returns_its_cache():
     same_on_the_reference_backend(make, lambda model: contents(model(prompt()).cache))
 
 
-def test_a_model_with_several_embeddings_runs_eagerly():
+def test_a_model_with_several_embeddings_runs_eagerly(undivided):
     sizes = dict(hidden_size=16, ffn_dim=16, num_hidden_layers=1, num_attention_heads=2)
     config = transformers.MusicgenDecoderConfig(**sizes, num_codebooks=2)
     make = functools.partial(transformers.MusicgenForCausalLM, config)

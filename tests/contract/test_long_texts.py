@@ -15,7 +15,10 @@ from accel.errors import UnsupportedError
 from accel.language import runner, symbolic
 from tests import models
 
-pytestmark = pytest.mark.filterwarnings("error::accel.FallbackWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::accel.FallbackWarning"),
+    pytest.mark.usefixtures("undivided"),
+]
 same = functools.partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
 IDS = torch.randint(3, 200, (3, 130), generator=torch.Generator().manual_seed(0))
 FORM = ("input_ids",)

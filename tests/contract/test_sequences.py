@@ -67,9 +67,8 @@ def set_scheduler(pair, rng):
 def hook_for_one_call(pair, rng):
     handles = []
     pair.do(lambda p: handles.append(p.unet.conv_in.register_forward_hook(lambda *call: -call[2])))
-    with pytest.warns(accel.FallbackWarning):
-        accel.compile(accel.restore(pair.fast), pair.backend)
-        pair.agree()
+    pair.agree()
+    assert accel.report(pair.fast)["unet"].regions
     for handle in handles:
         handle.remove()
 

@@ -9,17 +9,19 @@ import types
 import warnings
 
 import numpy as np
+import pytest
 import torch
 
 import accel
+from accel.dispatch.regions import Regions
 
 
 def same_as_eager(program, backend="eager", **settings):
     """`program(prepare)` makes a model, passes it through `prepare`, and returns what it saw.
 
-    Returns the compiled model's record.
+    Returns the compiled model's record, with `refusals`: the calls that were not compiled whole.
     """
-    models = []
+    models, whole_calls, note = [], [], Regions.note_whole_call
 
     def compiled(model):
         models.append(accel.compile(model, backend, **settings))
@@ -33,12 +35,17 @@ def same_as_eager(program, backend="eager", **settings):
         streams = [random.random(), np.random.rand(), torch.rand(())]
         return [seen, streams], [each for each in caught if each.category is accel.FallbackWarning]
 
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Regions, "note_whole_call", lambda x: whole_calls.append(x._module) or note(x)
+        )
         (expected, _), (seen, warned) = run(lambda model: model), run(compiled)
     torch.testing.assert_close(_plain(seen), _plain(expected), equal_nan=True)
     records = [accel.report(model)["model"] for model in models]
     assert bool(warned) == any(record.eager_calls for record in records)
-    return records[0]
+    record = records[0]
+    record.refusals = record.compiled_calls + record.eager_calls - whole_calls.count(models[0])
+    return record
 
 
 SCRIPT = """

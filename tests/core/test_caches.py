@@ -84,7 +84,7 @@ EDIT = """
 
 @pytest.mark.parametrize("name", KEPT | MISSED)
 def test_caches(name):
-    assert (script((KEPT | MISSED)[name] + EDIT).eager_calls == 0) == (name in KEPT)
+    assert (script((KEPT | MISSED)[name] + EDIT).refusals == 0) == (name in KEPT)
 
 
 @pytest.mark.parametrize("backend", ["eager", "tvm"])
@@ -94,7 +94,7 @@ def test_state_that_is_kept_by_layer(backend):
         def edit(net): gains[net.dense] = 3.0; net.dense.bias.add_(1)
         def forward(self, x): return self.dense(x) * gains.get(self.dense, 1.0)
     """
-    assert script(source, backend, precision="fp32").eager_calls == 0
+    assert script(source, backend, precision="fp32").refusals == 0
 
 
 def test_a_layer_that_is_picked_out_for_an_effect():
@@ -119,4 +119,4 @@ def test_no_copy_of_a_layer_is_finalised():
         def state(net): return gc.collect() * 0, len(ended)
         def forward(self, x): return self.dense(x)
     """)
-    assert record.eager_calls == 0
+    assert record.refusals == 0

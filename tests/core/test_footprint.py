@@ -112,7 +112,7 @@ def test_a_change_to_what_a_call_read_reaches_the_next(install, line, edit):
         return results
 
     record = same_as_eager(program)
-    assert record.eager_calls == 0 or "vars" in line or "self.key" in line
+    assert record.refusals == 0 or "vars" in line or "self.key" in line
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_diffusers_attention_backend(monkeypatch):
             within = model(x)
         return before, within, model(x)
 
-    assert same_as_eager(program).eager_calls == 0
+    assert same_as_eager(program).refusals == 0
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_the_work_folder_holds_no_tensor_of_the_models(tmp_path):
 
 
 @torch.no_grad()
-def test_an_inner_model_adds_to_the_hidden_states_that_an_outer_one_gathers():
+def test_an_inner_model_adds_to_the_hidden_states_that_an_outer_one_gathers(undivided):
     plain, model, ids = models.clip(), models.clip(), torch.arange(9)[None]
     accel.compile(model.encoder, "eager")
     model(ids)
@@ -265,7 +265,7 @@ def test_state_in_odd_places(setup, read, edit):
         def forward(self, x): return x * ({read})
         def edit(net): global gain; {edit}
     """)
-    assert record.eager_calls == 0
+    assert record.refusals == 0
 
 
 def test_a_class_attribute_in_a_pattern():
@@ -276,7 +276,7 @@ def test_a_class_attribute_in_a_pattern():
             match Settings():
                 case Settings(level=found): return x * found
     """)
-    assert record.eager_calls == 0
+    assert record.refusals == 0
 
 
 def test_an_optional_module_that_appears_on_the_path(tmp_path):
@@ -290,7 +290,7 @@ def test_an_optional_module_that_appears_on_the_path(tmp_path):
             except ImportError: gain = 1
             return x * gain
     """)
-    assert record.eager_calls == 0
+    assert record.refusals == 0
 
 
 def test_choosing_an_attention_kernel():
@@ -300,4 +300,4 @@ def test_choosing_an_attention_kernel():
             with sdpa_kernel(SDPBackend.MATH):
                 return nn.functional.scaled_dot_product_attention(x, x, x)
     """)
-    assert record.eager_calls == 0
+    assert record.refusals == 0

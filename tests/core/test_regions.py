@@ -8,6 +8,8 @@ from torch import nn
 
 import accel
 from accel.dispatch import lookup, regions
+from accel.model import swap
+from accel.support import memory
 from tests.contract.pairs import distance
 
 
@@ -163,6 +165,27 @@ def test_weights_that_are_cast_for_each_call_get_no_packed_copy():
     with pytest.warns(accel.FallbackWarning):
         assert torch.equal(fast(x := torch.randn(4, 16)), plain(x))
     assert "moved or cast" in record(fast).divided["blocks.1"]
+
+
+def test_regions_are_not_tried_where_their_packed_weights_would_not_fit(monkeypatch):
+    monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda: 6 * 16 * 16)
+    model = accel.compile(Stack(), "eager")
+    with pytest.warns(accel.FallbackWarning):
+        model(torch.randn(4, 16))
+    assert not record(model).regions
+
+
+def test_equal_regions_share_their_working_memory():
+    plain, fast = twins(Stack(), "tvm", strict=True)
+    assert distance(fast(x := torch.randn(40, 16)), plain(x)) < 1e-2
+    builds = [
+        build
+        for region in swap.handler_of(fast)._regions._regions.values()
+        for build in region._builds._builds.values()
+    ]
+    assert len(builds) == 3
+    assert len({build.executable.program._places.arena for build in builds}) == 1
 
 
 def test_an_example_does_not_run_the_python_of_a_bare_module():

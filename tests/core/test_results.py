@@ -43,7 +43,7 @@ def test_a_write_to_one_result_reaches_what_it_does_in_eager(backend, function):
                 seen.append([tensor.clone() for tensor in (x, HELD, *results)])
         return seen
 
-    assert same_as_eager(program, backend).eager_calls == 0
+    assert same_as_eager(program, backend).refusals == 0
 
 
 def test_a_weight_that_is_returned_is_the_weight(backend):
@@ -55,7 +55,7 @@ def test_a_weight_that_is_returned_is_the_weight(backend):
         net = prepare(Net(2, 2))
         return net(torch.ones(1))[1] is net.weight
 
-    assert same_as_eager(program, backend).eager_calls == 0
+    assert same_as_eager(program, backend).refusals == 0
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_results_have_eagers_memory_format(backend, make):
         seen = [model(each) for each in (x, channels_last(x), x.mT, channels_last(x[:1]))]
         return seen, model.to(memory_format=torch.channels_last)(x)
 
-    assert same_as_eager(program, backend, precision="fp32").eager_calls == 0
+    assert same_as_eager(program, backend, precision="fp32").refusals == 0
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_pytorchs_encoder_with_masks(backend, nested):
         layer = prepare(layer.eval())
         return seen, [layer(x, bias) for bias in (torch.zeros(6, 6), torch.eye(6))]
 
-    assert same_as_eager(program, backend, precision="fp32").eager_calls == 2 * nested
+    assert same_as_eager(program, backend, precision="fp32").refusals == 2 * nested
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_an_fp32_models_own_16_bit_steps(function):
         model = prepare(Applying(function))
         return [model(torch.tensor([[t]])) for t in (1.0, 999.0)]
 
-    assert same_as_eager(program, "tvm").eager_calls == 0
+    assert same_as_eager(program, "tvm").refusals == 0
 
 
 class Timed(nn.Linear):

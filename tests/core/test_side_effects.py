@@ -148,12 +148,12 @@ def program_of(statements, edits=("", "", "")):
 @pytest.mark.parametrize("statement", PURE)
 def test_what_only_reads_state_is_compiled_and_follows_it(statement):
     record = same_as_eager(program_of([statement], ["", *EDITS]))
-    assert record.eager_calls == 0
+    assert record.refusals == 0
 
 
 @pytest.mark.parametrize("statement", IMPURE)
 def test_each_effect_happens_once_in_each_call(statement):
-    assert same_as_eager(program_of([statement])).eager_calls > 0
+    assert same_as_eager(program_of([statement])).refusals > 0
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -196,7 +196,7 @@ def test_an_error_that_only_a_trace_meets_is_not_swallowed(read, swallowed):
             peak = read(x)
         return x / peak
 
-    assert calls_of(function, [torch.tensor([1.0, 0])], [torch.tensor([9.0, 2])]).eager_calls == 2
+    assert calls_of(function, [torch.tensor([1.0, 0])], [torch.tensor([9.0, 2])]).refusals == 2
 
 
 @pytest.mark.parametrize(
@@ -265,7 +265,7 @@ def test_lists_and_dicts_that_a_call_changes():
             seen += [result, given, notes, result[1] is given, given[1] is x]
         return seen
 
-    assert same_as_eager(program).eager_calls == 0
+    assert same_as_eager(program).refusals == 0
 
 
 def test_a_list_that_is_both_given_and_kept():
@@ -441,7 +441,7 @@ EFFECTS = {
 
 @pytest.mark.parametrize("name", EFFECTS)
 def test_effects_that_are_easy_to_miss(name, capfd):
-    assert script(EFFECTS[name]).eager_calls > 0
+    assert script(EFFECTS[name]).refusals > 0
     assert "def forward" not in capfd.readouterr().err
 
 

@@ -27,7 +27,7 @@ def test_a_branch_that_matters_only_on_a_later_input(question, is_compiled):
         from transformers.utils import is_torchdynamo_compiling
         def forward(self, x): return self.dense(x.clamp(max=1) if {question} else x)
     """)
-    assert (record.eager_calls == 0) == is_compiled
+    assert (record.refusals == 0) == is_compiled
 
 
 COMPILED = {
@@ -142,4 +142,4 @@ EAGER = {
 
 @pytest.mark.parametrize("name", COMPILED | EAGER)
 def test_what_a_fake_tensor_lacks(name):
-    assert (script((COMPILED | EAGER)[name]).eager_calls == 0) == (name in COMPILED)
+    assert (script((COMPILED | EAGER)[name]).refusals == 0) == (name in COMPILED)

@@ -143,7 +143,7 @@ def test_a_pipeline_with_a_thousand_steps_by_default_is_cut_short(monkeypatch):
     assert result.calls["unet", ""] == 2 and "not the pipeline's 1000" in repr(result)
 
 
-def test_a_component_that_falls_back_says_so_and_shows_its_layers():
+def test_a_component_that_falls_back_says_so_and_shows_its_layers(undivided):
     model = accel.compile(small.make(), "eager")
     model[1].register_forward_hook(lambda *_: None)
     with pytest.warns(accel.FallbackWarning):

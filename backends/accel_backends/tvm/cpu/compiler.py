@@ -50,7 +50,8 @@ class CpuCompiler(TvmCompiler):
         processor = Processor.of(settings.target)
         self.isa = processor.isa if processor else None
         super().__init__(settings, tune, processor, {"isa": self.isa and self.isa.name})
-        self._weights, self._arenas = PreparedWeights(), ArenaCache()
+        self._weights = PreparedWeights()
+        self._arenas = settings.shared.setdefault("arenas", ArenaCache())
 
     def load(self, context: Context, folder: Path) -> MovableProgram:
         # It is read now, since the folder may be pruned before a layer moves.

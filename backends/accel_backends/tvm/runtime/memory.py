@@ -35,6 +35,13 @@ class ArenaCache:
     def __init__(self) -> None:
         # Each arena's scratch memory, the oldest first.
         self._kept: weakref.WeakKeyDictionary[Memory, Memory] = weakref.WeakKeyDictionary()
+        self._by_size: weakref.WeakValueDictionary[object, Memory] = weakref.WeakValueDictionary()
+
+    def take(self, use: str, size: int) -> Memory:
+        """Calls take turns, so builds of one size, as a stack of equal blocks has, share theirs."""
+        if (memory := self._by_size.get((use, size))) is None:
+            memory = self._by_size[use, size] = Memory(size)
+        return memory
 
     def before_call(self, arena: Memory, scratch: Memory) -> None:
         if self._kept.get(arena) is scratch:
@@ -46,7 +53,8 @@ class ArenaCache:
             small_bytes += (other.size + its_scratch.size) * is_small
             if small_bytes > MOST_KEPT_BYTES if is_small else arena.size > SMALL_BYTES:
                 other.release()
-                self._kept.pop(other).release()
+                if self._kept.pop(other) is not scratch:
+                    its_scratch.release()
         self._kept[arena] = scratch
 
     def after_call(self, arena: Memory, scratch: Memory) -> None:

@@ -18,8 +18,8 @@ from ...runtime.weights import Prepared
 class Places:
     """`per_call` has the inputs and outputs of the call under way, by their buffers' numbers."""
 
-    def __init__(self, plan: Plan, prepared: Mapping[int, Prepared]) -> None:
-        self.arena = Memory(plan.arena_bytes)
+    def __init__(self, plan: Plan, prepared: Mapping[int, Prepared], arena: Memory) -> None:
+        self.arena = arena
         self.per_call: dict[int, torch.Tensor] = {}
         self._buffers, self._prepared = plan.buffers, prepared
         self._inputs = {n: b for n, b in enumerate(plan.buffers) if b.kind == "input"}

@@ -42,7 +42,7 @@ class Program:
         self._templates: Templates | None = None
         with shared.lock, torch.inference_mode(False):
             self._prepared = shared.of(plan)
-            self._places = Places(plan, self._prepared)
+            self._places = Places(plan, self._prepared, arenas.take("arena", plan.arena_bytes))
             self._tallies = Tallies(plan, self._prepared)
             if self._library and any(map(is_template, plan.steps)):
                 self._templates = Templates(plan, self._places, self._tallies, self._library.entry)
@@ -110,7 +110,8 @@ class Program:
             self._shared.refresh(self._aliases, weights, None)
 
     def _bind(self, workers: int) -> None:
-        self._workers, self._scratch = 0, Memory(self._scratch_bytes * workers)
+        self._workers = 0
+        self._scratch = self._arenas.take("scratch", self._scratch_bytes * workers)
         self._calls = [self._call(steps, workers) for steps in runs(self.plan)]
         self._tallies.prepare(workers)
         self._single_calls, self._workers = [], workers
