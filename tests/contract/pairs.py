@@ -17,6 +17,7 @@ VISIBLE = 5 * TOLERANCE
 
 _PAGE = Path(__file__).parents[2] / "docs" / "supported.md"
 DOCUMENTED = dict(re.findall(r"^\| (.+?) \| (compiled|eager) \|", _PAGE.read_text(), re.MULTILINE))
+IN_REGIONS = re.findall(r"^\| (.+?) \| compiled \| .*regions", _PAGE.read_text(), re.MULTILINE)
 
 
 def distance(result, expected):

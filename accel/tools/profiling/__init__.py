@@ -62,9 +62,10 @@ def profile(
     with _restoring_buffers(components), calling.blaming_the_example(model), marks.on_compiled():
         records = _records(runners)
         calling.run(model, example)
-        fell_back = _fell_back(runners, records)
-        with marks.within(fell_back):
-            if fell_back:
+        divided = (name for name, runner in runners.items() if runner.record.regions)
+        in_python = {*_fell_back(runners, records), *divided}
+        with marks.within(sorted(in_python)):
+            if in_python:
                 calling.run(model, example)
             records = _records(runners)
             seconds, recording = _fastest(model, example, marks, device, runs)
