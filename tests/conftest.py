@@ -20,6 +20,24 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True)
+def strict_means_whole(request, monkeypatch):
+    """Regions pass `strict`, and would hide a capture that has stopped working."""
+    from accel.dispatch.regions import Regions
+
+    def may_serve(regions, arguments, real=Regions.may_serve):
+        return not regions._config.strict and real(regions, arguments)
+
+    if not request.node.get_closest_marker("regions"):
+        monkeypatch.setattr(Regions, "may_serve", may_serve)
+
+
+@pytest.fixture
+def undivided(monkeypatch):
+    """What is not compiled whole runs eagerly, for tests of why a call is refused."""
+    monkeypatch.setattr("accel.dispatch.regions.Regions.may_serve", lambda *_: False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_work_dir(tmp_path_factory):
     """One store for the whole run, so that each kernel is compiled once.

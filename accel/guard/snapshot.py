@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,12 +34,18 @@ class Layer:
     weights: dict[str, str] = field(default_factory=dict)  # By attribute.
     children: dict[str, Layer] = field(default_factory=dict)
     scale_attribute: str | None = None
+    # Whether a trace starts without transformers' hooks for hidden states, and installs its own.
+    # So a model that has been asked for those before shares its captures with one that has not.
+    sheds_hooks: bool = False
 
 
 class Snapshot:
     """`key` is equal for components whose layers and attributes are. Code is a `Footprint`'s."""
 
     def __init__(self, module: nn.Module) -> None:
+        # First, since a model with a hook fails here on every call. Its own hooks run around us.
+        for path, layer in itertools.islice(module.named_modules(), 1, None):
+            modules.require_unhooked(layer, f"the layer {path}")
         self.describer = Describer()
         self.watch = self.describer.watch
         self.sources: dict[str, Source] = {}
@@ -49,6 +56,7 @@ class Snapshot:
         self._layers: dict[int, tuple[str, Layer]] = {}
         self.names: dict[int, str] = {}  # Of the weights, by `id`.
         self._hash = hashlib.sha256()
+        self._sheds_hooks = False
         self._may_fold = lora.may_fold_within(module)
 
         self.root = self._visit(module, "")
@@ -78,8 +86,6 @@ class Snapshot:
         if not adapters:
             self._layers[id(module)] = path, layer
         modules.watch_module(self.watch, module)
-        if path:  # The component's own hooks run around us.
-            modules.require_unhooked(module, f"the layer {path.rstrip('.')}")
         self._note(path, self.describer.describe(type(module)))
         if hasattr(type(module), "__del__"):  # A trace makes no copy of a layer that is described.
             self._note(self.describer.describe(module))
@@ -95,9 +101,14 @@ class Snapshot:
                 self.scaled_layers.append(layer)
             else:
                 self._note(name, self.describer.describe(value))
+        outer = self._sheds_hooks
+        if path and not outer and (hooks := modules.gathering_hooks(module)):
+            self._note(self.describer.describe(tuple(hooks.values())))
+        self._sheds_hooks = layer.sheds_hooks = outer or modules.installs_gathering_hooks(module)
         for name, child in module._modules.items():
             if child is not None:
                 layer.children[name] = self._visit_child(module, child, f"{path}{name}.")
+        self._sheds_hooks = outer
         return layer
 
     def _visit_child(self, parent: nn.Module, child: Any, path: str) -> Layer:
@@ -108,9 +119,8 @@ class Snapshot:
         if adapters is None:
             return self._visit(child, path)
         self.folds_adapters = True
-        for name, part in child.named_modules(prefix=path.rstrip(".")):
+        for part in child.modules():
             modules.watch_module(self.watch, part)
-            modules.require_unhooked(part, f"the layer {name}")
         for switch in (child.merged_adapters, child.active_adapters, child.lora_variant):
             self.watch.container(switch)
         return self._visit(child.base_layer, path, tuple(adapters))

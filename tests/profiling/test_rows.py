@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 from accel.tools.profiling import overhead
 from accel.tools.profiling.marks import Place
 from accel.tools.profiling.origins import modules_of
-from accel.tools.profiling.rows import BETWEEN, Ledger
+from accel.tools.profiling.rows import BETWEEN, Attribution
 from accel.tools.profiling.spans import tree
 
 PLACES = {"whole": Place("pipeline"), "unet": Place("unet")}
@@ -34,7 +34,7 @@ EVENTS = [
 
 
 def nanoseconds(events, on_gpu=False):
-    rows = Ledger(tree(events, PLACES, "whole"), {}, COSTS, on_gpu).rows()
+    rows = Attribution(tree(events, PLACES, "whole"), {}, COSTS, on_gpu).rows()
     return {(row.component, row.operator): round(row.seconds * 1e9) for row in rows}
 
 
@@ -61,7 +61,7 @@ def test_on_a_gpu_a_row_has_the_time_of_the_kernels_that_it_launched():
 
 @pytest.mark.parametrize(("added", "each"), [(-1.0, 0), (120e-9, 20e-9), (1.0, 40e-9)])
 def test_no_more_is_put_down_to_the_profiler_than_its_events_can_cost(monkeypatch, added, each):
-    monkeypatch.setattr(overhead, "_in_a_loop", lambda: COSTS)
+    monkeypatch.setattr(overhead, "_costs_in_a_loop", lambda: COSTS)
     costs = overhead.event_seconds(tree(EVENTS, PLACES, "whole"), added)
     assert costs["kernel"] == pytest.approx(each, abs=1e-12)
 

@@ -17,7 +17,7 @@ import tvm
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Node, Shape
-from .patterns import CONVOLUTIONS, VIEWS, as_rows
+from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
 
@@ -129,20 +129,15 @@ class _Planner:
         return operations
 
     def reserve_parts(self, concat: Node) -> None:
-        """Give the kernels that feed a concatenation their places in its result.
-
-        It must be one of columns, or each part must lie in one piece, as a clip's frames do.
-        """
+        """Give the kernels that feed a concatenation their places in its result."""
         whole = self.views[concat] = self.allocate(concat.shape, concat.dtype)
         axis, begin = concat.attrs["axis"], 0
-        of_columns = axis == len(concat.shape) - 1
-        if not of_columns and math.prod(concat.shape[:axis]) > 1:
-            return
         for part in concat.args:
             source = part.args[0] if part.op == "reshape" else part
-            if source.op == "kernel" and source.shape == as_rows(part.shape):
-                strides = dense_strides(as_rows(concat.shape) if of_columns else source.shape)
-                view = View(whole.buffer, begin * whole.strides[axis], source.shape, strides)
+            place = whole.narrowed(axis, begin, part.shape)
+            strides = reshaped_strides(part.shape, place.strides, source.shape)
+            if source.op == "kernel" and strides is not None:
+                view = replace(place, shape=source.shape, strides=strides)
                 if self.suits_kernel(view):
                     self.views.setdefault(source, view)
             begin += part.shape[axis]

@@ -1,4 +1,4 @@
-"""Takes a model to another process, with the settings of PyTorch that bear on its speed."""
+"""Copies a model to another process, with the settings of PyTorch that bear on its speed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import tempfile
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from operator import attrgetter, getitem
@@ -24,8 +24,9 @@ from accel.model.components import find_components
 from accel.store import Store
 from accel.tools.benchmarking.cases import Case
 
+Vary = Callable[[Mapping[str, Any], int], Mapping[str, Any]]
 # PyTorch has an older and a newer name for TF32, and refuses to read one that is out of date.
-_SWITCHES = (
+_BACKEND_FLAGS = (
     *("cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
     *("cudnn.conv.fp32_precision", "cuda.matmul.fp32_precision"),
 )
@@ -79,47 +80,54 @@ _PICKLE: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SavedModel:
     descriptor: int  # Of a file without a name, so that no crash can leave it behind.
     weight_bytes: int
     device: torch.device
     work_dir: Path
     threads: int
     autocast: torch.dtype | None
-    switches: Mapping[str, object]
+    backend_flags: Mapping[str, object]
 
-    def open(self) -> tuple[Any, list[Mapping[str, Any]]]:
-        """Return the model, never compiled, and the examples. One process may read at a time."""
+    def load(self) -> tuple[Any, list[Mapping[str, Any]], Vary | None]:
+        """Return the uncompiled model, the examples and `vary`. One process may read at a time."""
         torch.set_num_threads(self.threads)
         if self.autocast:
             torch.set_autocast_enabled(self.device.type, True)
             torch.set_autocast_dtype(self.device.type, self.autocast)
-        for path, value in self.switches.items():
+        for path, value in self.backend_flags.items():
             owner, _, name = path.rpartition(".")
             setattr(attrgetter(owner)(torch.backends), name, value)
         with open(self.descriptor, "rb") as file:
             file.seek(0)
-            return torch.load(file, weights_only=False)
+            model, reload, examples, vary = torch.load(file, weights_only=False)
+        return reload() if reload else model, examples, vary
 
 
 @contextlib.contextmanager
-def packed(
-    model: Any, cases: Sequence[Case], device: torch.device, store: Store
-) -> Iterator[Parcel]:
-    switches = {}
-    for path in _SWITCHES if device.type == "cuda" else ():
+def save(
+    model: Any,
+    cases: Sequence[Case],
+    device: torch.device,
+    store: Store,
+    vary: Vary | None = None,
+    reload: Callable[[], Any] | None = None,
+) -> Iterator[SavedModel]:
+    backend_flags = {}
+    for path in _BACKEND_FLAGS if device.type == "cuda" else ():
         with contextlib.suppress(AttributeError, RuntimeError):
-            switches[path] = attrgetter(path)(torch.backends)
+            backend_flags[path] = attrgetter(path)(torch.backends)
     casts = torch.is_autocast_enabled(device.type)
     autocast = torch.get_autocast_dtype(device.type) if casts else None
     modules = find_components(model).values()
     weights = set(itertools.chain.from_iterable(module.parameters() for module in modules))
     size, threads = sum(weight.nbytes for weight in weights), torch.get_num_threads()
 
+    content = None if reload else model, reload, [case.example for case in cases], vary
     # The system's temporary folder may be in memory.
     with tempfile.TemporaryFile(dir=store.work_dir) as file:
         try:
-            torch.save((model, [case.example for case in cases]), file, pickle_module=_PICKLE)
+            torch.save(content, file, pickle_module=_PICKLE)
             file.flush()
         except Exception as error:
             cause = error if isinstance(error, OSError) else error.__context__
@@ -129,4 +137,6 @@ def packed(
                 f"The model or the example cannot be copied to another process "
                 f"({summarise(error)}). Take that object off it while it is measured."
             ) from error
-        yield Parcel(file.fileno(), size, device, store.work_dir, threads, autocast, switches)
+        yield SavedModel(
+            file.fileno(), size, device, store.work_dir, threads, autocast, backend_flags
+        )
