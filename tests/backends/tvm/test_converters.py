@@ -44,6 +44,7 @@ CONVERTED: dict[str, Callable] = {
     "splits": lambda w, x: [*x.chunk(4, 1), *x.split(4, -1), *x.split([1, 3], 2), *x.unbind(0)],
     "concatenations": lambda w, x: [
         torch.cat([x]),
+        torch.cat([x[:, :0], x, w[0, :0]], 1),
         torch.cat([x, x * 2, x], 1),
         torch.cat([y := x + 1, y, x.to(torch.int64)], -1),
         torch.cat([w, x[0, 0]]),
@@ -106,6 +107,8 @@ CONVERTED: dict[str, Callable] = {
     ],
     "spelled out": lambda w, x: [
         w[0] * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)),
+        x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 0.1),
+        x / torch.sqrt(torch.mean(x**2, dim=-2, keepdim=True) + 0.2),
         0.5 * x * (1.0 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * torch.pow(x, 3.0)))),
     ],
     "padding": lambda w, x: [f.pad(x, (1, 2)), aten.constant_pad_nd(x, [0, 1, 2, 0, 1, 1])],
@@ -140,7 +143,9 @@ LEFT_TO_PYTORCH: dict[str, Callable] = {
     "norm of two axes": lambda w, x: f.layer_norm(x, (4, 6)),
     "norm of the batch itself": lambda w, x: f.batch_norm(x, None, None, training=True),
     "variance as an input": lambda w, x: f.batch_norm(x, w[0], x[0, 0, 0] * x[0, 0, 0]),
-    "nearly RMSNorm": lambda w, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 0.1),
+    "nearly RMSNorm": lambda w, x: x * torch.rsqrt(x.pow(2).mean((1, 2), keepdim=True) + 0.1),
+    "norm of another tensor": lambda w, x: x / torch.sqrt((x + 1).pow(2).mean(1, True) + 0.1),
+    "norm of fourth powers": lambda w, x: x / torch.sqrt(x.pow(4).mean(1, True) + 0.1),
     "nearly GELU": lambda w, x: 0.5 * x * (1 + torch.tanh(0.79 * (x + 0.044715 * x.pow(3)))),
     "pooling": lambda w, x: f.max_pool2d(f.conv2d(x, w.view(6, 6, 1, 1)), 2, return_indices=True),
     "reflection": lambda w, x: f.pad(x, (1, 1, 1, 1), "reflect"),
@@ -150,7 +155,7 @@ LEFT_TO_PYTORCH: dict[str, Callable] = {
     "grouped queries": lambda w, x: sdpa(x, x[:, :2], x[:, 2:4], enable_gqa=True),
     "several results": lambda w, x: x.max(1),
     "spectrum": lambda w, x: torch.fft.ifftn(torch.fft.fftn(x, dim=(2, 3)) * w[0], dim=(2, 3)).real,
-    "empty": lambda w, x: torch.cat([x[:, :0], x], 1),
+    "empty": lambda w, x: x[:, :0].sum(1) + x[:, 0],
     "infinite constant": lambda w, x: x.masked_fill(x > 1, -torch.inf).softmax(-1),
 }
 

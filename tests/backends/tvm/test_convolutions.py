@@ -80,6 +80,34 @@ def test_transposed(harness: Harness, precision: str, rank: int) -> None:
     assert len(products(built)) == len(layers)
 
 
+def test_wide_groups(harness: Harness, precision: str) -> None:
+    layers = [
+        nn.Conv1d(96, 120, 8, padding=4, groups=3),
+        nn.Conv2d(66, 64, 3, 2, groups=2, bias=False),
+        nn.Conv3d(64, 128, 3, padding=1, groups=2),
+    ]
+    inputs = [torch.randn(2, x.in_channels, *[6] * len(x.kernel_size)) for x in layers]
+    built = harness.check(side_by_side(layers), *inputs, precision=precision)
+    assert products(built) == ["Gemm"] * 5 + ["Winograd"] * 2
+
+
+def test_cached_frames_do_not_keep_their_chunk_in_memory(harness: Harness) -> None:
+    def decode(layers: nn.ModuleList, clip: Tensor) -> Tensor:
+        caches, results = {}, []
+        for x in clip.chunk(3, 2):
+            for layer in layers:
+                x = f.silu(f.normalize(x))
+                joined = torch.cat([caches.get(layer, x[:, :, :1]), x], 2)
+                caches[layer], x = x[:, :, -1:], layer(joined)
+            results.append(x)
+        return torch.cat(results, 2)
+
+    layers = nn.ModuleList(nn.Conv3d(16, 16, (2, 1, 1)) for _ in range(12))
+    clip = torch.randn(1, 16, 24, 48, 48)
+    plan = harness.check(Lambda(decode, layers), clip).program.plan
+    assert plan.arena_bytes < len(layers) * clip.nbytes / 3
+
+
 @pytest.mark.parametrize("frames", [1, 2, 5])
 def test_a_causal_block_is_two_kernels_and_their_norms(harness: Harness, frames: int) -> None:
     def block(stem: nn.Module, first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:

@@ -123,7 +123,11 @@ def _convert(emit: Emitter, node: Any, values: dict[fx.Node, Any]) -> Any:
     if not is_aten or name.startswith(_LAYOUT_DEPENDENT):
         raise UnsupportedError(f"the tvm backend cannot run the operator {name}")
     converter = CONVERTERS.get(name.removeprefix("aten.").rpartition(".")[0])
-    if converter and all(val(each).numel() for each in (node, *node.all_input_nodes)):
+    # Only a concatenation's converter can take an empty tensor.
+    tensors = (
+        [node] if name.startswith(("aten.cat.", "aten.concat")) else [node, *node.all_input_nodes]
+    )
+    if converter and all(val(each).numel() for each in tensors):
         named: Any = fx.map_arg(arguments(node), values.__getitem__)
         if result := converter(Call(emit, node.target, named, *_type(val(node)))):
             return result

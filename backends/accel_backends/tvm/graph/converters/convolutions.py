@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...runtime.layout import ceil_div
 from ..ir import Emitter, Node
 from .table import Call, Table
 
 TABLE = Table()
+# Each group is a layer of its own. PyTorch is faster on narrower ones.
+MIN_GROUP_WIDTH = 32
 
 
 def _per_axis(call: Call, name: str) -> list[int]:
@@ -67,6 +70,22 @@ def _forward(call: Call) -> Node:
     strides = _per_axis(call, "stride")
     product = _convolve(emit, x, weight, strides=strides, padding=padding, dilation=dilation)
     return _with_bias(emit, product, call["bias"])
+
+
+def _grouped(call: Call) -> Node | None:
+    emit, count = call.emit, call["groups"]
+    if min(call.shape[1], call.x.shape[1]) < MIN_GROUP_WIDTH * count or not call["weight"].fixed:
+        return None
+
+    def group(number: int) -> Node:
+        def part(whole: Node, axis: int) -> Node:
+            width = whole.shape[axis] // count
+            return emit.slice(whole, axis, number * width, (number + 1) * width)
+
+        weights = {name: call[name] and part(call[name], 0) for name in ("weight", "bias")}
+        return _forward(replace(call, named=call.named | weights | {"input": part(call.x, 1)}))
+
+    return emit("concat", *map(group, range(count)), axis=1)
 
 
 def _aligned(call: Call, strides: list[int]) -> tuple[Node, list[int]]:
@@ -137,7 +156,8 @@ def _transposed(call: Call) -> Node | None:
 @TABLE.converts("conv1d", "conv2d", "conv3d", "convolution")
 @TABLE.converts("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def _convolution(call: Call) -> Node | None:
-    if call["groups"] != 1 or len(call.shape) != len(call["weight"].shape):
+    if len(call.shape) != len(call["weight"].shape):
         return None
-    is_transposed = call.named.get("transposed", "output_padding" in call.named)
-    return _transposed(call) if is_transposed else _forward(call)
+    if call.named.get("transposed", "output_padding" in call.named):
+        return _transposed(call) if call["groups"] == 1 else None
+    return _forward(call) if call["groups"] == 1 else _grouped(call)

@@ -4,7 +4,7 @@ import functools
 
 from ...tir.formula import SWAP_PAIRS
 from ..ir import Node
-from .norms import normalize
+from .norms import spelled_out_norm
 from .table import Call, Table
 
 TABLE = Table()
@@ -16,8 +16,8 @@ def _pointwise(op: str, call: Call) -> Node | None:
     given = [call.x, call["other"]] if "other" in call.named else [call.x]
     if not any(isinstance(arg, Node) for arg in given):
         return None
-    if op == "divide" and (normalized := normalize(call)):
-        return normalized
+    if norm := spelled_out_norm(op, call):
+        return norm
     if call.named.get("approximate") == "tanh":
         op = "nn.gelu_tanh"
     return call.emit(

@@ -54,7 +54,7 @@ def _joined(call: Call, parts: list[Node]) -> Node:
 
 @TABLE.converts("cat", "concat", "concatenate")
 def _concatenate(call: Call) -> Node:
-    return _joined(call, call["tensors"])
+    return _joined(call, [part for part in call["tensors"] if all(part.shape)])
 
 
 @TABLE.converts("stack")
