@@ -1,4 +1,4 @@
-"""Make a diffusers pipeline fast with one line, and change nothing else about it."""
+"""Make a pipeline or a PyTorch model fast with one line, and change nothing else about it."""
 
 from __future__ import annotations
 

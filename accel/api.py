@@ -48,7 +48,7 @@ def compile(
     Args:
         backend: a name from `accel.backends()`, or "auto" for the fastest that is installed.
         target: the hardware to build for, such as "llvm -mcpu=cascadelake". None is this machine.
-        precision: "auto" uses 16-bit arithmetic where it is faster, and "fp32" never does.
+        precision: "auto" uses 16 bits where that is faster, "fp32" never does, "int8" is lossy.
         components: the names to compile, such as "unet" or "vae.decoder". None is all of them.
         example: one call's keyword arguments, or a list of such, to build now and not on first use.
         work_dir: where builds are kept. None is `$ACCEL_WORK_DIR`, else the user's cache folder.
@@ -79,10 +79,8 @@ def compile(
             )
         examples = [{}]
     store.require_writable()
-    if (
-        sum(each.numel() for module in runners for each in module.parameters())
-        > _LARGE_MODEL_WEIGHTS
-    ):
+    weights = sum(each.numel() for module in runners for each in module.parameters())
+    if weights > _LARGE_MODEL_WEIGHTS:
         gc.collect()  # A compiled model refers to itself, so a deleted one waits for this.
 
     try:

@@ -6,7 +6,7 @@ class AccelError(Exception):
 
 
 class UnsupportedError(AccelError):
-    """A call cannot be compiled. Unless `strict` is set, it runs eagerly instead."""
+    """A call cannot be compiled whole. It runs in regions, else eagerly unless `strict` is set."""
 
 
 class FallbackWarning(UserWarning):

@@ -67,7 +67,11 @@ class _Function(nn.Module):
 
 
 class Attempt:
-    """The exported function takes the weights, the held tensors, and one for each leaf."""
+    """Creating one runs the trace.
+
+    The exported function takes the weights, then the tensors that the code holds in lists, closures
+    or globals, and then one tensor for each of the call's leaves.
+    """
 
     def __init__(self, snapshot: Snapshot, call: Call, lessons: Lessons) -> None:
         self._snapshot, self._call = snapshot, call
@@ -115,7 +119,7 @@ class Attempt:
         return {number: found[number] for number in wanted if number in found}
 
     def compared_layers(self) -> set[int]:
-        """Those that it has copied, but has also met by another way, or used as a cache's key."""
+        """The copied layers whose identity matters: reached another way too, or a cache's key."""
         has_seen, keys = self.observer.follower.describer.has_seen, self.observer.memos.traced_keys
         return {
             id(layer.module)
@@ -165,7 +169,7 @@ class Attempt:
         return *results, *self.replay.operators.assertions
 
     def _require_same_attributes(self, tensor: Tensor, before: dict[str, Any]) -> None:
-        """A fake tensor has attributes of its own, which no observed line has named."""
+        """Refuse a call that sets an attribute of a tensor. PyTorch's own on fakes are exempt."""
         after = vars(tensor)
         for name in (after.keys() | before.keys()) - _FAKE_ATTRIBUTES:
             is_users = not name.startswith("_") or name in self.reads.attributes
@@ -247,7 +251,7 @@ def _plain_modes(records_gradients: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_stack_traces() -> Iterator[None]:
-    """Nothing reads them, and they take a fifth of the time. torch 2.8 ignores the switch."""
+    """Nodes' stack traces are unused and take a fifth of a trace. torch 2.8 has no switch."""
     before = getattr(fx_config, "do_not_emit_stack_traces", False)
     fx_config.do_not_emit_stack_traces = True
     try:

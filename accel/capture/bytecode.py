@@ -76,7 +76,7 @@ def _imported(name: str, scope: dict[str, object]) -> set[str]:
 
 
 def _computes_names(name: str, instructions: list[dis.Instruction], at: int) -> bool:
-    """`getattr(owner, "gain")` does not, where the owner is a variable or its attribute."""
+    """Whether it looks up a computed name, as `getattr(x, name)` and `vars(x)` do."""
     if name not in _BY_NAME:
         return name in _WHOLE_NAMESPACE
     rest = itertools.dropwhile(lambda each: each.opname == "LOAD_ATTR", instructions[at + 2 :])

@@ -43,7 +43,7 @@ class Premises:
 def outcomes_of(
     conditions: Sequence[Expression], call: Call, snapshot: Snapshot, footprint: Footprint
 ) -> list[str | None]:
-    """Code can also ask with `is` whether an input is one of the tensors that it holds."""
+    """Each condition's value, and which held tensor each input is, since code may test `is`."""
     owned = [footprint.names.get(each) or snapshot.names.get(each) for each in call.firsts]
     if REQUIRES_GRAD in footprint.reads.attributes:
         tensors = *call.tensors, *snapshot.weights, *footprint.tensors.values()
@@ -60,7 +60,7 @@ class Capture:
     peak_bytes: int  # About what eager needs besides the weights and the inputs.
     flops: int
     inputs: list[int]  # Positions among the call's leaves.
-    structure: Any  # As `Replay` has these two.
+    structure: Any  # `Replay` explains this and `changed`.
     changed: list[int]
     outputs: list[tuple[list[int], str]]  # Shapes and dtypes.
     placements: list[Placement]

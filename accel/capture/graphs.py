@@ -48,7 +48,7 @@ def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
 
 
 def require_nothing_lost(graph: fx.Graph, has_arrays: bool) -> None:
-    """Look for what eager does beside its result, before unused nodes are removed."""
+    """Refuse a graph with effects besides its result, which removing unused nodes would lose."""
     for node in graph.nodes:
         _require_not_random(node)
         if _updates_statistics(node):
@@ -64,11 +64,7 @@ def _is_exposed(node: fx.Node) -> bool:
     """Whether its memory is written to, or returned."""
     for user in node.users:
         is_first = user.all_input_nodes[0] is node
-        if (
-            user.target is operator.getitem
-            or user.target is aten.detach_.default
-            or _may_alias(user)
-        ):
+        if user.target in (operator.getitem, aten.detach_.default) or _may_alias(user):
             if is_first and _is_exposed(user):
                 return True
         elif user.op == "output" or (_is_impure(user) and (is_first or "out" in user.kwargs)):
@@ -185,9 +181,8 @@ def _updates_statistics(node: fx.Node) -> bool:
     if "_norm" not in str(node.target) or not isinstance(node.target, torch._ops.OpOverload):
         return False
     given = _arguments(node)
-    updates = given.get(
-        "training", given.get("use_input_stats", "update_stats" in str(node.target))
-    )
+    by_name = "update_stats" in str(node.target)
+    updates = given.get("training", given.get("use_input_stats", by_name))
     return bool(updates) and given.get("running_mean") is not None
 
 

@@ -24,13 +24,13 @@ class Memos:
         self.traced_keys: list[Any] = []  # Tensors and layers that no cache may be left with.
 
     def meet(self) -> None:
-        """Start to count the misses of those that the follower has found since last time."""
+        """Start to count the misses of each cache that the follower has newly found."""
         for memos in self._follower.memos.values():
             for memo in memos:
                 self._misses.setdefault(memo, memo.cache_info().misses)
 
     def is_miss(self, code: types.CodeType) -> bool:
-        """Libraries call the function under a cache directly while they are traced."""
+        """Whether a cache miss started this code. Traced libraries also call it directly."""
         if not (memos := self._follower.memos.get(id(code))):
             return False
         now = {memo: memo.cache_info().misses for memo in memos}

@@ -59,7 +59,11 @@ class NeedsImportError(Exception):
 
 
 class _Resumption:
-    """Python drops a trace function that raises, and then the frame's own. That runs this."""
+    """Reinstalls the hooks after one has raised.
+
+    Python then removes the global trace function and clears the frame's. This object stands in as
+    the frame's, so its `__del__` runs at just that moment.
+    """
 
     def __init__(self, frame: types.FrameType, on_call: Any) -> None:
         self._frame, self._on_call, self._on_step = frame, on_call, frame.f_trace
@@ -77,10 +81,10 @@ class Observer:
         self.has_symbols = False
         self._lines: dict[int, dict[int | None, Line]] = {}  # Those yet to run, by code.
         self._codes: list[types.CodeType] = []  # Kept, so that no `id` is used again.
-        self._aside: types.FrameType | None = None  # The unobserved call under way.
+        self._unobserved_frame: types.FrameType | None = None  # The unobserved call under way.
         self._modes: contextlib.ExitStack | None = None  # Those that it runs under.
         self._is_on = self._in_operator = False
-        self._natives = 0  # How many of the describer's have been found pure.
+        self._checked_natives = 0  # How many of `describer.bound_natives` are known to be pure.
 
     @contextlib.contextmanager
     def observing(self, first: Reads) -> Iterator[None]:
@@ -116,9 +120,11 @@ class Observer:
         describer = self.follower.describer
         if describer.problem:
             self.stop(UnsupportedError(describer.problem))
-        for function in describer.bound_natives[self._natives :]:  # No hook sees these called.
-            self._stopping(effects.require_pure_builtin, function)
-            self._natives += 1
+        for function in describer.bound_natives[
+            self._checked_natives :
+        ]:  # No hook sees these called.
+            self._stop_unless(effects.require_pure_builtin, function)
+            self._checked_natives += 1
 
     def operate(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run one of PyTorch's functions, which is several times as fast without the hooks."""
@@ -132,7 +138,7 @@ class Observer:
         if name not in self.follower.reads.attributes:
             self.note(Reads(attributes={name}))
         is_python = isinstance(operator, types.FunctionType)
-        if is_python and (self.follower.has_patched_operators or _is_foreign(operator)):
+        if is_python and (self.follower.has_patched_operators or _is_outside_platform(operator)):
             self._hook(self._on_call, self._on_builtin)
         self._in_operator = True
         try:
@@ -159,27 +165,27 @@ class Observer:
         code, home = frame.f_code, _home(frame)
         if code.co_name == "_find_and_load":
             self._before_import(frame.f_locals["name"])
-        if self._aside:
+        if self._unobserved_frame:
             if home == "logging":
-                self._before_logging(frame, self._aside)
+                self._before_logging(frame, self._unobserved_frame)
             return None
         if code.co_name in _ASKS_IF_TRACED and origins.is_library(home) and _is_users(frame.f_back):
-            return self._set_aside(frame, _as_if_untraced())
+            return self._skip_frame(frame, _as_if_untraced())
         if code is torch.get_rng_state.__code__ and _home(frame.f_back or frame) == _CHECKPOINT:
-            return self._set_aside(frame)  # It is only kept for a backward pass.
+            return self._skip_frame(frame)  # It is only kept for a backward pass.
         if home.startswith(_UNOBSERVED) and _is_within(home, _UNOBSERVED):
             if code.co_name in ("import_module", "find_spec") and "package" in code.co_varnames:
                 self.note(Reads(imports=with_parents(frame.f_locals["name"].lstrip("."))))
             elif home == "logging":
                 self._before_logging(frame, frame)
-            return self._set_aside(frame)
+            return self._skip_frame(frame)
         if self.memos.is_miss(code):
             return self._fill_cache(frame)
         if origins.is_platform(home):
             if self._in_operator:
                 return None
             if code.co_name == "__torch_dispatch__":  # Straight from C, as by `torch.from_numpy`.
-                return self._set_aside(frame, torch._C.DisableTorchFunction())
+                return self._skip_frame(frame, torch._C.DisableTorchFunction())
             return self._before_platform(frame, home)
         if id(code) not in self._lines:
             self._before_first_run(frame, home)
@@ -203,34 +209,34 @@ class Observer:
                 self.failure = self.failure or error
         return self._on_step
 
-    def _set_aside(self, frame: types.FrameType, *modes: Any) -> Any:
+    def _skip_frame(self, frame: types.FrameType, *modes: Any) -> Any:
         """Observe nothing until this frame returns."""
-        self._aside, frame.f_trace_lines = frame, False
+        self._unobserved_frame, frame.f_trace_lines = frame, False
         if modes:
             self._modes = contextlib.ExitStack()
             list(map(self._modes.enter_context, modes))
-        return self._on_aside
+        return self._on_skipped
 
-    def _on_aside(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+    def _on_skipped(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "return":
-            modes, self._aside, self._modes = self._modes, None, None
+            modes, self._unobserved_frame, self._modes = self._modes, None, None
             if modes:
                 modes.close()
-        return self._on_aside
+        return self._on_skipped
 
     def _on_builtin(self, frame: types.FrameType, event: str, function: Any) -> None:
-        if event != "c_call" or self._aside:
+        if event != "c_call" or self._unobserved_frame:
             return
         is_platform = origins.is_platform(_home(frame))
         if not (is_platform and self._in_operator):
-            self._stopping(effects.require_pure_builtin, function)
+            self._stop_unless(effects.require_pure_builtin, function)
         if function is warnings.warn and _is_users(frame):
             self.note(Reads(attributes={ambient.WARNINGS}))
             if ambient.warnings_repeat():
                 self.stop(UnsupportedError("it warns, and the filters show each warning"))
 
     def _before_logging(self, frame: types.FrameType, outermost: types.FrameType) -> None:
-        """Only the libraries' own records may be lost."""
+        """Stop at a log record from user code, which a build would skip. Libraries are exempt."""
         if _home(outermost) == "logging" and _is_users(outermost.f_back):
             if frame.f_code is logging.Logger.isEnabledFor.__code__:
                 self.note(Reads(loggers={frame.f_locals["self"].name}))
@@ -249,7 +255,7 @@ class Observer:
         elif name == "_Environ.__iter__":
             self.stop(UnsupportedError("it reads all environment variables"))
         elif home.startswith("torch."):
-            self._stopping(effects.require_pure_function, frame, home)
+            self._stop_unless(effects.require_pure_function, frame, home)
 
     def _before_first_run(self, frame: types.FrameType, home: str) -> None:
         code = frame.f_code
@@ -265,9 +271,9 @@ class Observer:
 
     def _before_line(self, frame: types.FrameType, lines: dict[int | None, Line]) -> None:
         line = lines[frame.f_lineno]
-        self._stopping(effects.require_pure_line, line)
+        self._stop_unless(effects.require_pure_line, line)
         if _is_users(frame):
-            self._stopping(effects.require_blind_to_fakes, line)
+            self._stop_unless(effects.require_blind_to_fakes, line)
         self.note(line.reads)
         if not (line.names_modules or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
@@ -280,17 +286,17 @@ class Observer:
             self.note(Reads(imports=set(filter(_MODULE_NAME.fullmatch, texts))))
 
     def _fill_cache(self, frame: types.FrameType) -> Any:
-        self._stopping(self.memos.before_filling, frame)
-        self._set_aside(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
+        self._stop_unless(self.memos.before_filling, frame)
+        self._skip_frame(frame, _disable_current_modes(), torch._C.DisableTorchFunction())
         return self._on_filling
 
     def _on_filling(self, frame: types.FrameType, event: str, result: Any) -> Any:
         if event == "return":  # It is state from now on. The next attempt finds it in the cache.
             self.follower.describer.describe(result)
-        self._on_aside(frame, event, result)
+        self._on_skipped(frame, event, result)
         return self._on_filling
 
-    def _stopping(self, require: Callable[..., None], *arguments: Any) -> None:
+    def _stop_unless(self, require: Callable[..., None], *arguments: Any) -> None:
         try:
             with torch._C.DisableTorchFunction():
                 require(*arguments)
@@ -300,7 +306,7 @@ class Observer:
 
 @contextlib.contextmanager
 def _as_if_untraced() -> Iterator[None]:
-    """Only the libraries are trusted to compute the same on the path that they keep for tracers."""
+    """Hide the trace from user code, whose path for tracers may compute something else."""
     before = [getattr(*flag) for flag in _TRACING_FLAGS]
     for flag in _TRACING_FLAGS:
         setattr(*flag, False)
@@ -320,7 +326,7 @@ def _is_users(frame: types.FrameType | None) -> bool:
     return frame is not None and not origins.is_library(_home(frame))
 
 
-def _is_foreign(function: Any) -> bool:
+def _is_outside_platform(function: Any) -> bool:
     return not origins.is_platform(str(function.__globals__.get("__name__")))
 
 

@@ -39,10 +39,10 @@ READS_VALUES = "its control flow or a Python number depends on a tensor's values
 
 @dataclass(frozen=True)
 class StandIns:
-    """Both are by `id`."""
+    """Maps between real tensors and the fake ones that a trace uses. The keys are `id`s."""
 
-    traced: Mapping[int, Tensor] = field(default_factory=dict)  # For what the code may reach.
-    real: Mapping[int, Tensor] = field(default_factory=dict)  # For each of the graph's inputs.
+    traced: Mapping[int, Tensor] = field(default_factory=dict)  # Real to fake, for held tensors.
+    real: Mapping[int, Tensor] = field(default_factory=dict)  # Fake to real, for graph inputs.
 
 
 class Operators(TorchFunctionMode):
@@ -121,13 +121,9 @@ class Operators(TorchFunctionMode):
             return self._stand_ins[id(tensor)]
         self.unexpected[id(tensor)] = tensor
         with torch._C.DisableTorchFunction():
-            shape, strides, dtype, device = (
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.device,
-            )
-        return self._run(torch.empty_strided, (shape, strides), dict(dtype=dtype, device=device))
+            layout = tensor.shape, tensor.stride()
+            kind = dict(dtype=tensor.dtype, device=tensor.device)
+        return self._run(torch.empty_strided, layout, kind)
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         operate = self._observer.operate if self._observer else _operate

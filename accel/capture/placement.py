@@ -50,9 +50,8 @@ def placements(results: Sequence[Tensor], owners: Mapping[Owner, Tensor]) -> lis
             raise UnsupportedError("a result shares its memory with a tensor of another dtype")
         if tensor is not None:
             return Placement(strides, offset, owner=owner, is_owner=result is tensor)
-        if len(group) == 1 and (
-            not result.numel() or _extent(result.shape, strides) == result.numel()
-        ):
+        is_dense = not result.numel() or _extent(result.shape, strides) == result.numel()
+        if len(group) == 1 and is_dense:
             return Placement(strides)
         start = min(int(each.storage_offset()) for each in group)
         return Placement(strides, offset - start, group=groups[_storage_of(result)][0])
@@ -61,7 +60,7 @@ def placements(results: Sequence[Tensor], owners: Mapping[Owner, Tensor]) -> lis
 
 
 def corrections(real: Sequence[Tensor], places: Sequence[Placement]) -> list[tuple[int, list[int]]]:
-    """The results that eager lays out otherwise than a trace, each with its axes from the inside.
+    """The results whose real strides differ from the traced ones, with axes innermost first.
 
     Fake tensors get the strides of a few operators wrong, such as some of the norms.
     """

@@ -19,7 +19,7 @@ from accel.guard.watch import Change
 from accel.protocol import Graph, tracing
 
 Traced = tuple[Capture, Graph]
-_MEANWHILE = "it was changed while it was being traced"
+_CHANGED_DURING_TRACE = "it was changed while it was being traced"
 _GRADIENT_MODE = ("is_grad_enabled", "set_grad_enabled")
 _DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent")
 
@@ -41,9 +41,9 @@ def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
         tracer = _Tracer(snapshot, call)
         outcome = tracer.outcome()
         if isinstance(outcome, tuple) and tracer.has_strides:
-            outcome = tracer.with_the_usual_graph(outcome)
+            outcome = tracer.with_contiguous_graph(outcome)
     if snapshot.watch.changed() and Snapshot(snapshot.root.module).key != snapshot.key:
-        raise ChangedMeanwhileError(_MEANWHILE)
+        raise ChangedMeanwhileError(_CHANGED_DURING_TRACE)
     return outcome
 
 
@@ -67,35 +67,35 @@ class _Tracer:
             return outcome
         if not self._undone:
             return outcome
-        # What changes again is the call's own doing. The rest is another thread's, and stays.
+        # Trace again: a change that repeats is the call's. Any other is another thread's: redo it.
         undone, again = self._undone.copy(), self._last_attempt()
         self._undo(again)
         for key in undone.keys() - again.changes.keys():
             undone[key].redo()
         if not again.changes:
-            raise ChangedMeanwhileError(_MEANWHILE)
+            raise ChangedMeanwhileError(_CHANGED_DURING_TRACE)
         reason = "a call changes Python state, such as a list or a counter"
         return self._refusal(again, UnsupportedError(reason))
 
-    def with_the_usual_graph(self, traced: Traced) -> Traced:
+    def with_contiguous_graph(self, traced: Traced) -> Traced:
         """Unless the code reads strides, the build for contiguous tensors serves this call too."""
         attempt = Attempt(self._snapshot, self._call, replace(self._lessons, keeps_strides=False))
-        usual = self._result(attempt)
+        dense = self._result(attempt)
         attempt.undo()
-        if isinstance(usual, Refusal) or usual[0].inputs != traced[0].inputs:
+        if isinstance(dense, Refusal) or dense[0].inputs != traced[0].inputs:
             return traced
-        if len({fingerprint(graph, any_strides=True) for _, graph in (traced, usual)}) > 1:
+        if len({fingerprint(graph, any_strides=True) for _, graph in (traced, dense)}) > 1:
             return traced
-        return replace(traced[0], fingerprint=usual[0].fingerprint), usual[1]
+        return replace(traced[0], fingerprint=dense[0].fingerprint), dense[1]
 
     def _last_attempt(self) -> Attempt:
         while True:
             attempt = Attempt(self._snapshot, self._call, self._lessons)
-            if not self._has_taught(attempt):
+            if not self._should_retry(attempt):
                 return attempt
 
-    def _has_taught(self, attempt: Attempt) -> bool:
-        """Whether another attempt would be a better one. If so, this one is undone."""
+    def _should_retry(self, attempt: Attempt) -> bool:
+        """Whether the attempt has found something that the next can use. If so, it is undone."""
         error, lessons = attempt.error, self._lessons
         asks_for_gradients = not attempt.reads.attributes.isdisjoint(_GRADIENT_MODE)
         lessons = replace(
@@ -137,7 +137,7 @@ class _Tracer:
             return self._refusal(attempt, UnsupportedError(READS_VALUES if is_of_values else cause))
 
     def _refusal(self, attempt: Attempt, error: UnsupportedError) -> Refusal:
-        if self._symbolic:  # Or each value of a number would be traced in vain.
+        if self._symbolic:  # Its conditions hold for many values, so each need not be traced.
             attempt.replay.conditions = self._symbolic.replay.conditions
         return Refusal(attempt.premises()[0], str(error))
 

@@ -15,7 +15,7 @@ from accel.protocol import Executable, Precision
 from accel.support import memory
 from accel.support.memory import GIB
 
-# Fusion never saves more than this, so a call past it is refused before its build.
+# A build needs at least eager's memory over this factor. If even that is not free, none is made.
 _MOST_SAVED = 4
 # Python's variables keep tensors after their last use in the graph.
 _EAGER_MARGIN = 1.125

@@ -31,7 +31,7 @@ _RETRY_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _FailedBuild:
     reason: str
     until: float
 
@@ -48,7 +48,7 @@ class Builds:
 
     def __init__(self, record: Record, captures: Captures) -> None:
         self._record, self.captures = record, captures
-        self._builds: LruCache[Build | _Refusal] = LruCache(LOADED_BUILDS)
+        self._builds: LruCache[Build | _FailedBuild] = LruCache(LOADED_BUILDS)
 
     def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
         try:
@@ -79,7 +79,7 @@ class Builds:
 
     def _build(self, context: CallContext, compiler: Compiler) -> Executable:
         key = context.capture.fingerprint, compiler
-        return _unless_refused(self._builds, key, context, self._load, compiler).executable
+        return _fetch_or_raise(self._builds, key, context, self._load, compiler).executable
 
     def _load(self, context: CallContext, compiler: Compiler) -> Build:
         # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
@@ -109,27 +109,31 @@ def stored_build(
         return use(folder)
 
 
-def _unless_refused(
+def _fetch_or_raise(
     cache: LruCache[Any], key: Any, context: CallContext, make: Callable[..., Item], *arguments: Any
 ) -> Item:
-    """Remember a refusal too, so that a call that cannot be compiled is not tried at every step."""
-    found = cache.fetch(key, _attempt, make, context, *arguments)
-    if isinstance(found, _Refusal) and found.until < time.monotonic():
+    """Cache a failure too, so that a call that cannot be compiled is not tried at every step."""
+    found = cache.fetch(key, _make_or_fail, make, context, *arguments)
+    if isinstance(found, _FailedBuild) and found.until < time.monotonic():
         del cache[key]
-        found = cache.fetch(key, _attempt, make, context, *arguments)
-    if isinstance(found, _Refusal):
+        found = cache.fetch(key, _make_or_fail, make, context, *arguments)
+    if isinstance(found, _FailedBuild):
         raise UnsupportedError(found.reason)
     return found
 
 
-def _attempt(make: Callable[..., Item], context: CallContext, *arguments: Any) -> Item | _Refusal:
+def _make_or_fail(
+    make: Callable[..., Item], context: CallContext, *arguments: Any
+) -> Item | _FailedBuild:
     try:
         return make(context, *arguments)
     except (StaleCaptureError, ChangedMeanwhileError):
         raise
     except AccelError as error:
-        return _Refusal(str(error), math.inf)
+        return _FailedBuild(str(error), math.inf)
     except OSError as error:
-        return _Refusal(context.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
+        return _FailedBuild(context.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
     except Exception as error:
-        return _Refusal(f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS)
+        return _FailedBuild(
+            f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS
+        )

@@ -23,12 +23,14 @@ TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 ROUNDING_ALLOWANCE = 8
 # The errors of regions add up, so each may have only this share of the limit.
 REGION_SHARE = 0.4
-# Of a region's results, this share may miss whole numbers that eager has, as near a ReLU's corner.
+# Where eager's result is a whole number, a region's must be equal. This share of all its results
+# may differ, since a value near 0 can fall on either side of a ReLU.
 _MOST_MISSED, _LARGEST_WHOLE = 1 / 32, 2**16
+# A region's error is scaled by its results' norm over their spread, up to this factor.
 _MOST_MAGNIFIED = 64
-# Comparing takes many times the memory of what is compared, so it goes a piece at a time.
-_PIECE = 2**20
-# A check that passes vouches for inputs that are this many doublings harder than its own.
+# Comparing takes many times the memory of what is compared, so it goes a chunk at a time.
+_CHUNK = 2**20
+# A check that passes vouches for inputs whose `Traits` exceed its own by this many doublings.
 _LEAST_HARDER, _MOST_HARDER = 1.0, 2.0
 
 
@@ -59,13 +61,14 @@ class Expected:
     """A call's reference, which is computed only if it is needed, and only once."""
 
     def __init__(self, context: CallContext) -> None:
-        self._job = context
+        self._context = context
         self._tensors: list[torch.Tensor] | None = None
         self.seconds: float | None = None
 
     def tensors(self) -> list[torch.Tensor]:
         if self._tensors is None:
-            self._tensors, self.seconds = timed(lambda: reference(self._job), self._job.device)
+            context = self._context
+            self._tensors, self.seconds = timed(lambda: reference(context), context.device)
         return self._tensors
 
 
@@ -90,12 +93,12 @@ def relative_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Ten
 
 
 def region_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    """The code after a region is unseen. It may take a mean away, or rely on whole numbers."""
+    """A stricter error, since the code after a region may subtract a mean or test for equality."""
     worst = 0.0
     for result, wanted in zip(results, expected, strict=True):
         error = relative_error([result], [wanted])
         if 0 < error < math.inf and wanted.is_floating_point():
-            step = 1 + wanted.numel() // _PIECE
+            step = 1 + wanted.numel() // _CHUNK
             ours, theirs = (
                 x.flatten()[::step].float().nan_to_num(0, 0, 0) for x in (result, wanted)
             )
@@ -113,7 +116,7 @@ def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
         return 0.0 if torch.equal(result, expected) else math.inf
     wide = torch.promote_types(expected.dtype, torch.float64)
     difference = size = 0.0
-    for ours, theirs in zip(*(x.flatten().split(_PIECE) for x in (result, expected)), strict=True):
+    for ours, theirs in zip(*(x.flatten().split(_CHUNK) for x in (result, expected)), strict=True):
         rounded = theirs.to(ours.dtype)
         finite = rounded.isfinite()
         if not torch.allclose(ours[~finite], rounded[~finite], equal_nan=True):
@@ -164,14 +167,13 @@ class Verdict:
         self.measure = region_error if is_region else relative_error
         self.has_infinities = False  # Whether eager gives them too, as for masked logits.
         self.error: float | None = None  # The worst that has passed.
-        self._journal, self._read = journal, 0
-        self._passes: list[
-            Callable[[InputStatistics], bool]
-        ] = []  # Whether each vouches for inputs.
+        self._journal, self._entries_read = journal, 0
+        # For each check that has passed, a test of whether it vouches for given inputs.
+        self._passes: list[Callable[[InputStatistics], bool]] = []
         self._failures: list[Finding] = []
         self._kernels: set[str] = set()
         self._covered: set[frozenset[str]] = set()
-        self._digest()
+        self._read_journal()
 
     @property
     def only_failed(self) -> bool:
@@ -185,7 +187,7 @@ class Verdict:
     def failure_for(self, inputs: InputStatistics) -> float | None:
         """The error of a check that condemns these inputs, if there is one."""
         for failure in self._failures:
-            # A pass keeps its own inputs, unless it is just for those that a build has failed.
+            # A pass overrides a failure, unless it also vouches for the inputs that failed.
             if reaches(inputs, failure["inputs"], _MOST_HARDER) and not any(
                 vouches(inputs) and not vouches(failure["inputs"]) for vouches in self._passes
             ):
@@ -196,7 +198,7 @@ class Verdict:
         """Whether checks, by this process or another, vouch for these kernels and inputs."""
         if not self._covers(executable, inputs):
             self._journal.catch_up()
-            self._digest()
+            self._read_journal()
             return self._covers(executable, inputs)
         return True
 
@@ -207,7 +209,7 @@ class Verdict:
         self._journal.append(
             Finding(kernels=kernels, inputs=inputs, error=error), context.description
         )
-        self._digest()
+        self._read_journal()
 
     def knows(self, executable: Executable) -> bool:
         """Whether all its kernels have passed a check, on any inputs."""
@@ -220,20 +222,20 @@ class Verdict:
         return self.knows(executable) and any(vouches(inputs) for vouches in self._passes)
 
     def _vouching(self, passed: Finding) -> Callable[[InputStatistics], bool]:
-        """The error grows with the inputs' hardness, so the closer a pass, the less it covers."""
+        """The error grows with the inputs' hardness, so a narrow pass covers fewer of them."""
         spare = math.log2(self.allowed / passed["error"]) if passed["error"] else _MOST_HARDER
         harder_by = min(max(spare, _LEAST_HARDER), _MOST_HARDER)
         return lambda inputs: reaches(passed["inputs"], inputs, harder_by)
 
-    def _digest(self) -> None:
-        for finding in self._journal.entries[self._read :]:
+    def _read_journal(self) -> None:
+        for finding in self._journal.entries[self._entries_read :]:
             if finding["error"] > self.allowed:
                 self._failures.append(finding)
             else:
                 self._passes.append(self._vouching(finding))
                 self._kernels.update(finding["kernels"])
                 self.error = max(finding["error"], self.error or 0.0)
-        self._read = len(self._journal.entries)
+        self._entries_read = len(self._journal.entries)
 
 
 class Verdicts:

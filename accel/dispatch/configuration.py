@@ -26,7 +26,7 @@ class Configuration:
     strict: bool
     backend: Backend = field(compare=False)
     device: torch.device = field(compare=False)  # Where the component was at the time.
-    _unused: list[Compiler] = field(compare=False)  # The one that accepted these choices.
+    _unused: list[Compiler] = field(compare=False)  # From `choose`, for `compiler` to reuse.
     region: str = ""  # A submodule's path within the component.
     shared: dict[str, Any] | None = field(default=None, compare=False)  # Among its regions.
 
@@ -36,14 +36,14 @@ class Configuration:
 
     @property
     def may_yield(self) -> bool:
-        """Whether to run eagerly where that is faster."""
+        """Whether a build gives way to eager where that is faster."""
         return self.is_automatic and not self.strict
 
     def for_region(self, path: str, shared: dict[str, Any]) -> Configuration:
         return replace(self, region=path, shared=shared, _unused=[])
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
-        """One that nobody else has. It knows the tuning records from when it was made."""
+        """A compiler for the caller alone. It uses the tuning records from when it was made."""
         if self._unused and (device, precision) == (self.device, self.precision):
             return self._unused.pop()
         settings = Settings(

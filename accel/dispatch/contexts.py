@@ -31,7 +31,7 @@ from accel.store import Store
 _QUIET_SECONDS = 2
 
 # While a component is traced or checked, any compiled ones inside it must stay eager.
-inside_accel = contextvars.ContextVar("within_job", default=False)
+inside_accel = contextvars.ContextVar("inside_accel", default=False)
 
 
 class StaleCaptureError(Exception):
@@ -131,7 +131,7 @@ class CallContext(StoreContext):
         return result
 
     def run_eagerly(self) -> Any:
-        """On the side of the real call, with copies of its lists. Returns what `outputs` are of."""
+        """Run the model on copies of the call's lists and dicts. Return tensors as `run` does."""
         flattener, containers = Flattener(is_leaf), []  # type: ignore[var-annotated]
         structure = flattener.flatten((self.call.args, self.call.kwargs))
         args, kwargs = unflatten(structure, iter(flattener.leaves), containers)
@@ -180,7 +180,7 @@ def require_capturable(module: nn.Module, original: Callable[..., Any]) -> None:
 
 
 class open_context:
-    """Gives a `CallContext`, with its LoRA scale applied meanwhile. A generator would be slower."""
+    """Gives a `CallContext`, and applies its LoRA scale. `contextmanager` would be slower."""
 
     def __init__(
         self,

@@ -69,7 +69,7 @@ class Executor:
             if (failure := verdict.failure_for(inputs)) is None:
                 moves = self._moves.of(context, compiler, is_flat(inputs))
                 outputs = self._try_build(
-                    context, compiler, _Attempt(verdict, moves, inputs, expected)
+                    context, compiler, _CheckedCall(verdict, moves, inputs, expected)
                 )
                 failure = None if outputs is not None else verdict.failure_for(inputs)
                 self._record.precision, self._record.moved = precision, moves.forms
@@ -88,15 +88,12 @@ class Executor:
         )
 
     def _try_build(
-        self, context: CallContext, compiler: Compiler, attempt: _Attempt
+        self, context: CallContext, compiler: Compiler, attempt: _CheckedCall
     ) -> list[torch.Tensor] | None:
         expected = attempt.expected
-        # A step of a language model has no eager counterpart.
-        race = (
-            self._races.of(context, compiler)
-            if self._races and context.call.entry is forward
-            else None
-        )
+        race = None
+        if self._races and context.call.entry is forward:  # Eager has no language model steps.
+            race = self._races.of(context, compiler)
         if not (race and race.eager_wins):
             admission.require_before_build(context)
             executable = self._builds.find_build(context, compiler)
@@ -119,7 +116,7 @@ class Executor:
 
 
 @dataclass
-class _Attempt:
+class _CheckedCall:
     """One call at one precision."""
 
     verdict: check.Verdict
@@ -133,21 +130,21 @@ class _Attempt:
         context: CallContext,
         executable: Executable,
     ) -> list[torch.Tensor] | None:
-        """None if the result is off."""
+        """Run it, with a check unless earlier ones cover it. None if it is over the limit."""
         verdict, expected, forms = self.verdict, self.expected, self.moves.forms
         trusted = verdict.covers(executable, self.inputs)
         if not trusted:
             if verdict.failure_for(self.inputs) is not None:  # Another process has just found it.
                 return None
-            trusted = self._rests_on_its_bound(context, executable)
+            trusted = self._may_skip_check(context, executable)
         (admission.require_to_run if trusted else admission.require_to_check)(context, executable)
         try:
             if not trusted:
                 expected.tensors()  # First, so that its memory is free before the build's is used.
             outputs, in_doubt = run()
             if trusted:
-                # What has drowned one layer may have harmed those before it too.
-                trusted = self.moves.forms is forms or self._rests_on_its_bound(context, executable)
+                # Check again after a move: the same input may have made other layers inexact.
+                trusted = self.moves.forms is forms or self._may_skip_check(context, executable)
                 if trusted and not in_doubt and verdict.looks_sound(outputs):
                     return outputs
                 admission.require_to_check(context, executable)
@@ -165,8 +162,8 @@ class _Attempt:
             verdict.add(context, executable, self.inputs, error)
         return outputs if error <= verdict.allowed else None
 
-    def _rests_on_its_bound(self, context: CallContext, executable: Executable) -> bool:
-        """A checked build that bounds its own error goes on where a second check would not fit."""
+    def _may_skip_check(self, context: CallContext, executable: Executable) -> bool:
+        """Whether it has passed a check and bounds its error, and another check would not fit."""
         has_moved = bool(self.moves.forms) and self.verdict.error is not None
         if not (is_movable(executable) and (has_moved or self.verdict.knows(executable))):
             return False

@@ -16,7 +16,7 @@ from accel.protocol import tracing
 _locks: weakref.WeakSet[CallLock] = weakref.WeakSet()
 _held: list[CallLock] = []
 _forking = threading.RLock()
-_SOFTLY = 1
+_OMP_PAUSE_SOFT = 1
 
 
 class CallLock:
@@ -45,7 +45,7 @@ def _before_fork() -> None:
     tracing.acquire()
     # GNU OpenMP would wait in the child for this thread's pool. Both processes make a new one.
     if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-        pause(_SOFTLY)
+        pause(_OMP_PAUSE_SOFT)
 
 
 def _after_fork() -> None:

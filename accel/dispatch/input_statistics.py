@@ -19,7 +19,7 @@ _SIZE_REACH = 4
 # Normal noise has no peak higher than this many times its usual value.
 _ORDINARY_CREST = 8
 _SAMPLE = 96
-# Fewer values, such as timesteps, have no shape to speak of.
+# With fewer values, as in a batch of timesteps, only the largest one counts.
 _FEW = 16
 # From a sample of values, of their neighbours in a row and of those in a column, to differences.
 _DIFFERENCES = np.array([[1.0, 0, 0], [1, -1, 0], [1, 0, -1]])
@@ -39,7 +39,7 @@ class Traits(NamedTuple):
     column_smoothness: float = 0.0
 
 
-# Kinds of input that vouch for no other, at sizes that no float has.
+# Special kinds of input. No float has these sizes, so each kind vouches only for itself.
 _ZEROS, _CONSTANT, _NOT_FINITE = Traits(-3000.0), Traits(-2000.0), Traits(2000.0)
 # Any indices vouch for equal ones, but not the other way round.
 _EQUAL_INDICES, _ANY_INDICES = Traits(-4000.0), Traits(-4000.0, 64.0)

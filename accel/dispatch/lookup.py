@@ -113,10 +113,8 @@ def _traced(context: CallContext) -> Capture | Refusal:
 def _store(context: CallContext, capture: Capture) -> None:
     store, reads = context.store, capture.premises.reads.as_json()
     for number in itertools.count():
-        if (
-            store.remember(_KIND, [_key(context), number], lambda: reads, context.description)
-            == reads
-        ):
+        stored = store.remember(_KIND, [_key(context), number], lambda: reads, context.description)
+        if stored == reads:
             break
     key = [_key(context), reads, capture.premises.digest]
     store.discard(_KIND, key)

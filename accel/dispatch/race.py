@@ -23,11 +23,11 @@ from accel.support.timing import timed
 
 # Eager wins only if the build's best time is over both margins together.
 MARGIN, MARGIN_SECONDS = 0.15, 100e-6
-# A call that takes longer is run eagerly just to time it only if the build may be losing.
+# For a longer call the check's run gives eager's time, unless the build may be losing.
 LONG_SECONDS = 1.0
 # The check's run is cold, so a long call's build must take less than this share of it.
 _CLEAR_LEAD = 0.75
-# The two take turns. A turn has several short runs, since its first finds the other's caches.
+# The two take turns. A turn has several short runs, since its first starts with cold caches.
 _TURN_RUNS, _TURN_SECONDS = 3, 0.1
 # A build loses only after this many turns, and this long, to outlast a busy moment.
 _TURNS, _PATIENCE_SECONDS = 2, 1.0
@@ -36,7 +36,7 @@ _FIRST_SECONDS, _GROWTH, _MOST_SECONDS = 15 * 60, 4, 7 * 24 * 3600
 _KIND = "races"
 
 
-class Verdict(NamedTuple):
+class _Result(NamedTuple):
     eager_wins: bool
     time: float
     lifetime: float | None  # None is for good.
@@ -50,21 +50,17 @@ class Verdict(NamedTuple):
 class _Turn(NamedTuple):
     runs: int
     best: float
-    alone: float  # What is left of that without the time that other programs held the cores.
+    alone: float  # `best`, less the time spent waiting for a core.
 
 
 class Race:
     """One build against eager. `eager_wins` is None while that has to be found out."""
 
     def __init__(self, context: CallContext, contestants: object) -> None:
-        self._key = [Verdict._fields, contestants, context.fingerprint]
-        self._key_for_any_size = [
-            Verdict._fields,
-            contestants,
-            context.state.key,
-            repr(context.call.form),
-        ]
-        self._verdict: Verdict | None = None
+        self._key = [_Result._fields, contestants, context.fingerprint]
+        form = repr(context.call.form)
+        self._key_for_any_size = [_Result._fields, contestants, context.state.key, form]
+        self._verdict: _Result | None = None
         self._first_seconds = 0.0
         self.eager_wins: bool | None = None
 
@@ -90,22 +86,22 @@ class Race:
 
     def _decide(
         self, context: CallContext, run: Callable[[], object], check_seconds: float | None
-    ) -> Verdict:
+    ) -> _Result:
         if _crawls_eagerly(context):
-            return _for_good()
+            return _permanent_win()
         if min(self._first_seconds, check_seconds or self._first_seconds) < LONG_SECONDS:
             return self._race(context, run, check_seconds)
         if check_seconds is None and self._verdict is None:  # Eager may not even fit this size.
             other = _recall(context, self._key_for_any_size)
             if other is None or not other.eager_wins:
-                return _for_good()
+                return _permanent_win()
             if not other.has_expired:
                 return other
         return _store(context, self._key_for_any_size, self._race(context, run, check_seconds))
 
     def _race(
         self, context: CallContext, run: Callable[[], object], check_seconds: float | None
-    ) -> Verdict:
+    ) -> _Result:
         builds: list[_Turn] = []
         eagers: list[_Turn] = []
         best = self._first_seconds  # That run also prepared the weights.
@@ -115,7 +111,7 @@ class Race:
                 builds.append(_turn(context, run))
                 best = min(best, builds[0].best)
             if check_seconds >= LONG_SECONDS and best <= _CLEAR_LEAD * check_seconds:
-                return _for_good()
+                return _permanent_win()
 
         deadline, turns = time.monotonic() + _PATIENCE_SECONDS, 0
         while turns < _TURNS or time.monotonic() < deadline:
@@ -126,16 +122,16 @@ class Race:
                 builds.append(_turn(context, run))
                 best = min(best, builds[-1].best)
             if best <= _limit(eager.best) and sum(turn.runs for turn in eagers) > 1:
-                return _for_good() if best <= _limit(eager.alone) else self._unclear()
+                return _permanent_win() if best <= _limit(eager.alone) else self._unclear()
 
         # The build gets the benefit of every doubt: its best time, against eager's usual one.
         alone = min(best, statistics.median_low(turn.alone for turn in builds))
         if alone > _limit(statistics.median_high(turn.best for turn in eagers[-turns:])):
-            return _for_now(True, self._verdict)
+            return _expiring(True, self._verdict)
         return self._unclear()
 
-    def _unclear(self) -> Verdict:
-        return _for_now(False, self._verdict)
+    def _unclear(self) -> _Result:
+        return _expiring(False, self._verdict)
 
 
 class Races:
@@ -189,26 +185,26 @@ def _seconds_waited() -> float:
     return nanoseconds / 1e9
 
 
-def _for_good() -> Verdict:
-    return Verdict(False, time.time(), None)
+def _permanent_win() -> _Result:
+    return _Result(False, time.time(), None)
 
 
-def _for_now(eager_wins: bool, earlier: Verdict | None) -> Verdict:
+def _expiring(eager_wins: bool, earlier: _Result | None) -> _Result:
     if earlier and earlier.lifetime and earlier.eager_wins == eager_wins:
-        return Verdict(eager_wins, time.time(), min(_GROWTH * earlier.lifetime, _MOST_SECONDS))
-    return Verdict(eager_wins, time.time(), _FIRST_SECONDS)
+        return _Result(eager_wins, time.time(), min(_GROWTH * earlier.lifetime, _MOST_SECONDS))
+    return _Result(eager_wins, time.time(), _FIRST_SECONDS)
 
 
-def _recall(context: CallContext, key: object) -> Verdict | None:
+def _recall(context: CallContext, key: object) -> _Result | None:
     stored = context.store.recall(_KIND, key)
-    return stored and Verdict(*stored)
+    return stored and _Result(*stored)
 
 
-def _store(context: CallContext, key: object, verdict: Verdict) -> Verdict:
+def _store(context: CallContext, key: object, verdict: _Result) -> _Result:
     """Return what is stored, which another process may have been the first to write."""
     with contextlib.suppress(OSError):  # Then the next process races again.
         stored = context.store.remember(
-            _KIND, key, lambda: verdict, context.description, lambda old: Verdict(*old).has_expired
+            _KIND, key, lambda: verdict, context.description, lambda old: _Result(*old).has_expired
         )
-        return Verdict(*stored)
+        return _Result(*stored)
     return verdict

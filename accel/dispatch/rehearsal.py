@@ -14,18 +14,18 @@ from accel.model import calling
 from accel.model.components import is_generation, is_pipeline, sole_component
 
 # One token shows both phases of generation, and the second a step of every beam.
-_BRIEFLY = {"max_new_tokens": 2, "min_new_tokens": 2, "max_length": None, "streamer": None}
+_TWO_TOKENS = {"max_new_tokens": 2, "min_new_tokens": 2, "max_length": None, "streamer": None}
 
 
 class Rehearsal:
     """Each component runs once for each shape of call, so that fifty steps cost as much as one."""
 
     def __init__(self, bare: bool) -> None:
-        self.bare = bare  # Nothing reads a bare module's result, so it need not run eagerly.
+        self.bare = bare  # Nothing reads a bare module's result, so its fallback is skipped.
         self._results: dict[tuple[object, str], Any] = {}
 
     def once(self, component: object, arguments: Any, run: Callable[[], Any]) -> Any:
-        key = component, repr(tree_map(_outline, arguments))
+        key = component, repr(tree_map(_shape_or_type, arguments))
         if key not in self._results:
             self._results[key] = run()
         return tree_map_only(torch.Tensor, torch.clone, self._results[key])
@@ -62,7 +62,7 @@ def required_examples(model: object, example: object) -> list[Mapping[str, Any]]
 def rehearse(model: Any, example: Mapping[str, Any]) -> None:
     bare = None
     if is_generation(model, example):
-        example = {**example, **_BRIEFLY}
+        example = {**example, **_TWO_TOKENS}
     elif not is_pipeline(model):
         bare = sole_component(model)
     token = current.set(Rehearsal(bare is not None))
@@ -73,7 +73,7 @@ def rehearse(model: Any, example: Mapping[str, Any]) -> None:
         current.reset(token)
 
 
-def _outline(value: object) -> object:
+def _shape_or_type(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype
     return value if isinstance(value, bool | str | None) else type(value)

@@ -36,7 +36,7 @@ class Runner(ModuleRunner):
         return self._executor.missing_hardware
 
     def is_like(self, other: Runner) -> bool:
-        """Whether taking its place would change nothing. New tuning records change the key."""
+        """Whether the two have the same settings and tuning records."""
         return self.config == other.config and self._executor.key == other._executor.key
 
     def __call__(self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

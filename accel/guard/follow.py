@@ -1,7 +1,7 @@
 """Follows a call's `Reads` into the classes, modules and functions that its values lead to.
 
-A function is opened if it ran. An attribute is looked up on every class and module that has been
-met, since it is not known which of them a line meant.
+A function that ran is opened: its bytecode, closure and defaults are described. An attribute is
+looked up on every class and module that has been met, since it is not known which a line meant.
 """
 
 from __future__ import annotations

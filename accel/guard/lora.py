@@ -37,7 +37,7 @@ def is_tuner(module: nn.Module) -> bool:
 
 
 def may_fold_within(module: nn.Module) -> bool:
-    """Other code may read a layer's weight, or change its scale, in ways that we cannot follow."""
+    """Only in known libraries. Other code may read a layer's weight or change its scale unseen."""
     package = origins.package_of(type(module))
     return package in ("diffusers", "transformers") or isinstance(module, nn.ModuleList)
 

@@ -1,4 +1,7 @@
-"""Tells the platform's code, which the guard trusts, from a model's, which it follows."""
+"""Tells the platform's code, which the guard trusts, from a model's, which it follows.
+
+The platform is the standard library and the packages in `_PLATFORM`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Spares a model that changes its own state on each call from being traced on each, in vain."""
+"""Stops a model that changes its own state on every call from being traced on every call."""
 
 from __future__ import annotations
 
@@ -21,22 +21,22 @@ class SideEffectError(UnsupportedError):
 
 
 class SideEffects:
-    """Calls stay eager until one changes nothing, or until something else changes the state."""
+    """Calls are refused untraced until one changes nothing, or other code changes the state."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._left: tuple[Snapshot, Footprint, str] | None = None  # By the last eager call.
+        self._after_last_call: tuple[Snapshot, Footprint, str] | None = None
 
     def require_ended(self, snapshot: Snapshot) -> None:
-        if self._left:
-            earlier, footprint, reason = self._left
+        if self._after_last_call:
+            earlier, footprint, reason = self._after_last_call
             if earlier is snapshot and not footprint.watch.changed():
                 raise SideEffectError(reason, footprint)
-            self._left = None
+            self._after_last_call = None
 
     def before_eager_call(self, cause: Exception, snapshot: Snapshot | None) -> Callable[[], None]:
         """Return what to call after it."""
-        self._left = None
+        self._after_last_call = None
         if not (isinstance(cause, SideEffectError) and snapshot):
             return lambda: None
         reason, before = str(cause), cause.footprint or Footprint(snapshot.describer, Reads())
@@ -45,6 +45,6 @@ class SideEffects:
             if snapshot.watch.changed() or before.watch.changed():
                 with contextlib.suppress(UnsupportedError):
                     now = self._guard.snapshot()
-                    self._left = now, Footprint(now.describer, before.reads), reason
+                    self._after_last_call = now, Footprint(now.describer, before.reads), reason
 
         return after

@@ -40,10 +40,10 @@ class Layer:
 
 
 class Snapshot:
-    """`key` is equal for components whose layers and attributes are. Code is a `Footprint`'s."""
+    """Components with equal layers and attributes have equal keys. `Footprint` covers the code."""
 
     def __init__(self, module: nn.Module) -> None:
-        # First, since a model with a hook fails here on every call. Its own hooks run around us.
+        # Done first, so that a hooked model is refused quickly. The root's hooks run outside accel.
         for path, layer in itertools.islice(module.named_modules(), 1, None):
             modules.require_unhooked(layer, f"the layer {path}")
         self.describer = Describer()
@@ -51,7 +51,7 @@ class Snapshot:
         self.sources: dict[str, Source] = {}
         self.scaled_layers: list[Layer] = []
         self.folds_adapters = False
-        # By what each belongs to. Kept here, they go with the layers that they refer to.
+        # By `Premises`. They refer to these layers, so they are kept here and freed with them.
         self.footprints: WeakKeyDictionary[Any, Footprint] = WeakKeyDictionary()
         self._layers: dict[int, tuple[str, Layer]] = {}
         self.names: dict[int, str] = {}  # Of the weights, by `id`.
@@ -90,9 +90,8 @@ class Snapshot:
         if hasattr(type(module), "__del__"):  # A trace makes no copy of a layer that is described.
             self._note(self.describer.describe(module))
 
-        for name, value in (
-            modules.attributes(module) | module._parameters | module._buffers
-        ).items():
+        members = modules.attributes(module) | module._parameters | module._buffers
+        for name, value in members.items():
             if isinstance(value, torch.Tensor):
                 folded = adapters if name == "weight" else ()
                 layer.weights[name] = self._weight(path + name, value, folded)

@@ -1,7 +1,7 @@
 """Describes the Python values that a component's result depends on, and watches them.
 
 A description is the same in every process, so it can be part of a key. Classes, Python modules and
-functions are only named and listed: `footprint.py` looks into those that a call really uses.
+functions are only named and listed: `follow.py` looks into those that a call really uses.
 """
 
 from __future__ import annotations

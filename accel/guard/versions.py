@@ -124,7 +124,7 @@ class Reading:
 
 def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> int:
     require_plain(tensor, "a weight")
-    if _is_foreign(tensor):
+    if _may_be_external(tensor):
         if _has_aliases(tensor):
             return _hash_values(tensor)
         if _is_mapped(tensor, mappings):
@@ -148,11 +148,11 @@ def bytes_to_move(
     """The size of those that are mapped from a file, and that `version` would copy."""
     mappings = mappings or functools.cache(file_mappings)
     unmarked = itertools.filterfalse(_is_marked, tensors)  # Taking an address clears a mark.
-    movable = (each for each in unmarked if _is_foreign(each) and not _has_aliases(each))
+    movable = (each for each in unmarked if _may_be_external(each) and not _has_aliases(each))
     return sum(each.nbytes for each in movable if _is_mapped(each, mappings))
 
 
-def _is_foreign(tensor: torch.Tensor) -> bool:
+def _may_be_external(tensor: torch.Tensor) -> bool:
     # A storage stops being resizable once NumPy sees it, and never is if PyTorch does not own it.
     return not tensor.untyped_storage().resizable()
 
@@ -173,18 +173,18 @@ def _mark(tensor: torch.Tensor) -> bool:
 def _has_aliases(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()  # Held, or torch 2.8 would not count it.
     # transformers loads a buffer as a view of a tensor that nothing else refers to.
-    has_own_base = tensor._base is not None and _holders(tensor) == _ONLY_THE_VIEW
+    has_own_base = tensor._base is not None and _base_references(tensor) == _REFERENCES_OF_SOLE_VIEW
     users = torch._C._storage_Use_Count(storage._cdata)
     return users > 2 + has_own_base  # This tensor, and the storage's Python object.
 
 
-def _holders(view: torch.Tensor) -> tuple[int, int]:
+def _base_references(view: torch.Tensor) -> tuple[int, int]:
     base: torch.Tensor = view._base  # type: ignore[assignment]
     return base._use_count(), sys.getrefcount(base)  # type: ignore[attr-defined]
 
 
 with torch.inference_mode(False):
-    _ONLY_THE_VIEW = _holders(torch.empty(1, device="cpu").view(1))
+    _REFERENCES_OF_SOLE_VIEW = _base_references(torch.empty(1, device="cpu").view(1))
 
 
 def _hash_values(tensor: torch.Tensor) -> int:

@@ -25,7 +25,7 @@ class Request:
     """Raises `UnsupportedError` for a call that steps cannot answer, or that is at fault."""
 
     def __init__(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        # It might weigh the loss, which is computed apart from the steps.
+        # A custom `forward` may change the loss, which is computed outside the steps.
         if not stock.is_stock(type(model).forward):
             raise UnsupportedError("its class has a `forward` of its own, not transformers'")
         given, config = _by_name(model, args, kwargs), model.config
@@ -63,10 +63,8 @@ class Request:
         leaders = np.arange(self.rows)
         for row in range(1, self.rows) if not self.past else ():
             pairs = self.tokens[row - 1 : row + 1], self.positions[row - 1 : row + 1]
-            if (
-                all(torch.equal(*pair) for pair in pairs)
-                and (self.seen[row - 1] == self.seen[row]).all()
-            ):
+            has_same_tokens = all(torch.equal(*pair) for pair in pairs)
+            if has_same_tokens and (self.seen[row - 1] == self.seen[row]).all():
                 leaders[row] = leaders[row - 1]
         return leaders
 

@@ -25,7 +25,7 @@ from accel.support.lru import LruCache
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass:
+class _PassedTrial:
     """The trial that the latest steps passed. It serves a text's later tokens."""
 
     subject: tuple[str, tuple[str, ...]]  # The snapshot's key, and the request's form.
@@ -37,13 +37,13 @@ class LanguageRunner(Runner):
     def __init__(self, module: nn.Module, config: Configuration) -> None:
         super().__init__(module, config)
         self._findings: LruCache[Findings] = LruCache(32)
-        self._pass: _Pass | None = None
+        self._passed: _PassedTrial | None = None
 
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
     ) -> Any:
         def vet(context: CallContext) -> None:
-            if not (self._pass and context.capture in self._pass.captures):
+            if not (self._passed and context.capture in self._passed.captures):
                 self._require_steps_fit(snapshot, request, None)
 
         def run(entry: Entry, inputs: dict[str, Any]) -> Step:
@@ -52,29 +52,31 @@ class LanguageRunner(Runner):
         model: Any = self._module
         try:
             request = Request(model, args, kwargs)
-            self._require_steps_fit(snapshot, request, self._pass if request.past else None)
+            self._require_steps_fit(snapshot, request, self._passed if request.past else None)
             return answer(model, request, run)
         except UnsupportedError:
             if uses_cache(model.config, kwargs.get("use_cache")):
                 raise
         return super()._answer(snapshot, args, kwargs, rehearsing)  # As any other module.
 
-    def _require_steps_fit(self, snapshot: Snapshot, request: Request, known: _Pass | None) -> None:
+    def _require_steps_fit(
+        self, snapshot: Snapshot, request: Request, known: _PassedTrial | None
+    ) -> None:
         if known is None or known.subject != (snapshot.key, request.form):
-            self._pass = None
-            self._pass = known = self._try_steps(snapshot, request)
+            self._passed = None
+            self._passed = known = self._try_steps(snapshot, request)
         if known.window:
             require_within(known.window, request.past + request.count)
 
-    def _try_steps(self, snapshot: Snapshot, request: Request) -> _Pass:
-        """Capturing comes first, since it refuses side effects before a made-up text has them."""
+    def _try_steps(self, snapshot: Snapshot, request: Request) -> _PassedTrial:
+        """Capture first: that refuses side effects, which the trial's made-up text would cause."""
         contexts = [self._captured(snapshot, *step) for step in first_steps(self._module, request)]
         subject = snapshot.key, request.form
         key = request.form, *(repr((context.subject, context.fingerprint)) for context in contexts)
         findings = self._findings.fetch(key, self._stored_findings, key, request.form)
         if findings.refusal:
             raise UnsupportedError(findings.refusal)
-        return _Pass(subject, [context.capture for context in contexts], findings.window)
+        return _PassedTrial(subject, [context.capture for context in contexts], findings.window)
 
     def _captured(self, snapshot: Snapshot, entry: Entry, inputs: dict[str, Any]) -> CallContext:
         name, store = self.config.name, self.config.store

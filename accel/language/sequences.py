@@ -24,7 +24,7 @@ def chunk_size(device: torch.device) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
-    """Never changed, and neither are its slots, so a call that fails leaves the cache as it was."""
+    """Immutable, as are the slots that it names, so a failed call leaves the cache as it was."""
 
     pool: Pool
     families: np.ndarray  # (sequence,)

@@ -23,7 +23,7 @@ _PASSED_ALONG = frozenset(
     {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "logits_to_keep"}
     | {"output_router_logits", "is_causal", "sliding_window"}
 )
-_FAR = 2**20
+_FAKE_LENGTH = 2**20
 
 
 class Step(NamedTuple):
@@ -78,8 +78,8 @@ class Recorder(DynamicCache):
         return Step(output, key.dtype, value.dtype, min(self.windows, default=None))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """Steps serve every length. This one is absurd, so a model that uses it fails the trial."""
-        return _FAR
+        """Steps must not depend on the length. A false one makes the trial reject any that do."""
+        return _FAKE_LENGTH
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         if layer != len(self._stored):
@@ -88,9 +88,8 @@ class Recorder(DynamicCache):
         return key, value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if [(id(k), id(v)) for k, v in self._stored[len(self.attended) :]] != [
-            (id(key), id(value))
-        ]:
+        pending = [(id(k), id(v)) for k, v in self._stored[len(self.attended) :]]
+        if pending != [(id(key), id(value))]:
             raise UnsupportedError("its attention reads other keys than those that it stores")
         scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
         self.attended.append(self.compute(query, key, value, scale))

@@ -1,4 +1,4 @@
-"""Shows that a model treats a text of any size as its steps do, by running it on no particular one.
+"""Shows that a model treats a text of any size as its steps do, by running it on symbolic sizes.
 
 The tensors are fake, and the batch, the number of new tokens and the cache's length are symbols.
 No code may branch on one. A value is tainted if it comes from the cache's length, from the mask or
@@ -205,6 +205,6 @@ class _Cache(steps.Recorder):
         return value.new_empty((rows, tokens, heads, value.shape[3]))
 
     def _require_stock(self) -> None:
-        """The symbol cannot stand for an empty cache, so others may not even look."""
+        """Only library code may read the cache, since the symbol cannot stand for an empty one."""
         if not stock.is_running():
             self._sizes.refuse(f"{stock.place()} reads the cache or its length")

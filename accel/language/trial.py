@@ -51,10 +51,14 @@ def trial(model: Any, form: tuple[str, ...]) -> Findings:
     try:
         with same_random_streams():
             # First, since it stops before a branch that only the made-up text would take.
-            symbolic.require_tokenwise(steps.copy_tree(model, _private), form)
+            symbolic.require_tokenwise(steps.copy_tree(model, _copy_of_state), form)
             with check.in_fp32(model.get_input_embeddings().weight.device):
-                names, results = _converse(stepwise, steps.copy_tree(model, _private), form)
-                expected = _converse(forward, steps.copy_tree(model, _private), form)
+                names, results = _prefill_and_decode(
+                    stepwise, steps.copy_tree(model, _copy_of_state), form
+                )
+                expected = _prefill_and_decode(
+                    forward, steps.copy_tree(model, _copy_of_state), form
+                )
     except UnsupportedError as error:
         return Findings(str(error))
     except (MemoryError, torch.OutOfMemoryError):
@@ -66,14 +70,16 @@ def trial(model: Any, form: tuple[str, ...]) -> Findings:
     return Findings(window=windows[0])
 
 
-def _private(value: Any) -> Any:
-    """A step gets no mask and no real cache, so its capture misses what a layer notes of those."""
+def _copy_of_state(value: Any) -> Any:
+    """Copy mutable state. Given a real mask and cache, which no capture had, a layer may write."""
     if isinstance(value, Tensor):
         return value.clone() if value.numel() <= _STATE_SIZE else value
     return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
 
 
-def _converse(call: Any, model: Any, form: tuple[str, ...]) -> tuple[list[str], list[Tensor]]:
+def _prefill_and_decode(
+    call: Any, model: Any, form: tuple[str, ...]
+) -> tuple[list[str], list[Tensor]]:
     embedding = model.get_input_embeddings()
     positions = torch.arange(_PROMPT + 1, device=embedding.weight.device).repeat(2, 1)
     positions[1] += _PADDING  # So that they matter, and differ from the default.

@@ -103,10 +103,10 @@ class Interceptor:
         elif not hasattr(type(self.module), "__deepcopy__"):
             state.update(__getstate__=self.plain_state, __deepcopy__=self.copy_module)
         if self.counter:
-            state.setdefault("_call_impl", _Sentry(self, None))
+            state.setdefault("_call_impl", _CallWrapper(self, None))
         if traced := state.get("_compiled_call_impl"):  # From `module.compile()`.
-            traced = traced.traced if isinstance(traced, _Sentry) else traced
-            state["_compiled_call_impl"] = _Sentry(self, traced) if self.counter else traced
+            traced = traced.traced if isinstance(traced, _CallWrapper) else traced
+            state["_compiled_call_impl"] = _CallWrapper(self, traced) if self.counter else traced
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Interceptor:
         module = copy.deepcopy(self.module, memo)
@@ -135,8 +135,8 @@ class Interceptor:
         return duplicate
 
 
-class _Sentry:
-    """Runs around `forward`, since anyone may replace that or take it away."""
+class _CallWrapper:
+    """A module's `_call_impl`. It notices when `forward` has been replaced or deleted."""
 
     def __init__(self, interceptor: Interceptor, traced: Callable[..., Any] | None) -> None:
         self._interceptor, self.traced = interceptor, traced
@@ -159,8 +159,8 @@ class _Sentry:
             interceptor.count_eager()
         return result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Sentry:
-        return _Sentry(copy.deepcopy(self._interceptor, memo), None)
+    def __deepcopy__(self, memo: dict[int, Any]) -> _CallWrapper:
+        return _CallWrapper(copy.deepcopy(self._interceptor, memo), None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return getattr, (self._interceptor.module, "_call_impl")

@@ -12,7 +12,7 @@ _KIND = "checks"
 
 
 class Journal:
-    """Each entry is an immutable one of the store's, under the key and its position."""
+    """Each item is a store entry of its own, keyed by the journal's key and its position."""
 
     def __init__(self, store: Store, key: object) -> None:
         self._store, self._key = store, key

@@ -48,11 +48,8 @@ def survey(
 
 
 def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str, Any]:
-    settings = vars(model.generation_config).keys() - {
-        "use_cache",
-        "output_hidden_states",
-        "output_attentions",
-    }
+    of_forward = {"use_cache", "output_hidden_states", "output_attentions"}
+    settings = vars(model.generation_config).keys() - of_forward
     if of_generate := sorted(settings.intersection(example)):
         raise AccelError(
             "A language model's prefill and decode cannot be tuned or exported, only a pass with "

@@ -56,7 +56,7 @@ def run(
             errors = [case[0].failure for case in measurements.values() if _raised_error(case[0])]
             if len(errors) == len(cases) and errors[0]:
                 raise AccelError(errors[0].cause)
-            # The memory that it lacked may have been a rival's.
+            # Retry alone any that ran out of memory, which its rivals may have held.
             for rival in group if len(group) > 1 else []:
                 if any(_lacked_memory(case[rival]) for case in measurements.values()):
                     groups.append([rival])

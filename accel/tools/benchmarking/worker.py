@@ -28,7 +28,7 @@ from accel.tools.benchmarking.schema import Method
 from accel.tools.benchmarking.stopwatch import Sample, Stopwatch
 from accel.tools.benchmarking.transfer import SavedModel
 
-# A turn's first call finds the caches full of a rival's data, so a short call is repeated.
+# A turn's first call finds the processor's caches cold, so a short call is repeated.
 _TURN_SECONDS, _TURN_CALLS = 0.25, 50
 _LARGEST_KEPT_BYTES = 31 * 2**20
 _FLUSH_BYTES = 512 * 2**20

@@ -15,7 +15,7 @@ from accel.tools import files
 
 DATA = ".data"
 _OWN_HASH, _DATA_HASH = "accel.sha256", "accel.data.sha256"
-# PyTorch's exporter notes on each node the class that it traced. Older files lack `tools`.
+# PyTorch's exporter notes on each node the class that it traced. 0.1.0's path lacks `tools`.
 _TRACED_CLASS = re.compile(r"accel\.(tools\.)?exporting\.onnx\._Flat")
 _LARGEST_MODEL_BYTES = 2**31
 _LONGEST_SAVE_SECONDS = 60

@@ -1,6 +1,6 @@
 """Marking each call of a module, so that the operators within it can be placed.
 
-Hooks would change what is measured: a compiled component with one runs eagerly, and PyTorch's
+Hooks would change what is measured: a compiled component with one runs in regions, and PyTorch's
 transformer layers leave their fast path. So marks intercept `forward`, as `compile` does.
 """
 

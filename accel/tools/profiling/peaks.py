@@ -48,9 +48,8 @@ def measure(
         for arithmetic in sorted({row.arithmetic for row in rows} - {""}):
             own = [r for r in rows if r.arithmetic == arithmetic and not is_pytorchs(r.operator)]
             rates = []
-            if config := next(
-                (compiled[r.component] for r in own if r.component in compiled), None
-            ):
+            configs = (compiled[r.component] for r in own if r.component in compiled)
+            if config := next(configs, None):
                 rates.append(_of_backend(config, arithmetic, device))
             if dtype := _DTYPES.get(arithmetic):
                 rates.append(in_pytorch(dtype))

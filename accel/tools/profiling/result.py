@@ -76,10 +76,10 @@ class Profile:
             times = _ms(total.seconds), each, self._share(total)
             lines.append([_label(total), backend, str(calls), *times, *_work(total)])
         header = "component", "backend", "calls", "ms", "ms a call", "share", "GFLOP", "GFLOP/s"
-        return Table(header, lines, _NUMBERS, notes=[*self._reckoning(), *self.notes])
+        return Table(header, lines, _NUMBERS, notes=[*self._overhead_notes(), *self.notes])
 
     def table(self, by: str = "operator", top: int | None = _TOP) -> Table:
-        """Each component's `top` dearest operators, kept apart by "module" or "shape" if asked."""
+        """Each component's `top` slowest operators, kept apart by "module" or "shape" if asked."""
         if by not in _GROUPINGS:
             raise AccelError(f"Cannot group by {by!r}. Choose one of: {', '.join(_GROUPINGS)}.")
         if top is not None and (type(top) is not int or top < 1):
@@ -122,12 +122,16 @@ class Profile:
             return line
         share = self.share_of_peak(total)
         line |= {"GFLOP/s": rate, "of peak": f"{share:.0%} {total.arithmetic}" if share else ""}
-        return line | {"module": _dearest(rows), "shapes": total.shapes, "schedule": total.schedule}
+        return line | {
+            "module": _slowest_module(rows),
+            "shapes": total.shapes,
+            "schedule": total.schedule,
+        }
 
     def _share(self, row: Row) -> str:
         return f"{row.seconds / (self.row_seconds or 1):.1%}"
 
-    def _reckoning(self) -> list[str]:
+    def _overhead_notes(self) -> list[str]:
         ratio = self.row_seconds / self.seconds
         left = min(self.row_seconds - self.seconds, self.overhead_seconds)
         fate = "which is not counted in them"
@@ -154,7 +158,7 @@ class Profile:
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> list[list[Row]]:
-    """The dearest group first."""
+    """The group with the most time first."""
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -169,7 +173,7 @@ def _label(row: Row) -> str:
     return row.phase or row.component
 
 
-def _dearest(rows: Iterable[Row]) -> str:
+def _slowest_module(rows: Iterable[Row]) -> str:
     seconds: Counter[str] = Counter()
     for row in rows:
         if row.module:

@@ -39,10 +39,8 @@ def require_memory(model: Any, examples: Iterable[Mapping[str, Any]], compiled: 
         if context.description not in seen:
             seen.add(context.description)
             Captures().find(context)
-            if (
-                not compiled
-                or context.capture.peak_bytes // _SAVED_BY_A_BUILD > memory.free_bytes()
-            ):
+            for_a_build = context.capture.peak_bytes // _SAVED_BY_A_BUILD
+            if not compiled or for_a_build > memory.free_bytes():
                 admission.require_to_fall_back(context)
 
     with tempfile.TemporaryDirectory() as folder:

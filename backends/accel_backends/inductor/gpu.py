@@ -18,7 +18,7 @@ from ..shared.layers import layers
 from ..shared.nodes import CONV, DECONV, aten, opaque, replace
 from ..shared.program import Run
 
-_PLACE = "<cache>"
+_PLACEHOLDER = "<cache>"
 
 
 @contextlib.contextmanager
@@ -27,12 +27,12 @@ def unpacked(archive: Path, beside: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=beside) as name:
         if archive.exists():
             shutil.unpack_archive(archive, name)
-            _relocate(Path(name), _PLACE, name)
+            _relocate(Path(name), _PLACEHOLDER, name)
         yield Path(name)
 
 
 def pack(cache: Path, archive: Path) -> None:
-    _relocate(cache, str(cache), _PLACE)
+    _relocate(cache, str(cache), _PLACEHOLDER)
     shutil.make_archive(str(archive.with_suffix("")), "zip", cache)
 
 
@@ -43,7 +43,7 @@ def _relocate(cache: Path, old: str, new: str) -> None:
 
 
 def without_tf32(graph: fx.Graph) -> None:
-    """cuDNN rounds fp32 to 10 bits by default. Only this operator takes the switch by the call."""
+    """cuDNN rounds fp32 to 10 bits by default. Only `_convolution` can turn it off per call."""
     for layer in layers(graph, CONV, DECONV):
         form = layer.form
         sizes = form["stride"], form["padding"], form["dilation"]
@@ -59,21 +59,21 @@ class Replayed:
     def __init__(self, run: Run, device: torch.device) -> None:
         self._run, self._device, self._lock = run, device, threading.Lock()
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._places: list[int] = []
+        self._addresses: list[int] = []
         self._inputs: list[torch.Tensor] = []
         self._results: list[torch.Tensor] = []
 
     def __call__(self, values: Sequence[Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        places = [_address(tensor) for tensor in tree_leaves(values)]
+        addresses = [_address(tensor) for tensor in tree_leaves(values)]
         with (
             self._lock,
             torch.cuda.device(self._device),
             torch.inference_mode(False),
             torch.no_grad(),
         ):
-            if self._graph is None or places != self._places:
+            if self._graph is None or addresses != self._addresses:
                 self._graph = None
-                self._graph, self._places = self._record(values, inputs), places
+                self._graph, self._addresses = self._record(values, inputs), addresses
             for kept, given in zip(self._inputs, inputs, strict=True):
                 kept.copy_(given)
             self._graph.replay()

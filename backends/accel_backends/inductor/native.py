@@ -1,4 +1,4 @@
-"""Compiles the C++ that Inductor wrote, with Inductor's own flags, in as few runs as pays.
+"""Compiles the C++ that Inductor wrote, with Inductor's own flags, in few compiler runs.
 
 Most of a run's time goes on PyTorch's headers. So they are precompiled into the store, and each
 run takes many kernels.

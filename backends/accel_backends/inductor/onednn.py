@@ -36,9 +36,8 @@ def _lower_linear(layer: Layer) -> None:
 def _lower_convolution(layer: Layer) -> None:
     last, residual, activation = epilogue(layer.node, with_residual=True)
     form = [layer.form[name] for name in ("padding", "stride", "dilation", "groups")]
-    packed = opaque(
-        layer.node, None, pack_convolution, layer.weight, form, hint=[*val(layer.x).shape]
-    )
+    shape = [*val(layer.x).shape]
+    packed = opaque(layer.node, None, pack_convolution, layer.weight, form, hint=shape)
     operands = layer.x, packed, layer.bias, form, activation, residual
     replace(last, opaque(last, layer.value, convolve, *operands))
 
@@ -46,13 +45,11 @@ def _lower_convolution(layer: Layer) -> None:
 def _lower_transposed(layer: Layer) -> None:
     node, given = layer.node, layer.form
     if given["groups"] == 1 and given["output_padding"] == [0, 0]:
-        form = [
-            given[name] for name in ("padding", "output_padding", "stride", "dilation", "groups")
-        ]
+        names = "padding", "output_padding", "stride", "dilation", "groups"
+        form = [given[name] for name in names]
         packed = opaque(node, None, pack_transposed, layer.weight, form, hint=[*val(layer.x).shape])
-        replace(
-            node, opaque(node, layer.value, convolve_transposed, layer.x, packed, layer.bias, form)
-        )
+        operands = layer.x, packed, layer.bias, form
+        replace(node, opaque(node, layer.value, convolve_transposed, *operands))
 
 
 _LOWERINGS: dict[Any, Callable[[Layer], None]] = {

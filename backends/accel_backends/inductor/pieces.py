@@ -46,7 +46,7 @@ _WHOLE_DIVISIONS = {aten.floor_divide, aten.remainder, aten.fmod}
 
 @dataclass(frozen=True)
 class Piece:
-    """`source` defines `run`, which takes tensors of these forms and returns some of `results`."""
+    """`source` defines `run`. `inputs` and `results` give the layouts of its tensors."""
 
     source: str
     inputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # Shape, strides and dtype.

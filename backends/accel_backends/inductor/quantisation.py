@@ -54,14 +54,12 @@ def _int8_weight_only(layer: Layer) -> fx.Node:
 def _int8_dynamic(layer: Layer) -> fx.Node:
     place, on_cpu = layer.node, layer.value.is_cpu
     # Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights would overflow.
-    values, scales = _int8_weight(
-        layer, 63 if on_cpu and not torch.cpu._is_vnni_supported() else 127
-    )
+    largest_weight = 63 if on_cpu and not torch.cpu._is_vnni_supported() else 127
+    values, scales = _int8_weight(layer, largest_weight)
     x = _matrix(layer, torch.float32)
     largest = before(place, aten.amax.default, before(place, aten.abs.default, x), [1], True)
-    step = before(
-        place, aten.div.Tensor, before(place, aten.clamp_min.default, largest, 1e-30), 127
-    )
+    nonzero = before(place, aten.clamp_min.default, largest, 1e-30)
+    step = before(place, aten.div.Tensor, nonzero, 127)
     steps = before(place, aten.round.default, before(place, aten.div.Tensor, x, step))
     if on_cpu:
         unsigned = cast(place, before(place, aten.add.Tensor, steps, 128), torch.uint8)
@@ -70,9 +68,8 @@ def _int8_dynamic(layer: Layer) -> fx.Node:
         product = opaque(place, like, int8_product, unsigned, packed, scales)
     else:
         operands = cast(place, steps, torch.int8), before(place, aten.t.default, values)
-        product = before(
-            place, aten.mul.Tensor, before(place, aten._int_mm.default, *operands), scales
-        )
+        sums = before(place, aten._int_mm.default, *operands)
+        product = before(place, aten.mul.Tensor, sums, scales)
     return before(place, aten.mul.Tensor, product, step)
 
 
@@ -105,9 +102,8 @@ def int8_scales(weight: Tensor, largest: int) -> Tensor:
 
 
 def pack_int8(values: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.onednn.qlinear_prepack(values, None), torch.zeros(
-        len(values), dtype=torch.int64
-    )
+    zero_points = torch.zeros(len(values), dtype=torch.int64)
+    return torch.ops.onednn.qlinear_prepack(values, None), zero_points
 
 
 def int8_product(x: Tensor, packed: tuple[Tensor, Tensor], scales: Tensor) -> Tensor:

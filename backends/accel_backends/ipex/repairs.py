@@ -12,7 +12,7 @@ from torch import Tensor
 
 @functools.cache
 def mend_layer_norm() -> torch.library.Library:
-    """Without bf16 instructions, IPEX's raises under autocast, also in models that run eagerly.
+    """Without bf16 instructions, IPEX's layer norm raises under autocast, even in eager models.
 
     The repair lasts for as long as the result is kept.
     """

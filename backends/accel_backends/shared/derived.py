@@ -15,7 +15,7 @@ class Derived:
 
     # A view of the user's tensor, which an equal one may replace, is taken anew on each call.
     is_alias = False
-    generation = -1  # That of the weights which it was last checked against.
+    generation = -1  # `DerivedValues.generation_of` the weights when it was last refreshed.
     _make: Callable[..., None]
 
     def __init__(self, names: Sequence[str]) -> None:

@@ -24,9 +24,9 @@ _KEEP_FINITE = (
 
 
 def mark_fusable_relus(graph: fx.Graph) -> None:
-    """oneDNN's ReLU turns a NaN into 0, so it serves only where one must come from an input.
+    """oneDNN's ReLU turns a NaN into 0, so fuse only where a NaN could only come from an input.
 
-    Those inputs are marked too, for the program to test.
+    Those inputs are marked too, and the program tests that they are finite.
     """
     origins: dict[fx.Node, set[fx.Node]] = {}
     for node in graph.nodes:
@@ -57,7 +57,7 @@ def epilogue(layer: fx.Node, with_residual: bool) -> Epilogue:
     user = only_user(last)
     if with_residual and user and user.target is aten.add.Tensor and not user.kwargs:
         others = [node for node in user.all_input_nodes if node is not layer]
-        if others and not is_fixed(others[0]) and _form(others[0]) == _form(layer):
+        if others and not is_fixed(others[0]) and _layout(others[0]) == _layout(layer):
             last, residual, user = user, others[0], only_user(user)
     activation = _ACTIVATIONS.get(user.target) if user else None
     if user and activation and (user.meta.get("fusable") if activation == "relu" else not residual):
@@ -72,17 +72,14 @@ def reuse_residuals(graph: fx.Graph, convolve: Any, convolve_into: Any) -> None:
     """
     for node in calls(graph, convolve):
         residual: Any = node.args[-1]
-        if (
-            residual
-            and residual.target in (convolve, convolve_into)
-            and residual not in node.args[:-1]
-        ):
+        is_convolution = residual and residual.target in (convolve, convolve_into)
+        if is_convolution and residual not in node.args[:-1]:
             others = [other for other in residual.users if other is not node]
             if all(other < node and not may_alias(other) for other in others):
                 node.target = convolve_into
 
 
-def _form(node: fx.Node) -> object:
+def _layout(node: fx.Node) -> object:
     value = val(node)
     steps = [stride for stride, size in zip(value.stride(), value.shape, strict=True) if size > 1]
     return value.shape, value.dtype, steps

@@ -34,12 +34,9 @@ def layers(graph: fx.Graph, *targets: Any) -> Iterator[Layer]:
     for node in calls(graph, *(targets or (CONV, DECONV, LINEAR))):
         given = arguments(node)
         x, weight, bias = given.pop("input"), given.pop("weight"), given.pop("bias")
-        if not (
-            is_layer(node)
-            and val(node).is_floating_point()
-            and val(node).numel()
-            and val(x).numel()
-        ):
+        if not (is_layer(node) and val(node).is_floating_point()):
+            continue
+        if not (val(node).numel() and val(x).numel()):
             continue
         if val(weight).ndim == 2 and val(x).ndim > 1 if node.target is LINEAR else val(x).ndim == 4:
             form = {k: v if isinstance(v, int) else [v[0], v[-1]] for k, v in given.items()}

@@ -25,6 +25,5 @@ def channels_last(graph: fx.Graph) -> None:
 def _require(node: fx.Node, position: int, order: torch.memory_format) -> None:
     source = node.args[position]
     if not val(source).is_contiguous(memory_format=order):
-        node.update_arg(
-            position, before(node, aten.contiguous.default, source, memory_format=order)
-        )
+        ordered = before(node, aten.contiguous.default, source, memory_format=order)
+        node.update_arg(position, ordered)

@@ -42,7 +42,7 @@ def may_alias(node: fx.Node) -> bool:
 
 
 def shares_memory(node: fx.Node) -> bool:
-    """Whether its fake value does. Some operators, such as `einsum`, do not declare it."""
+    """Whether its fake value aliases its first argument's, as `einsum`'s may undeclared."""
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes[:1])]
     return sum(map(torch.is_tensor, values)) == 2 and torch._C._is_alias_of(*values)  # type: ignore[attr-defined]
 
@@ -50,11 +50,8 @@ def shares_memory(node: fx.Node) -> bool:
 def calls(graph: fx.Graph, *targets: Any) -> Iterator[fx.Node]:
     """The calls of these targets, or all, in order. Those erased meanwhile are skipped."""
     for node in list(graph.nodes):
-        if (
-            node.op == "call_function"
-            and not node._erased
-            and node.target in (targets or [node.target])
-        ):
+        is_call = node.op == "call_function" and not node._erased
+        if is_call and node.target in (targets or [node.target]):
             yield node
 
 
@@ -67,7 +64,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def ancestors(node: fx.Node) -> list[fx.Node]:
-    """All that computing it takes, in an order that works. It is the last itself."""
+    """The nodes that it depends on, in topological order, ending with itself."""
     found: dict[fx.Node, None] = {}
 
     def visit(each: fx.Node) -> None:
@@ -85,7 +82,7 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def infer(node: fx.Node) -> None:
-    """Work out both facts from its arguments'. The graph's fake mode, if any, must be active."""
+    """Set its `val` and `fixed` from its arguments. The graph's fake mode, if any, must be on."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), val)
     describe(node, node.target(*args, **kwargs))  # type: ignore[operator]
 

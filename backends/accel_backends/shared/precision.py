@@ -30,7 +30,7 @@ from .nodes import (
 
 _PRODUCTS = (CONV, DECONV, LINEAR, ATTENTION, aten.matmul.default, aten.bmm.default)
 # These accumulate in fp32, or only move values, so a 16-bit input need not be widened for them.
-_TOLERANT = {
+_TAKE_16_BITS = {
     *(aten.group_norm, aten.silu, aten.gelu, aten.relu, aten.sigmoid, aten.mul),
     *(aten.cat, aten.upsample_nearest2d, aten.max_pool2d, aten.pad),
 }
@@ -42,9 +42,8 @@ def widen(graph: fx.Graph) -> None:
     if not any(_dtype(node) in HALF_DTYPES for node in graph.nodes):
         return
     for node in calls(graph):
-        if node.target is aten.view.dtype and {val(node).dtype, val(node.args[0]).dtype} & {
-            *HALF_DTYPES
-        }:
+        reads_bits = node.target is aten.view.dtype
+        if reads_bits and {val(node).dtype, val(node.args[0]).dtype} & {*HALF_DTYPES}:
             raise UnsupportedError("it reads the bits of a 16-bit tensor")
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wider)  # type: ignore[misc]
         # Widening the rows that are looked up spares a copy of the table.
@@ -94,9 +93,9 @@ def _wanted(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> torch.dtype |
     is_view = may_alias(node) and not is_foreign(node) and _dtype(node) == torch.float32
     if node.target is CAST or is_view:
         return None
-    is_tolerant = getattr(node.target, "overloadpacket", None) in _TOLERANT
+    takes_16_bits = getattr(node.target, "overloadpacket", None) in _TAKE_16_BITS
     # A norm's own weights may be wider than its input, but not narrower.
-    may_be_narrow = is_tolerant and (source is node.args[0] or node.target in _PROMOTING)
+    may_be_narrow = takes_16_bits and (source is node.args[0] or node.target in _PROMOTING)
     return None if may_be_narrow else torch.float32
 
 
@@ -105,6 +104,5 @@ def _dtype(node: fx.Node) -> torch.dtype | None:
 
 
 def _wider(argument: Any) -> Any:
-    return (
-        torch.float32 if isinstance(argument, torch.dtype) and argument in HALF_DTYPES else argument
-    )
+    is_half = isinstance(argument, torch.dtype) and argument in HALF_DTYPES
+    return torch.float32 if is_half else argument

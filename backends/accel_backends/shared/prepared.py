@@ -59,9 +59,8 @@ def recipe(node: fx.Node, borrow: bool) -> Recipe:
 
 def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """The same values with these strides, copied only if they lie otherwise."""
-    if all(
-        a == b or n == 1 for a, b, n in zip(tensor.stride(), strides, tensor.shape, strict=True)
-    ):
+    axes = zip(tensor.stride(), strides, tensor.shape, strict=True)
+    if all(actual == wanted or size == 1 for actual, wanted, size in axes):
         return tensor
     return _copy(tensor, strides)
 
