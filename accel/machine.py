@@ -9,6 +9,10 @@ import os
 import platform
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 _PACKAGES = (
     *("accel-diffusers", "torch", "diffusers", "transformers"),
@@ -24,6 +28,12 @@ def has_bf16() -> bool:
 
 def has_fp16() -> bool:
     return _has_any("avx512_fp16", "asimdhp")
+
+
+def emulates(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether PyTorch must emulate a 16-bit dtype there, which is far slower than fp32."""
+    is_native = has_bf16 if str(dtype) == "torch.bfloat16" else has_fp16
+    return device.type == "cpu" and not is_native()
 
 
 def processor() -> str:

@@ -54,6 +54,17 @@ class Configuration:
         return self.backend.compiler(settings)
 
 
+def require_precision(precision: object) -> None:
+    if precision not in get_args(Precision):
+        known = ", ".join(get_args(Precision))
+        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
+
+
+def require_options(options: object) -> None:
+    if not isinstance(options, Mapping | None):
+        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
+
+
 def choose(
     name: str,
     backend: str,
@@ -64,11 +75,8 @@ def choose(
     store: Store,
     strict: bool = False,
 ) -> Configuration:
-    if precision not in get_args(Precision):
-        known = ", ".join(get_args(Precision))
-        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
-    if not isinstance(options, Mapping | None):
-        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
+    require_precision(precision)
+    require_options(options)
     settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir, name)
     backend_name, chosen, compiler = registry.choose(backend, settings)
     return Configuration(

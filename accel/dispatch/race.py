@@ -87,7 +87,7 @@ class Race:
     def _decide(
         self, context: CallContext, run: Callable[[], object], check_seconds: float | None
     ) -> _Result:
-        if _crawls_eagerly(context):
+        if any(machine.emulates(dtype, context.device) for dtype in context.half_dtypes):
             return _permanent_win()
         if min(self._first_seconds, check_seconds or self._first_seconds) < LONG_SECONDS:
             return self._race(context, run, check_seconds)
@@ -154,14 +154,6 @@ class Races:
 
 def _limit(eager_seconds: float) -> float:
     return eager_seconds * (1 + MARGIN) + MARGIN_SECONDS
-
-
-def _crawls_eagerly(context: CallContext) -> bool:
-    """PyTorch emulates 16 bits on a processor that lacks them, up to hundreds of times slower."""
-    native = {torch.bfloat16: machine.has_bf16, torch.float16: machine.has_fp16}
-    return context.device.type == "cpu" and not all(
-        native[dtype]() for dtype in context.half_dtypes
-    )
 
 
 def _turn(context: CallContext, run: Callable[[], object]) -> _Turn:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import nn
 
 from accel import machine, registry
+from accel.dispatch.configuration import require_options, require_precision
 from accel.errors import AccelError
 from accel.model.components import select_components
 from accel.protocol import Precision
@@ -55,9 +56,7 @@ def resolve(
     if isinstance(backends, str | Mapping) or not isinstance(backends, Iterable):
         backends = [backends]
     dtypes = {weight.dtype for module in modules.values() for weight in module.parameters()}
-    lacking = [
-        name for dtype, name in _HALF_NAMES.items() if dtype in dtypes and _slow(dtype, device)
-    ]
+    lacking = [_HALF_NAMES[x] for x in _HALF_NAMES if x in dtypes and machine.emulates(x, device)]
     baseline = Contender(BASELINE)
     if lacking:
         note = f"in fp32, because this processor has no {lacking[0]} arithmetic"
@@ -77,11 +76,6 @@ def require_function(name: str, value: object) -> None:
         raise AccelError(f"{name} must be a function, not {type(value).__name__}.")
 
 
-def _slow(dtype: torch.dtype, device: torch.device) -> bool:
-    has_it = machine.has_bf16 if dtype == torch.bfloat16 else machine.has_fp16
-    return device.type == "cpu" and not has_it()
-
-
 def _contender(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, Any]) -> Contender:
     """Bad arguments raise now. An error that only the backend can find becomes a row."""
     own = dict(given) if isinstance(given, Mapping) else {"backend": given}
@@ -97,12 +91,9 @@ def _contender(modules: dict[str, nn.Module], given: Any, shared: Mapping[str, A
     backend, known = arguments["backend"], ["auto", *registry.backends()]
     if backend not in known:
         raise AccelError(f"Unknown backend {backend!r}. Choose one of: {', '.join(known)}.")
-    if arguments["precision"] not in get_args(Precision):
-        choices = ", ".join(get_args(Precision))
-        raise AccelError(f"Unknown precision {arguments['precision']!r}. Choose one of: {choices}.")
-    for options in (shared["options"], own.get("options")):
-        if not isinstance(options, Mapping | None):
-            raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
+    require_precision(arguments["precision"])
+    require_options(shared["options"])
+    require_options(own.get("options"))
     own_options = own.pop("options", None) or {}
     arguments["options"] = {**(shared["options"] or {}), **own_options}
     if arguments["components"] is not None:
@@ -119,7 +110,7 @@ def _ablation(
     """Each step keeps what the earlier ones turned on."""
     half = torch.bfloat16 if device.type == "cpu" else torch.float16
     in_half = Contender("2: +16-bit", dtype=half, plain_attention=True)
-    if _slow(half, device):
+    if machine.emulates(half, device):
         note = "this processor has no 16-bit arithmetic, so the later steps stay in fp32"
         in_half = replace(in_half, dtype=torch.float32, note=note, skipped=True)
 
