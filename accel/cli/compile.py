@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from argparse import Namespace
 
 import accel
@@ -38,9 +39,9 @@ def run(args: Namespace) -> None:
     if args.target is None:  # A build for other hardware is not run here.
         validation.require_memory(model, [example], compiled=True)
     compile_from_flags(model, args, example=example)
-    report = accel.report(model)
-    # Building never runs a bare model, so a size that it rejects would pass for a failed trace.
-    if not is_pipeline(model) and any(x.reason and not x.artifacts for x in report.values()):
+    # The example never runs a bare model, whose regions or whose rejection of the size need that.
+    if not is_pipeline(model) and not all(x.artifacts for x in accel.report(model).values()):
+        # A shallow copy is not compiled, so it runs without the target's hardware.
         with calling.blaming_the_example(model):
-            calling.run(accel.restore(model), example)
-    print(report)
+            calling.run(model if args.target is None else copy.copy(model), example)
+    print(accel.report(model))

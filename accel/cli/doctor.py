@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 from argparse import Namespace
 from importlib import metadata
+from typing import Any
 
 import accel
 from accel.cli import flags
@@ -35,8 +36,21 @@ def run(args: Namespace) -> None:
             f"backend {name}": "available" if state.available else f"unavailable: {state.reason}"
             for name, state in accel.backends().items()
         },
+        **(_tvm_facts() if accel.backends()["tvm"].available else {}),
         "work folder": work_dir,
     }
     for name, fact in facts.items():
         print(f"{name:18} {fact}")
     Store(work_dir).require_writable()
+
+
+def _tvm_facts() -> dict[str, object]:
+    import torch
+
+    from accel import registry
+    from accel.protocol import Settings
+
+    *_, compiler = registry.choose("tvm", Settings(None, torch.device("cpu"), "auto", {}))
+    key: Any = compiler.key
+    kernels = key["isa"] or "none, so PyTorch's kernels compute everything"
+    return {"tvm": metadata.version("apache-tvm"), "instruction set": kernels}

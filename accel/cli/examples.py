@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from accel.cli.loading import tokenizer_of
+from accel.cli.loading import load_picture, tokenizer_of
 from accel.cli.request import Request
 from accel.errors import AccelError
 
@@ -23,6 +23,9 @@ _PIPELINE_PARAMETERS = {
     "batch": ["num_images_per_prompt", "batch_size"],
     "steps": ["num_inference_steps"],
     "guidance": ["guidance_scale"],
+    "image": ["image"],
+    "mask": ["mask_image"],
+    "strength": ["strength"],
 }
 
 
@@ -88,6 +91,8 @@ def _allow_only(known: Collection[str], model: Any, request: Request) -> None:
 
 
 def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
+    from PIL import Image
+
     from accel.model.calling import accepts
     from accel.tools import validation
 
@@ -97,14 +102,23 @@ def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
         for parameter in reversed(candidates)
         if accepts(pipe, parameter)
     }
-    _allow_only(parameters, pipe, request)
-    call = {parameters[name]: value for name, value in request.settings().items()}
-    validation.require_sensible(pipe, call, pipe.scheduler.config.get("num_train_timesteps"))
-    return call
+    _allow_only([*parameters, *["width", "height"] * bool(request.image)], pipe, request)
+    settings, most_steps = request.settings(), pipe.scheduler.config.get("num_train_timesteps")
+    if request.image:
+        image = load_picture(request.image)
+        size = request.width or image.width // 8 * 8, request.height or image.height // 8 * 8
+        settings |= {"width": size[0], "height": size[1]}
+    call = {parameters.get(name, name): value for name, value in settings.items()}
+    validation.require_sensible(pipe, call, most_steps)
+    for name, file in (("image", request.image), ("mask", request.mask)):
+        if file:
+            call[parameters[name]] = load_picture(file).resize(size, Image.Resampling.LANCZOS)
+    # Some pipelines take their size from the picture alone.
+    return {name: value for name, value in call.items() if name in parameters.values()}
 
 
 def _for_generation(model: Any, request: Request) -> dict[str, Any]:
-    _allow_only({"prompt", "batch", "beams", "new_tokens", "truncate"}, model, request)
+    _allow_only({"prompt", "batch", "beams", "new_tokens", "truncate", "chat"}, model, request)
     new_tokens = request.new_tokens or NEW_TOKENS
     call = {**_tokens(model, request, new_tokens), "max_new_tokens": new_tokens}
     if request.beams:
@@ -116,9 +130,10 @@ def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
     from accel.tools.validation.sizes import require_tokens
 
     encoded = tokenizer_of(model)(
-        request.prompt,
-        truncation=request.truncate is not None,
-        max_length=request.truncate,
+        _as_chat(model, request) if request.chat else request.prompt,
+        add_special_tokens=not request.chat,
+        truncation=request.truncate is not None and not request.chat,
+        max_length=None if request.chat else request.truncate,
         return_tensors="pt",
         return_token_type_ids=False,
         verbose=False,
@@ -137,6 +152,20 @@ def _tokens(model: Any, request: Request, new_tokens: int) -> dict[str, Any]:
     return {
         name: ids.repeat(request.batch or 1, 1).to(model.device) for name, ids in encoded.items()
     }
+
+
+def _as_chat(model: Any, request: Request) -> str:
+    """The prompt is truncated first, since the template's end is what asks for an answer."""
+    tokenizer, text = tokenizer_of(model), request.prompt
+    if not tokenizer.chat_template:
+        raise AccelError(f"{model.name_or_path} has no chat template. Leave --chat out.")
+    if request.truncate:
+        text = tokenizer.decode(
+            tokenizer.encode(text, add_special_tokens=False)[: request.truncate]
+        )
+    return tokenizer.apply_chat_template(
+        [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+    )
 
 
 def _for_image_model(model: Any, request: Request) -> dict[str, Any]:

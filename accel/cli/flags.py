@@ -65,6 +65,8 @@ def add_model_flags(
     )
     add("--device", default="cpu", help="such as cpu or cuda (default: cpu)")
     add("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32")
+    add("--variant", metavar="NAME", help="which of a model's files to load, such as fp16")
+    add("--lora", metavar="LORA", help="a hub name, a folder or a file with a pipeline's LoRA")
 
     add = parser.add_argument_group("compiling").add_argument
     add(
@@ -85,11 +87,15 @@ def add_model_flags(
     add("--steps", type=values.positive_int, metavar="N", help="denoising steps")
     add("--guidance", type=values.number, metavar="SCALE", help="classifier-free guidance")
     add("--seed", type=values.seed, metavar="N", help="generate's default is a random one")
+    add("--image", metavar="FILE", help="a picture to start from (img2img)")
+    add("--mask", metavar="FILE", help="white where --image is to be repainted")
+    add("--strength", type=values.number, metavar="S", help="how far to leave --image, 0 to 1")
 
     add = parser.add_argument_group("a language model's call").add_argument
     add("--beams", type=values.positive_int, metavar="N", help="the width of a beam search")
     add("--new-tokens", type=values.positive_int, metavar="N", help="how many to add (default: 64)")
     add("--truncate", type=values.positive_int, metavar="N", help="keep a prompt's first N tokens")
+    add("--chat", action="store_true", default=None, help="put the prompt in the chat template")
 
 
 def add_prompt_flags(parser: argparse.ArgumentParser, files: bool = True) -> None:

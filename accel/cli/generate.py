@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import secrets
+import sys
+import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,7 @@ def run(args: Namespace) -> None:
     calls = [arguments(model, request) for request in requests]
     compile_from_flags(model, args)
     validation.require_memory(model, calls, compiled=True)
+    start = time.perf_counter()
     for request, call in zip(requests, calls, strict=True):
         seed = secrets.randbits(32) if request.seed is None else request.seed
         with request.blamed():
@@ -78,6 +81,12 @@ def run(args: Namespace) -> None:
             print(output.save(picture, {**request.settings(), "seed": seed}), flush=True)
         for text in texts:
             print(output.save_text(text) if output else text, flush=True)
+        if texts and not any(map(str.strip, texts)):
+            may_chat = tokenizer_of(model).chat_template and not request.chat
+            hint = "It has a chat template: try --chat." if may_chat else "Try another prompt."
+            print(f"accel: the model ended its text at once. {hint}", file=sys.stderr)
+    seconds = time.perf_counter() - start
+    print(f"accel: generated in {seconds:.1f} s, with any first build.", file=sys.stderr)
 
 
 def _pictures(pipe: Any, call: dict[str, Any], seed: int) -> list[Any]:

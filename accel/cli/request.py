@@ -25,6 +25,10 @@ class Request:
     beams: int | None = None
     new_tokens: int | None = None
     truncate: int | None = None
+    chat: bool | None = None
+    image: str | None = None
+    mask: str | None = None
+    strength: float | None = None
     seed: int | None = None
     origin: str = field(default="the command line", compare=False)
 
