@@ -27,7 +27,7 @@ def leave_free(monkeypatch):
 
 @torch.no_grad()
 def test_what_only_eager_has_room_for_runs_eagerly(leave_free):
-    model = nn.Sequential(nn.Tanh(), nn.Flatten(0), nn.Sigmoid())
+    model = nn.Sequential(nn.Tanh(), nn.Unflatten(0, (10, 10)), nn.Sigmoid())
     x = torch.randn(100, 100, dtype=torch.bfloat16)
     expected = model(x)
     leave_free(3 * x.nbytes)

@@ -145,7 +145,7 @@ def test_a_change_to_what_no_line_that_ran_has_read_costs_no_trace(install, monk
 
 WARM_START = """
 import sys, torch, accel
-from accel import lookup
+from accel.dispatch import lookup
 from tests import models
 from tests.contract.pairs import draw
 

@@ -14,7 +14,7 @@ import tvm
 from ..ir import Emitter, Function, Node, rewrite
 from ..state import BuildState
 from .patterns import as_rows, bias_addition, is_dense
-from .regions import FormulaWriter, grow_backward, grow_forward, is_pointwise
+from .pointwise_groups import FormulaWriter, grow_backward, grow_forward, is_pointwise
 
 
 @dataclass
@@ -101,11 +101,11 @@ def _emit_layer(emit: Emitter, layer: _Layer) -> Node:
     return emit.reshape(fused, layer.result.shape)
 
 
-def _emit_region(emit: Emitter, region: list[Node]) -> Node:
-    writer = FormulaWriter(emit, as_rows(region[-1].shape))
-    writer.compute(region)
+def _emit_group(emit: Emitter, group: list[Node]) -> Node:
+    writer = FormulaWriter(emit, as_rows(group[-1].shape))
+    writer.compute(group)
     fused = emit.packed("pointwise", writer.operands, {"formula": writer.steps}, writer.rows)
-    return emit.reshape(fused, region[-1].shape)
+    return emit.reshape(fused, group[-1].shape)
 
 
 def _find_layers(function: Function, position: dict[Node, int], taken: set[Node]) -> list[_Layer]:
@@ -132,17 +132,17 @@ def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
     position = {node: i for i, node in enumerate(function.nodes)}
     taken: set[Node] = set()
     layers = {layer.result: layer for layer in _find_layers(function, position, taken)}
-    regions: dict[Node, list[Node]] = {}
+    groups: dict[Node, list[Node]] = {}
     for node in reversed(function.nodes):
         if node not in taken and is_pointwise(node) and node.op != "reshape":
-            regions[node] = grow_backward(node, position, taken)
-            taken.update(regions[node])
+            groups[node] = grow_backward(node, position, taken)
+            taken.update(groups[node])
 
     def rule(emit: Emitter, node: Node) -> Node | None:
         if node in layers:
             return _emit_layer(emit, layers[node])
-        if node in regions:
-            return _emit_region(emit, regions[node])
+        if node in groups:
+            return _emit_group(emit, groups[node])
         if node.op.startswith("nn.attention") and not node.fixed:
             return emit.packed(
                 "attention", [emit[arg] for arg in node.args], node.attrs, node.shape

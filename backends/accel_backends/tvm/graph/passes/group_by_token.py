@@ -12,7 +12,7 @@ from ...tir.formula import OPERATORS, SWAP_PAIRS
 from ..ir import Emitter, Function, Node, rewrite
 from ..state import BuildState
 from .patterns import with_rank
-from .regions import is_pointwise
+from .pointwise_groups import is_pointwise
 
 _NORMS = ("nn.rms_norm", "nn.layer_norm")
 

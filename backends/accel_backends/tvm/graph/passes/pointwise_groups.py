@@ -1,4 +1,4 @@
-"""Regions of pointwise operators, and the formulas that compute them."""
+"""Groups of pointwise operators, and the formulas that compute them."""
 
 from __future__ import annotations
 
@@ -31,36 +31,36 @@ def is_pointwise(node: Node) -> bool:
 
 def grow_forward(seeds: list[Node], position: dict[Node, int], taken: set[Node]) -> list[Node]:
     """The longest run of operators after `seeds` of which only the last is needed elsewhere."""
-    region, longest = list(seeds), len(seeds)
-    while len(region) < MAX_NODES:
-        users = [user for node in region for user in node.users if user and user not in region]
+    group, longest = list(seeds), len(seeds)
+    while len(group) < MAX_NODES:
+        users = [user for node in group for user in node.users if user and user not in group]
         node = min(users, key=position.__getitem__, default=None)
         # A product's error is judged column by column, so its epilogue must not mix them.
         if not node or node in taken or not is_pointwise(node) or node.op == SWAP_PAIRS:
             break
         if as_rows(node.shape) != as_rows(seeds[0].shape):
             break
-        region.append(node)
-        if all(user in region for inner in region[:-1] for user in inner.users):
-            longest = len(region)
-    return region[len(seeds) : longest]
+        group.append(node)
+        if all(user in group for inner in group[:-1] for user in inner.users):
+            longest = len(group)
+    return group[len(seeds) : longest]
 
 
 def grow_backward(last: Node, position: dict[Node, int], taken: set[Node]) -> list[Node]:
     """`last` and the operators before it that nothing else needs."""
-    region = [last]
+    group = [last]
     rejected: set[Node] = set()
-    while len(region) < MAX_NODES:
-        args = {arg for node in region for arg in node.args if is_pointwise(arg)}
-        node = max(args - {*region, *rejected}, key=position.__getitem__, default=None)
+    while len(group) < MAX_NODES:
+        args = {arg for node in group for arg in node.args if is_pointwise(arg)}
+        node = max(args - {*group, *rejected}, key=position.__getitem__, default=None)
         if not node:
             break
-        private = node not in taken and all(user in region for user in node.users)
+        private = node not in taken and all(user in group for user in node.users)
         if private and as_rows(node.shape) == as_rows(last.shape):
-            region.append(node)
+            group.append(node)
         else:
             rejected.add(node)
-    return region[::-1]
+    return group[::-1]
 
 
 @dataclass
@@ -84,8 +84,8 @@ class FormulaWriter:
         self.operands.append(self.emit.reshape(value, rows))
         return self.step("operand", len(self.operands) - 1, rows[1] > 1, rows[2] > 1)
 
-    def compute(self, region: list[Node]) -> None:
-        for node in region:
+    def compute(self, group: list[Node]) -> None:
+        for node in group:
             for arg in node.args:
                 if arg not in self.known:
                     rows = self.rows if node.op == "reshape" else _operand_rows(arg, node)
