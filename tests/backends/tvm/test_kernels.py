@@ -216,3 +216,15 @@ def test_results_do_not_depend_on_the_thread_count(harness: Harness, threads: in
     finally:
         torch.set_num_threads(before)
     assert error(expected, eager(module, x)[0]) < 2e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_transpositions(harness: Harness, dtype: torch.dtype) -> None:
+    def turned(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        return [x[:, 1:, 2:].mT.contiguous() for x in inputs]
+
+    shapes = (1, 17, 9001), (3, 2050, 35), (2, 300, 515), (1, 8200, 18)
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    built = harness.build(Lambda(turned), *inputs)
+    assert all(map(torch.equal, built(*inputs), turned(*inputs)))
+    assert built.steps.count("Transpose") == len(shapes)

@@ -24,7 +24,7 @@ from . import codegen, dispatcher
 from .hardware import Processor
 from .kernels.generated import Generated
 from .kernels.launch import Launch
-from .passes import choose_kernels, mixed_precision, watch
+from .passes import choose_kernels, lower_copies, mixed_precision, watch
 from .runtime.movable import MovableProgram
 from .runtime.program import Program
 from .state import CpuState
@@ -64,7 +64,9 @@ class CpuCompiler(TvmCompiler):
         return CpuState(self.settings.precision, isa=self.isa, **fields)
 
     def _plan(self, module: tvm.IRModule, state: BuildState) -> Plan:
-        return plan_memory.run(module)
+        if not isinstance(state, CpuState):
+            return plan_memory.run(module)
+        return plan_memory.run(module, lower_copy=functools.partial(lower_copies.lowered, state))
 
     def _compile(self, launch: Launch, folder: Path) -> None:
         assert self.isa

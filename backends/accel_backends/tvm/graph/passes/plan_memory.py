@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -22,8 +23,10 @@ from ..ir import Function, Node, Shape
 from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
-# A small part of a buffer is worth a copy of its own if that frees so much memory for so many steps.
+# A small part of a buffer gets a copy of its own if that frees so much memory for so many steps.
 MIN_FREED_BYTES, MIN_FREED_STEPS = 2**20, 16
+# A kernel's step for a copy of fp32 values from one view to another, if the target has one.
+LowerCopy = Callable[[View, View], Step | None]
 
 
 def _library_flops(node: Node) -> int:
@@ -59,6 +62,7 @@ def _viewed(view: View, node: Node) -> View | None:
 class _Planner:
     function: Function
     vector: int
+    lower_copy: LowerCopy
 
     def __post_init__(self) -> None:
         self.weights = json.loads(str(self.function.attrs["weights"]))
@@ -97,7 +101,12 @@ class _Planner:
 
     def copy(self, source: View, target: View | None = None) -> View:
         target = target or self.allocate(source.shape, self.dtype(source))
-        self.steps.append(Step("copy", {}, [source], target))
+        is_live_fp32 = self.dtype(source) == "float32" and not self.buffers[source.buffer].recipe
+        step = self.lower_copy(source, target) if is_live_fp32 else None
+        if step and self.dtype(target) != "float32":  # Only an output, which is dense, is cast.
+            staged = replace(target, buffer=self.allocate(target.shape, "float32").buffer)
+            return self.copy(self.copy(source, staged), target)
+        self.steps.append(step or Step("copy", {}, [source], target))
         return target
 
     def suits_kernel(self, view: View) -> bool:
@@ -226,6 +235,6 @@ class _Planner:
         return max((stop for _, stop, _, _ in placed), default=0)
 
 
-def run(module: tvm.IRModule, vector: int = 1) -> Plan:
+def run(module: tvm.IRModule, vector: int = 1, lower_copy: LowerCopy = lambda *_: None) -> Plan:
     """Kernels may take each row as aligned to `vector` values, or to what divides its width."""
-    return _Planner(Function(module), vector).plan()
+    return _Planner(Function(module), vector, lower_copy).plan()
