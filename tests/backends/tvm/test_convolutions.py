@@ -91,21 +91,25 @@ def test_wide_groups(harness: Harness, precision: str) -> None:
     assert products(built) == ["Gemm"] * 5 + ["Winograd"] * 2
 
 
-def test_cached_frames_do_not_keep_their_chunk_in_memory(harness: Harness) -> None:
-    def decode(layers: nn.ModuleList, clip: Tensor) -> Tensor:
-        caches, results = {}, []
-        for x in clip.chunk(3, 2):
-            for layer in layers:
-                x = f.silu(f.normalize(x))
-                joined = torch.cat([caches.get(layer, x[:, :, :1]), x], 2)
-                caches[layer], x = x[:, :, -1:], layer(joined)
-            results.append(x)
-        return torch.cat(results, 2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cached_frames_do_not_pile_up_in_the_arena(harness: Harness, dtype: torch.dtype) -> None:
+    def chunk(layers: nn.ModuleList, x: Tensor, *caches: Tensor) -> list[Tensor]:
+        kept = []
+        for layer, cache in zip(layers, caches, strict=True):
+            x = f.silu(x)
+            kept.append(x[:, :, -2:].clone())
+            x = layer(torch.cat([cache, x], 2))
+        return [x, *kept]
 
-    layers = nn.ModuleList(nn.Conv3d(16, 16, (2, 1, 1)) for _ in range(12))
-    clip = torch.randn(1, 16, 24, 48, 48)
-    plan = harness.check(Lambda(decode, layers), clip).program.plan
-    assert plan.arena_bytes < len(layers) * clip.nbytes / 3
+    model = Lambda(chunk, nn.ModuleList(nn.Conv3d(16, 16, (3, 1, 1)) for _ in range(12)))
+    inputs = [torch.randn(1, 16, frames, 64, 64).to(dtype) for frames in (4, *[2] * 12)]
+    built = harness.build(model.to(dtype), *inputs)
+    results = built(*inputs)
+    for actual, expected in zip(
+        results, eager(model.float(), *map(Tensor.float, inputs)), strict=True
+    ):
+        assert error(actual, expected.to(dtype)) < 1e-4
+    assert built.program.plan.arena_bytes <= 5 * inputs[0].float().nbytes
 
 
 @pytest.mark.parametrize("frames", [1, 2, 5])

@@ -91,10 +91,15 @@ def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> t
     params = {node: _parameter(node) for node in (*placeholders[count:], *placeholders[:count])}
 
     def body(emit: Emitter) -> list[Node]:
-        values = {node: emit.cast(param, _type(val(node))[1]) for node, param in params.items()}
-        for node in calls(copy):
-            values[node] = _convert(emit, node, values)
-        return [values[result] for result in tree_leaves(copy.output_node().args)]
+        values: dict[fx.Node, Any] = {}
+        for node in (*calls(copy), output := copy.output_node()):
+            # A parameter is widened where it is first read, so the copy takes memory no sooner.
+            for arg in node.all_input_nodes:
+                if arg not in values:
+                    values[arg] = emit.cast(params[arg], _type(val(arg))[1])
+            if node is not output:
+                values[node] = _convert(emit, node, values)
+        return [values[result] for result in tree_leaves(output.args)]
 
     attrs = {"num_input": len(params) - count, "weights": json.dumps(graph.weights)}
     return ir.write(list(params.values()), attrs | {"outputs": layouts}, body)

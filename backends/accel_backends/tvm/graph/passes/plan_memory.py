@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import tvm
@@ -23,8 +21,8 @@ from ..ir import Function, Node, Shape
 from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
-# A small part of a buffer gets a copy of its own if that frees so much memory for so many steps.
-MIN_FREED_BYTES, MIN_FREED_STEPS = 2**20, 16
+# An output of so many values is copied out at once, which frees what it is a view of.
+LARGE_OUTPUT = 2**16
 # A kernel's step for a copy of fp32 values from one view to another, if the target has one.
 LowerCopy = Callable[[View, View], Step | None]
 
@@ -77,18 +75,19 @@ class _Planner:
         for index, node in enumerate(self.function.params[: self.input_count]):
             self.views[node] = self.allocate(node.shape, node.dtype, kind="input", at=index)
         live = [node for node in self.function.nodes if not node.fixed]
-        times = dict(zip(live, accumulate(node.op not in VIEWS for node in live), strict=True))
         for node in live:
             if node.op == "concat":
-                self.reserve_parts(node, times)
+                self.reserve_parts(node)
+        layouts = json.loads(str(self.function.attrs["outputs"]))
+        results, early = self.function.outputs[: len(layouts)], {}
         for node in live:
             self.views[node] = self.place(node)
-        layouts = json.loads(str(self.function.attrs["outputs"]))
-        results = iter(self.function.outputs)
-        outputs = [self.output(next(results), **layout) for layout in layouts]
-        for kept in results:
+            if node in results and math.prod(node.shape) >= LARGE_OUTPUT:
+                at = results.index(node)
+                early[at] = self.output(node, **layouts[at])
+        outputs = [early.get(at) or self.output(x, **layouts[at]) for at, x in enumerate(results)]
+        for kept in self.function.outputs[len(layouts) :]:
             self.read(kept)  # One that depends only on weights has no step, and gets its recipe.
-        self.set_aside_remnants()
         share = self.flops["library"] / max(sum(self.flops.values()), 1)
         return Plan(self.buffers, self.steps, outputs, self.assign_offsets(), share)
 
@@ -143,7 +142,7 @@ class _Planner:
         visit(result)
         return operations
 
-    def reserve_parts(self, concat: Node, times: dict[Node, int]) -> None:
+    def reserve_parts(self, concat: Node) -> None:
         """Give the kernels that feed a concatenation their places in its result."""
         whole = self.views[concat] = self.allocate(concat.shape, concat.dtype)
         axis, begin = concat.attrs["axis"], 0
@@ -151,9 +150,7 @@ class _Planner:
             source = part.args[0] if part.op == "reshape" else part
             place = whole.narrowed(axis, begin, part.shape)
             strides = reshaped_strides(part.shape, place.strides, source.shape)
-            is_early = times[concat] - times.get(source, 0) >= MIN_FREED_STEPS
-            wastes_memory = is_early and 4 * part.shape[axis] <= concat.shape[axis]
-            if source.op == "kernel" and strides is not None and not wastes_memory:
+            if source.op == "kernel" and strides is not None:
                 view = replace(place, shape=source.shape, strides=strides)
                 if self.suits_kernel(view):
                     self.views.setdefault(source, view)
@@ -191,26 +188,6 @@ class _Planner:
             return wanted
         fresh = self.allocate(node.shape, dtype, "output")
         return self.copy(view, replace(wanted, buffer=fresh.buffer))
-
-    def set_aside_remnants(self) -> None:
-        """Free a buffer of which only a small part is copied much later, as cached frames are."""
-        uses: dict[int, list[int]] = defaultdict(list)
-        for time, step in enumerate(self.steps):
-            for number in {view.buffer for view in (*step.args, step.out)}:
-                uses[number].append(time)
-        added = []
-        for number, times in uses.items():
-            buffer, last = self.buffers[number], self.steps[times[-1]]
-            if buffer.kind != "arena" or last.op != "copy" or last.out.buffer == number:
-                continue
-            freed = 1 - math.prod(last.out.shape) / buffer.size
-            is_large = freed >= 0.5 and freed * buffer.bytes >= MIN_FREED_BYTES
-            if is_large and times[-1] - times[-2] >= MIN_FREED_STEPS:
-                remnant = self.allocate(last.out.shape, buffer.dtype)
-                self.steps[times[-1]] = replace(last, args=[remnant])
-                added.append((times[-2] + 1, replace(last, out=remnant)))
-        for time, step in sorted(added, key=lambda each: -each[0]):
-            self.steps.insert(time, step)
 
     def assign_offsets(self) -> int:
         """Put each buffer, largest first, in the lowest gap that is free throughout its life."""
