@@ -48,6 +48,11 @@ def test_convolution(planner, case):
     assert built.steps == ["Gemm"]
 
 
+def test_a_transposed_convolution_of_unit_vectors(planner):
+    module = Lambda(lambda f, x: f(functional.normalize(x)), nn.ConvTranspose1d(72, 35, 4, 2, 1))
+    assert "Gemm" in check(planner, module.half(), randn_fp16(2, 72, 9)).steps
+
+
 def test_a_gated_layer_of_odd_width_reads_and_writes_the_callers_tensors(planner):
     assert check(planner, gated(), randn_fp16(3, 5, 40)).steps == ["Gemm"]
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from accel.errors import UnsupportedError
 from tests.backends.cuda.harness import plan_of, randn_fp16
-from tests.backends.tvm.harness import Lambda
+from tests.backends.tvm.harness import Lambda, side_by_side
 from tests.backends.tvm.models import Block, picture, spelled_out_attention
 
 
@@ -49,6 +49,14 @@ def test_a_head_that_no_template_fits_is_left_to_pytorch():
     module = Lambda(functional.scaled_dot_product_attention)
     plan, _ = plan_of(module, *(randn_fp16(1, 2, 5, 12) for _ in range(3)))
     assert "nn.attention" in [step.op for step in plan.steps] and plan.library_share == 1
+
+
+def test_only_a_window_in_time_is_left_to_pytorch():
+    layers = [nn.Conv1d(8, 8, 3), nn.ConvTranspose2d(8, 8, 4, 2, 1), nn.Conv3d(8, 8, 1)]
+    inputs = [randn_fp16(1, 8, *[5] * rank) for rank in (1, 2, 3, 3)]
+    plan, state = plan_of(side_by_side([*layers, nn.Conv3d(8, 8, 3)]).half(), *inputs)
+    assert len(state.sites) == len(layers)
+    assert [step.op for step in plan.steps if step.op != "kernel"] == ["nn.conv3d"]
 
 
 def test_attention_that_is_spelled_out_gets_the_kernel():

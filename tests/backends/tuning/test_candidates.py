@@ -49,6 +49,7 @@ CASES = {
     "dense": lambda: (nn.Linear(36, 40), torch.randn(1, 50, 36)),
     "gated": lambda: (Lambda(gated, nn.Linear(20, 300)), torch.randn(2, 31, 20)),
     "conv": lambda: (nn.Conv2d(20, 150, 3, padding=1), torch.randn(2, 20, 13, 11)),
+    "clip": lambda: (nn.Conv3d(20, 40, 3, padding=1), torch.randn(1, 20, 3, 7, 6)),
     "up": lambda: (Lambda(upsample, nn.Conv2d(5, 32, 3, padding=1)), torch.randn(1, 5, 7, 6)),
     "strided": lambda: (
         Lambda(between_activations, nn.Conv2d(3, 6, (3, 2), (2, 1), (2, 1), (1, 2))),
@@ -91,6 +92,7 @@ def generated_search(history):
         ("gated", {"kernel": "gemm", "block": 12, "strip": 128}),
         ("conv", {"kernel": "gemm", "block": 30, "strip": 64}),
         ("conv", {"kernel": "winograd", "scheme": "f2", "block": 6, "strip": 128}),
+        ("clip", {"kernel": "gemm", "block": 30, "strip": 64}),
         ("attention", {"kernel": "attention", "key_block": 24, "query_block": 128}),
         ("attention", {"kernel": "attention", "key_block": 384, "query_block": 256}),
     ],

@@ -14,7 +14,7 @@ TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3
 
 
 def products(built: Built) -> list[str]:
-    assert built.program.library_share == 0
+    assert built.program.library_share == 0 and "nn.pad" not in built.steps
     return [step for step in built.steps if step in ("Gemm", "MatVec", "Winograd")]
 
 
@@ -82,8 +82,8 @@ def test_transposed(harness: Harness, precision: str, rank: int) -> None:
 
 def test_wide_groups(harness: Harness, precision: str) -> None:
     layers = [
-        nn.Conv1d(96, 120, 8, padding=4, groups=3),
-        nn.Conv2d(66, 64, 3, 2, groups=2, bias=False),
+        nn.Conv1d(96, 120, 16, padding=8, groups=3),
+        nn.Conv2d(130, 64, 3, 2, groups=2, bias=False),
         nn.Conv3d(64, 128, 3, padding=1, groups=2),
     ]
     inputs = [torch.randn(2, x.in_channels, *[6] * len(x.kernel_size)) for x in layers]

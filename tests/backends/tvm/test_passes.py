@@ -204,11 +204,12 @@ def test_attention_that_is_spelled_out_gets_the_kernel(harness: Harness, shape: 
 
 
 def test_an_export_is_planned_as_its_model_is(harness: Harness, tmp_path: Path) -> None:
-    def function(block: nn.Module, norm: nn.Module, x: Tensor) -> Tensor:
-        y = norm(block(x)).flatten(2)
+    def function(block: nn.Module, norm: nn.Module, clip: nn.Module, x: Tensor) -> Tensor:
+        y = clip(functional.normalize(norm(block(x))).unflatten(2, (2, -1))).flatten(2)
         return y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 0.1)
 
-    module, x = Lambda(function, Block(), nn.BatchNorm2d(70)), picture()
+    clip = nn.Sequential(nn.Conv3d(70, 8, 3, padding=1), nn.ConvTranspose3d(8, 8, 3, 2))
+    module, x = Lambda(function, Block(), nn.BatchNorm2d(70), clip), picture()
     compiler, file = compiler_for(), tmp_path / "model.relax.json"
     direct = harness.check(module, x, precision="auto", compiler=compiler)
     compiler.export(direct.context, file)

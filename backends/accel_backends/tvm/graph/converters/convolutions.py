@@ -9,8 +9,8 @@ from ..ir import Emitter, Node
 from .table import Call, Table
 
 TABLE = Table()
-# Each group is a layer of its own. PyTorch is faster on narrower ones.
-MIN_GROUP_WIDTH = 32
+# Each group is a layer of its own. PyTorch is as fast with fewer outputs, or fewer inputs to each.
+MIN_GROUP_COLUMNS, MIN_GROUP_INPUTS = 32, 512
 
 
 def _per_axis(call: Call, name: str) -> list[int]:
@@ -74,7 +74,8 @@ def _forward(call: Call) -> Node:
 
 def _grouped(call: Call) -> Node | None:
     emit, count = call.emit, call["groups"]
-    if min(call.shape[1], call.x.shape[1]) < MIN_GROUP_WIDTH * count or not call["weight"].fixed:
+    columns, inputs = call.shape[1] // count, math.prod(call["weight"].shape[1:])
+    if columns < MIN_GROUP_COLUMNS or inputs < MIN_GROUP_INPUTS or not call["weight"].fixed:
         return None
 
     def group(number: int) -> Node:

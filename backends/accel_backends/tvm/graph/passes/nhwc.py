@@ -44,7 +44,10 @@ def _channels_last(emit: Emitter, node: Node, args: list[Node]) -> Node:
         "image.resize2d": {"layout": "NHWC"},
         "nn.group_norm": {"channel_axis": rank - 1, "axes": list(range(1, rank - 1))},
     }[node.op]
-    result = emit.like(node, [emit.permute(args[0], order), *args[1:]], **changes)  # type: ignore[arg-type]
+    x, *weights = args
+    if x.op == "nn.pad":  # It must stay next to a convolution, to be fused.
+        x = _sink(emit, x, list(x.args), order)
+    result = emit.like(node, [emit.permute(x, order), *weights], **changes)  # type: ignore[arg-type]
     return emit.permute(result, _inverse(order))
 
 
