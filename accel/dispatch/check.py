@@ -162,12 +162,10 @@ class Verdict:
     def __init__(self, journal: Journal, allowed: float, is_region: bool = False) -> None:
         self.allowed = allowed * REGION_SHARE if is_region else allowed
         self.measure = region_error if is_region else relative_error
-        self.has_infinities = False  # Whether eager gives them too, as for masked logits.
         self.error: float | None = None  # The worst that has passed.
         self._journal, self._read = journal, 0
-        self._passes: list[
-            Callable[[InputStatistics], bool]
-        ] = []  # Whether each vouches for inputs.
+        self._passes: list[Callable[[InputStatistics], bool]] = []  # Whether each vouches.
+        self._with_infinities: list[InputStatistics] = []
         self._failures: list[Finding] = []
         self._kernels: set[str] = set()
         self._covered: set[frozenset[str]] = set()
@@ -177,8 +175,13 @@ class Verdict:
     def only_failed(self) -> bool:
         return bool(self._failures) and not self._passes
 
-    def looks_sound(self, outputs: Sequence[torch.Tensor]) -> bool:
-        if self.has_infinities:
+    def expect_infinities(self, inputs: InputStatistics) -> None:
+        """Eager gives them too, as for masked logits. For unlike inputs they may be overflows."""
+        if not self._expects_infinities(inputs):
+            self._with_infinities.append(inputs)
+
+    def looks_sound(self, outputs: Sequence[torch.Tensor], inputs: InputStatistics) -> bool:
+        if self._with_infinities and self._expects_infinities(inputs):
             return not any(tensor.isnan().any() for tensor in outputs)
         return is_finite(outputs)
 
@@ -215,6 +218,9 @@ class Verdict:
         if kernels not in self._covered and kernels <= self._kernels:
             self._covered.add(kernels)
         return kernels in self._covered
+
+    def _expects_infinities(self, inputs: InputStatistics) -> bool:
+        return any(reaches(known, inputs, _MOST_HARDER) for known in self._with_infinities)
 
     def _covers(self, executable: Executable, inputs: InputStatistics) -> bool:
         return self.knows(executable) and any(vouches(inputs) for vouches in self._passes)

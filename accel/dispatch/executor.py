@@ -21,6 +21,7 @@ from accel.errors import AccelError, UnsupportedError, summarise
 from accel.protocol import Compiler, Executable, Precision
 
 RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+SLOWER = "PyTorch is faster than its"
 
 
 class BuildRejectedError(UnsupportedError):
@@ -113,9 +114,7 @@ class Executor:
                 return outputs
             self._builds.unload(compiler, context.fingerprint)
         name = self._config.backend_name
-        raise UnsupportedError(
-            f'PyTorch is faster than its {name} build; backend="{name}" would use that anyway'
-        )
+        raise UnsupportedError(f'{SLOWER} {name} build; backend="{name}" would use that anyway')
 
 
 @dataclass
@@ -148,7 +147,7 @@ class _Attempt:
             if trusted:
                 # What has drowned one layer may have harmed those before it too.
                 trusted = self.moves.forms is forms or self._rests_on_its_bound(context, executable)
-                if trusted and not in_doubt and verdict.looks_sound(outputs):
+                if trusted and not in_doubt and verdict.looks_sound(outputs, self.inputs):
                     return outputs
                 admission.require_to_check(context, executable)
             error = verdict.measure(outputs, expected.tensors())
@@ -159,7 +158,8 @@ class _Attempt:
         if not check.is_finite(expected.tensors()) and error > verdict.allowed:
             # The model itself gives NaN here, which says nothing about the build.
             raise UnsupportedError("its result is not finite even in eager fp32")
-        verdict.has_infinities |= any(tensor.isinf().any() for tensor in expected.tensors())
+        if any(tensor.isinf().any() for tensor in expected.tensors()):
+            verdict.expect_infinities(self.inputs)
         # One overflow does not condemn a checked build, and zeros alone do not pass one.
         if not trusted and (error > verdict.allowed or not check.is_blank(outputs)):
             verdict.add(context, executable, self.inputs, error)

@@ -4,22 +4,39 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
+    _pop_mode,
     _pop_mode_temporarily,
+    _push_mode,
 )
 
 from accel import flops
 from accel.protocol import Item
 
 
+class Shares(NamedTuple):
+    """Of one call's FLOPs."""
+
+    between: float  # Outside its regions.
+    in_libraries: float  # Those, and what the regions' builds hand to PyTorch.
+
+
 class FlopCounter(TorchDispatchMode):
     supports_higher_order_operators = True
     total = 0
+
+    def __enter__(self) -> FlopCounter:
+        """The base class also sets global flags, which overlapping threads would leave set."""
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _pop_mode()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

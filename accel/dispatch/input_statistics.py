@@ -19,6 +19,8 @@ _SIZE_REACH = 4
 # Normal noise has no peak higher than this many times its usual value.
 _ORDINARY_CREST = 8
 _SAMPLE = 96
+# The sums of a sample's differences must fit in fp64.
+_LARGEST_SUMMED = 1e300
 # Fewer values, such as timesteps, have no shape to speak of.
 _FEW = 16
 # From a sample of values, of their neighbours in a row and of those in a column, to differences.
@@ -68,14 +70,16 @@ def is_flat(inputs: InputStatistics) -> bool:
 
 
 def _traits(x: torch.Tensor) -> Traits:
+    if x.is_complex():
+        x = torch.view_as_real(x.resolve_conj()).movedim(-1, 0)
     is_quantity = x.is_floating_point() or x.dtype in _QUANTITIES
     if x.numel() < 2 or not (is_quantity or x.dtype in _INDICES):
         return _ZEROS if is_quantity else _EQUAL_INDICES
-    if not x.is_contiguous():  # An expanded one may be far larger than its memory.
+    if not (is_contiguous := x.is_contiguous()):  # An expanded one may far exceed its memory.
         x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
     if x.itemsize == 1 and x.is_floating_point():  # PyTorch only converts these.
         x = x.float()
-    extremes = torch.aminmax(x)
+    extremes = torch.aminmax(x) if is_contiguous else (x.amin(), x.amax())  # It would copy.
     low, high = extremes[0].item(), extremes[1].item()
     if not is_quantity:
         return _EQUAL_INDICES if low == high else _ANY_INDICES
@@ -89,13 +93,16 @@ def _traits(x: torch.Tensor) -> Traits:
     sample = x.take(_places(x.shape, x.device))
     if sample.dtype is torch.bfloat16:  # NumPy lacks it.
         sample = sample.float()
+    size = math.log2(peak)
+    if peak > _LARGEST_SUMMED:
+        sample, peak = sample / peak, 1.0
     sizes = np.abs(_DIFFERENCES.dot(sample.numpy(force=True)))
     # Zeros are exact, and would make every mask and every padded input seem hard.
     totals, counts = sizes.dot(_ONES).tolist(), np.sign(sizes).dot(_ONES).tolist()
     usual, in_row, in_column = [totals[i] / counts[i] if counts[i] else peak for i in range(3)]
     crest, log2 = peak / usual / _ORDINARY_CREST, math.log2
     return Traits(
-        log2(peak),
+        size,
         log2(max(crest, 1)),
         log2(max(usual / in_row, 1)),
         log2(max(usual / in_column, 1)),

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from accel.capture.call import Entry, forward
+from accel.dispatch.budgets import Idleness
 from accel.dispatch.builds import Builds
 from accel.dispatch.configuration import Configuration
 from accel.dispatch.contexts import CallContext, open_context, require_capturable
@@ -30,8 +31,8 @@ class Refused:
     reason: str
     after: Callable[[], None]
     is_divisible: bool  # Whether its submodules might be compiled.
-    is_lasting: bool  # Whether the cause is in the module, and so holds for any arguments.
-    error: UnsupportedError | None  # Only with `strict`, since it keeps the call's tensors alive.
+    is_lasting: bool = False  # Whether the cause is in the module, and so holds for any arguments.
+    error: UnsupportedError | None = None  # Only with `strict`, since it keeps tensors alive.
 
 
 class ModuleRunner:
@@ -47,6 +48,7 @@ class ModuleRunner:
         self._builds = Builds(self.record, captures)
         self._executor = Executor(config, self._builds, self.record)
         self._side_effects = SideEffects(self._guard)
+        self._idleness = Idleness()
 
     def attempt(
         self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any], rehearsing: bool
@@ -57,6 +59,7 @@ class ModuleRunner:
             try:
                 require_capturable(self._module, original)
                 snapshot = self._guard.snapshot()
+                self._idleness.note_use()
                 self._side_effects.require_ended(snapshot)
                 self.record.guard_seconds += time.perf_counter() - start
                 return self._answer(snapshot, args, kwargs, rehearsing)
@@ -69,10 +72,11 @@ class ModuleRunner:
                     error=error if self.config.strict else None,
                 )
 
-    def unload(self) -> None:
-        """Free the builds and their packed weights. A later call loads them again."""
+    def note_idle_call(self) -> None:
+        """This may free the builds and their packed weights. A later call loads them again."""
         with self._lock:
-            self._builds.unload_all()
+            if self._idleness.frees_now():
+                self._builds.unload_all()
 
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool

@@ -61,7 +61,7 @@ class Runner(ModuleRunner):
             self._count(False, reason)
             return original(*args, **kwargs)
         call = functools.partial(RegionHandler(part), original, args, kwargs)
-        result, is_compiled = self._regions.run(call, reason, is_lasting=False)
+        result, is_compiled = self._regions.run(call, reason)
         self._count(is_compiled, reason)
         return result
 
@@ -82,7 +82,7 @@ class Runner(ModuleRunner):
             self._require_hardware()
         divides = refused.is_divisible and not self.missing_hardware
         if divides and refused.is_lasting:
-            self.unload()
+            self.note_idle_call()
         divides = divides and self._regions.may_serve((args, kwargs))
         if rehearsing and rehearsing.bare and divides:
             return None  # Running its Python could have side effects.
@@ -91,7 +91,7 @@ class Runner(ModuleRunner):
         # The call comes first: if the fault is the caller's, its own error is the one to see.
         call, is_compiled = functools.partial(original, *args, **kwargs), False
         if divides:
-            result, is_compiled = self._regions.run(call, refused.reason, refused.is_lasting)
+            result, is_compiled = self._regions.run(call, refused.reason)
         else:
             result = None if rehearsing and rehearsing.bare else call()
         with self._lock:

@@ -31,6 +31,8 @@ class _Tripwire(OrderedDict[int, Any]):
     count: Callable[[], Callable[[str], None] | None]
 
     def __bool__(self) -> bool:
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace a walk up the stack.
+            return len(self) > 0
         component, count = (self.component(), self.count()) if vars(self) else (None, None)
         if component is not None and count and (method := _bypassing(component, sys._getframe(1))):
             count(f"{method} runs its layers without going through accel")

@@ -61,7 +61,8 @@ class Interceptor:
         if torch.compiler.is_dynamo_compiling():
             from accel.model.under_dynamo import note
 
-            note(self.key)
+            if self.counter:  # Or Dynamo would guard on the key, and trace each block anew.
+                note(self.key)
             if self.patch is None:  # Binding a method would break the graph.
                 return type(self.module).forward(self.module, *args, **kwargs)
             return self.patch(*args, **kwargs)
@@ -129,6 +130,8 @@ class Interceptor:
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         """The module's `__deepcopy__`, which keeps the copy compiled."""
+        if own := getattr(type(self.module), "__deepcopy__", None):  # As after `parametrize`.
+            return own(self.module, memo)
         duplicate = memo[id(self.module)] = object.__new__(type(self.module))
         duplicate.__setstate__(copy.deepcopy(self.plain_state(), memo))
         intercept(duplicate, self.handler and self.handler.for_copy(duplicate))
@@ -225,6 +228,12 @@ def is_free(module: nn.Module) -> bool:
     if module._compiled_call_impl is not None or hasattr(handler, "count_eager"):
         return False
     return is_unpatched(module, found) and not (handler and isinstance(found, Interceptor))
+
+
+def is_given_to_dynamo(module: nn.Module) -> bool:
+    """Whether `torch.compile` has taken it, in place or as a wrapper."""
+    is_wrapped = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return is_wrapped or module._compiled_call_impl is not None
 
 
 def is_unpatched(module: nn.Module, forward: object) -> bool:

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import diffusers
 import pytest
 import torch
@@ -71,11 +74,26 @@ def generate(model):
     return model.generate(torch.arange(5, 12)[None], max_new_tokens=3, **settings).logits
 
 
-@row("Encoder-decoder models, such as T5 and Whisper")
-def test_an_encoder_decoder_generates(pair):
+@seeded
+def t5():
     sizes = dict(vocab_size=64, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4)
     config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
-    models = pair(seeded(lambda: transformers.T5ForConditionalGeneration(config)), generate)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def test_an_encoder_does_not_keep_its_model_alive():
+    model = accel.compile(t5(), "eager")
+    encoder, reference = model.get_encoder(), weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+    ids = torch.arange(5, 12)[None]
+    assert torch.equal(encoder(ids)[0], t5().get_encoder()(ids)[0])
+
+
+@row("Encoder-decoder models, such as T5 and Whisper")
+def test_an_encoder_decoder_generates(pair):
+    models = pair(t5, generate)
     models.agree()
     assert models.count("compiled_calls") == 1 + 3
     accel.restore(models.fast)

@@ -232,6 +232,29 @@ def test_infinities_that_eager_gives_too_are_checked_once(monkeypatch):
     assert model(x).tolist() == [-math.inf, 2]
 
 
+def test_one_infinite_result_excuses_no_overflow_on_other_inputs(compiled, tmp_path):
+    model = accel.compile(models.Applying(torch.exp), "faulty", work_dir=tmp_path)
+    model(noise()), model(noise() * 1000)
+    FAULTS["auto"] = lambda result: result * math.inf
+    assert torch.equal(model(noise()), noise().exp())
+
+
+def test_complex_zeros_vouch_for_no_other_complex_input():
+    x = torch.complex(noise(), noise(1)).conj()
+    assert not reaches(statistics_of([x * 0]), statistics_of([x]), 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_largest_numbers_have_finite_statistics():
+    mask = torch.full((8, 8), torch.finfo(torch.float64).min, dtype=torch.float64).triu(1)
+    assert statistics_of([mask]) == [(1024, 0, 0, 0)]
+
+
+def test_statistics_do_not_depend_on_strides():
+    x = noise().view(2, 4, 5, 48)
+    assert statistics_of([x]) == statistics_of([x.to(memory_format=torch.channels_last)])
+
+
 @pytest.mark.parametrize("backend", ["eager", "tvm"])
 def test_a_nan_input_gives_eagers_result_and_is_not_held_against_the_build(backend):
     model, rows = accel.compile(small.make(), backend), torch.ones(40, 48)

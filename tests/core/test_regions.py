@@ -1,13 +1,15 @@
 import copy
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import accel
-from accel.dispatch import lookup, regions
+from accel.dispatch import budgets, lookup, race, regions
 from accel.model import swap
 from accel.support import memory
 from tests.contract.pairs import distance
@@ -127,7 +129,7 @@ def test_whole_numbers_and_a_small_spread_survive_the_end_of_a_region():
 
 
 def test_sizes_that_keep_changing_do_not_keep_building(tmp_path, monkeypatch):
-    monkeypatch.setattr(regions, "FREE_SHAPES", 2)
+    monkeypatch.setattr(budgets, "FREE_SHAPES", 2)
     model = After(lambda self, y: y)
     model.dense = nn.Linear(1, 4)
     plain, fast = twins(nn.Sequential(Selecting(model)), work_dir=tmp_path)
@@ -136,7 +138,7 @@ def test_sizes_that_keep_changing_do_not_keep_building(tmp_path, monkeypatch):
             x = (torch.arange(8) < count).float()
             torch.testing.assert_close(fast(x), plain(x))
     assert record(fast).builds == 2
-    monkeypatch.setattr(regions, "BUILD_SECONDS", 1e-9)
+    monkeypatch.setattr(budgets, "BUILD_SECONDS", 1e-9)
     for _ in range(2):
         fast(torch.ones(8))
     assert record(fast).builds == 3
@@ -193,3 +195,148 @@ def test_equal_regions_share_their_working_memory():
 def test_an_example_does_not_run_the_python_of_a_bare_module():
     model = accel.compile(Stack(), "eager", example={"x": torch.randn(4, 16)}, strict=True)
     assert model.calls == 0
+
+
+def test_strict_builds_every_size(monkeypatch):
+    monkeypatch.setattr(budgets, "FREE_SHAPES", 1)
+    plain, fast = twins(Stack(1), strict=True)
+    for rows in (2, 3):
+        torch.testing.assert_close(fast(x := torch.randn(rows, 16)), plain(x))
+
+
+def test_a_call_that_is_eager_for_a_new_reason_is_soon_counted(monkeypatch):
+    monkeypatch.setattr(budgets, "FREE_SHAPES", 1)
+    model = After(lambda self, y: self.other(self.x))
+    model.other = nn.Linear(256, 256)
+    model.x, x = torch.randn(1, 256), torch.randn(1, 256)
+    accel.compile(model, "eager")
+    for _ in range(8):
+        model(x)
+    with pytest.warns(accel.FallbackWarning):
+        for _ in range(2):
+            model(x.expand(9, -1))
+    assert (record(model).regions, record(model).eager_calls) == (["other"], 1)
+
+
+def test_nested_tensors_reach_a_layer():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    plain, fast = twins(nn.TransformerEncoder(layer, 2).eval())
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    with pytest.warns(accel.FallbackWarning, match="drops padded tokens"):
+        result = fast(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(result, plain(x, src_key_padding_mask=padding))
+
+
+def test_a_layer_that_is_parametrised_later_can_be_copied():
+    plain, fast = twins(Stack(1))
+    fast(x := torch.randn(4, 16))
+    nn.utils.parametrizations.weight_norm(fast.blocks[0][0])
+    duplicate = copy.deepcopy(fast)
+    fast.blocks[0][0].bias += 1
+    torch.testing.assert_close(duplicate(x), plain(x))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.gain = nn.Linear(16, 16), 1
+
+    def forward(self, x):
+        return self.dense(x) * self.gain
+
+
+def scaled_stack(depth):
+    model = Stack(0)
+    model.blocks.extend(Scaled() for _ in range(depth))
+    return model
+
+
+def test_torch_compile_traces_equal_blocks_once():
+    plain, fast = twins(scaled_stack(10))
+    fast(x := torch.randn(4, 16))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for block in fast.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    with pytest.warns(accel.FallbackWarning):
+        torch.testing.assert_close(fast(x), plain(x))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_a_block_that_changes_with_each_call_leaves_the_work_to_its_layers(kind):
+    plain, fast = twins(scaled_stack(1))
+    x, whole = torch.randn(4, 16), 0
+    for step in range(budgets.FREE_CHANGES + 3):
+        plain.blocks[0].gain = fast.blocks[0].gain = kind(step + 2)
+        torch.testing.assert_close(fast(x), plain(x))
+        whole += record(fast).regions == ["blocks.0"]
+    assert whole == budgets.FREE_CHANGES + 1
+    assert record(fast).regions == ["blocks.0.dense"]
+
+
+def test_a_hook_that_comes_and_goes_does_not_keep_reloading_builds():
+    model, x, loads = accel.compile(nn.Sequential(*Stack().blocks), "eager"), torch.randn(4, 16), []
+    for _ in range(5):
+        with model[1][0].register_forward_hook(lambda *_: None):
+            model(x)
+        model(x)
+        loads.append(record(model).builds + record(model).cache_hits)
+    assert loads[1] == loads[-1]
+    for _ in range(8):
+        model(x)
+    assert not swap.handler_of(model)._regions._regions
+
+
+def test_counting_in_overlapping_threads_leaves_no_torch_mode():
+    model, x = accel.compile(Stack(1), "eager"), torch.randn(4, 16)
+    first_began, second_began = threading.Event(), threading.Event()
+
+    def overlap(*_):
+        if threading.current_thread() is threading.main_thread():
+            second_began.set()
+            first.result(60)
+        else:
+            first_began.set()
+            second_began.wait(60)
+
+    model.blocks[0].register_forward_hook(overlap)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(torch.no_grad()(model), x)
+        first_began.wait(60)
+        model(x)
+    assert not is_in_torch_dispatch_mode()
+
+
+def test_layers_with_nothing_to_gain_are_not_tried_on_every_call(monkeypatch):
+    model, x, tried = accel.compile(Stack()), torch.randn(4, 16), []
+    for block in model.blocks:
+        block[1].register_forward_hook(lambda *_: None)
+    with pytest.warns(accel.FallbackWarning):
+        model(x)
+    attempt = regions._Region.attempt
+    monkeypatch.setattr(regions._Region, "attempt", lambda *x: tried.append(1) or attempt(*x))
+    for _ in range(regions.RETRY_CALLS):
+        model(x)
+    assert len(tried) == len(model.blocks)
+
+
+class Caching(Stack):
+    def forward(self, x):
+        if self.calls % 2:
+            self.calls += 1
+            return x
+        return super().forward(x)
+
+
+def test_a_layer_that_skips_its_work_on_some_calls_keeps_its_regions(monkeypatch):
+    monkeypatch.setattr(regions, "LEAST_FLOPS", 0)
+    monkeypatch.setattr(race, "MARGIN_SECONDS", 60)
+    model, x = accel.compile(nn.Sequential(Caching(1), nn.Linear(16, 16))), torch.randn(4, 16)
+    for _ in range(3):
+        model(x)
+    assert record(model).regions == ["0.blocks.0", "1"]
