@@ -161,7 +161,7 @@ class RegionHandler:
 
     @property
     def component(self) -> nn.Module | None:
-        return self._component and self._component()
+        return self._component() if self._component else None
 
     def for_copy(self, module: nn.Module) -> None:
         return None
