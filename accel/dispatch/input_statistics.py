@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,12 +40,14 @@ class Traits(NamedTuple):
     # The usual value over the usual difference between neighbours, on the last two axes.
     row_smoothness: float = 0.0
     column_smoothness: float = 0.0
+    wholeness: float = 0.0  # Whole numbers may give whole results, which must then be exact.
 
 
+_FAR_HARDER = 64.0
 # Special kinds of input. No float has these sizes, so each kind vouches only for itself.
 _ZEROS, _CONSTANT, _NOT_FINITE = Traits(-3000.0), Traits(-2000.0), Traits(2000.0)
 # Any indices vouch for equal ones, but not the other way round.
-_EQUAL_INDICES, _ANY_INDICES = Traits(-4000.0), Traits(-4000.0, 64.0)
+_EQUAL_INDICES, _ANY_INDICES = Traits(-4000.0), Traits(-4000.0, _FAR_HARDER)
 
 InputStatistics = Sequence[Sequence[float]]
 
@@ -58,7 +61,7 @@ def reaches(checked: InputStatistics, other: InputStatistics, harder_by: float) 
     for known, new in zip(checked, other, strict=True):
         if abs(new[0] - known[0]) > _SIZE_REACH:
             return False
-        if max(new[1] - known[1], new[2] - known[2], new[3] - known[3]) > harder_by:
+        if max(map(operator.sub, new[1:], known[1:])) > harder_by:
             return False
     return True
 
@@ -87,9 +90,9 @@ def _traits(x: torch.Tensor) -> Traits:
         return _NOT_FINITE
     if low == high:  # A list of equal values is often a timestep, which changes with each call.
         return _CONSTANT if low and x.ndim > 1 else _ZEROS
-    peak = max(-low, high)
+    peak, wholeness = max(-low, high), _FAR_HARDER * (low % 1 == high % 1 == 0)
     if x.numel() < _FEW:
-        return Traits(math.log2(peak))
+        return Traits(math.log2(peak), wholeness=wholeness)
     sample = x.take(_places(x.shape, x.device))
     if sample.dtype is torch.bfloat16:  # NumPy lacks it.
         sample = sample.float()
@@ -106,6 +109,7 @@ def _traits(x: torch.Tensor) -> Traits:
         log2(max(crest, 1)),
         log2(max(usual / in_row, 1)),
         log2(max(usual / in_column, 1)),
+        wholeness,
     )
 
 

@@ -118,6 +118,7 @@ def test_whole_numbers_and_a_small_spread_survive_the_end_of_a_region():
     counting = After(lambda self, y: y.long())
     counting.dense.weight.copy_(torch.randint(-3, 4, (256, 256)))
     plain, fast = twins(counting, "tvm", strict=True)
+    fast(torch.rand(64, 256) * 4)
     x = torch.randint(0, 5, (64, 256)).float()
     assert torch.equal(fast(x), plain(x))
 

@@ -47,6 +47,7 @@ CONVERTED: dict[str, Callable] = {
         torch.cat([y := x + 1, y, x.to(torch.int64)], -1),
         torch.cat([w, x[0, 0]]),
     ],
+    "swapped pairs": lambda w, x: x.unflatten(-1, (3, 2)).flip(-1) * 2,
     "arithmetic": lambda w, x: [x + 2, x - w[0], x * x, x / 3, w[:4] / x, x.to(torch.int32) / 2],
     "activations": lambda w, x: [
         x.sigmoid(),
