@@ -247,7 +247,7 @@ def test_complex_zeros_vouch_for_no_other_complex_input():
 @pytest.mark.filterwarnings("error")
 def test_the_largest_numbers_have_finite_statistics():
     mask = torch.full((8, 8), torch.finfo(torch.float64).min, dtype=torch.float64).triu(1)
-    assert statistics_of([mask]) == [(1024, 0, 0, 0)]
+    assert statistics_of([mask]) == [(1024, 0, 0, 0, 64)]
 
 
 def test_statistics_do_not_depend_on_strides():
