@@ -17,7 +17,6 @@ from ..sites import Site
 from ..tir.geometry import PAIRS, AttentionShape
 from .isa import InstructionSet
 from .kernels.attention import KEY_BLOCK, QUERY_BLOCK, Attention
-from .kernels.frames import Frames
 from .kernels.gemm import gemm
 from .kernels.generated import Anchor
 from .kernels.launch import Launch
@@ -68,7 +67,7 @@ class LayerSite(Site):
             )
         names = "batch", *PAIRS, "upsampled"
         shape |= {name: getattr(layer, name) for name in names}
-        if layer.frames == Frames():
+        if not layer.framed:
             return Task.of("conv2d", shape)
         return Task.of("conv3d", shape | {"frames": list(layer.frames)})
 
@@ -79,7 +78,7 @@ class LayerSite(Site):
         if not layer.windowed:
             return f"dense {widths}, {layer.batch * layer.pixels} rows"
         window, size = ("x".join(map(str, pair)) for pair in (layer.window, layer.in_size))
-        if layer.frames != Frames():
+        if layer.framed:
             window, size = f"{layer.frames.window}x{window}", f"{layer.frames.in_size}x{size}"
         step = " up" if layer.upsampled else f"/{layer.stride[0]}" * (layer.stride != (1, 1))
         return f"conv {window}{step} {widths}, {layer.batch}x{size}"
@@ -141,7 +140,7 @@ class LayerSite(Site):
         )
 
     def anchor(self) -> tvm.tirx.PrimFunc | None:
-        if self.layer.parts > 1 or self.layer.frames != Frames():
+        if self.layer.parts > 1 or self.layer.framed:
             return None
         return Anchor.of_layer(self.isa, self.layer).function()
 

@@ -34,8 +34,11 @@ class Frame(NamedTuple):
 
 
 @contextmanager
-def window_frames(worker: Worker, out_frame: Expr) -> Iterator[Frame]:
-    """Loop over the frames that one frame of the result reads."""
+def window_frames(worker: Worker, out_frame: Expr | None) -> Iterator[Frame]:
+    """Loop over the frames that one frame of the result reads. None stands for a picture."""
+    if out_frame is None:
+        yield Frame(0, 0, tirx.const(True))
+        return
     n = worker.sizes
     with loop(n.window_t) as tap:
         frame = let(out_frame * n.stride_t - n.padding_t + tap * n.dilation_t)

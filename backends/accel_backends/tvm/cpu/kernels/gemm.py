@@ -35,6 +35,7 @@ class Gemm:
     epilogue: Formula
     parts: int
     windowed: bool
+    framed: bool
     ragged_in: bool
     ragged_out: bool
 
@@ -80,8 +81,8 @@ class Gemm:
         if not self.windowed:
             copy(pixel, row, n.channels)
             return squares.value + resting.value
-        line, out_x = divide(pixel, n.out_size_x)
-        out_t, out_y = divide(line, n.out_size_y)
+        out_y, out_x = divide(pixel, n.out_size_x)
+        out_t, out_y = divide(out_y, n.out_size_y) if self.framed else (None, out_y)
         top, left = let(out_y * n.stride_y - n.padding_y), let(out_x * n.stride_x - n.padding_x)
         run = self._taps_at_once(worker, left)
         # Taps lie end to end: each one's last vector is overwritten by the next one's first.
@@ -104,11 +105,11 @@ class Gemm:
 
     def _taps_at_once(self, worker: Worker, left: Expr) -> Expr:
         """A line of the window is one copy where its pixels lie end to end, as a picture's do."""
-        if len(self.prologue.steps) > 1 or not self.prologue.streams:
+        if self.framed or len(self.prologue.steps) > 1 or not self.prologue.streams:
             return 1
         n, source = worker.sizes, worker.tensors[self.prologue.streams[0]]
         adjacent = tirx.all(source.row_stride == n.channels, n.dilation_x == 1, n.doublings == 0)
-        whole = tirx.all(adjacent, n.window_t == 1, left >= 0, left + n.window_x <= n.in_size_x)
+        whole = tirx.all(adjacent, left >= 0, left + n.window_x <= n.in_size_x)
         return let(tirx.Select(whole, n.window_x, index(1)))
 
     def _multiply(
@@ -139,6 +140,7 @@ def gemm(
         layer.epilogue,
         layer.parts,
         windowed=layer.windowed,
+        framed=layer.framed,
         ragged_in=layer.frame_channels % isa.lanes != 0,
         ragged_out=layer.columns % isa.lanes != 0,
     )

@@ -19,12 +19,16 @@ class Layer(Geometry):
     frames: Frames
 
     @property
+    def framed(self) -> bool:
+        return self.frames != Frames()
+
+    @property
     def pixels(self) -> int:
         return self.frames.out_size * super().pixels
 
     @property
     def windowed(self) -> bool:
-        return self.frames != Frames() or super().windowed
+        return self.framed or super().windowed
 
     @property
     def frame_channels(self) -> int:

@@ -18,7 +18,7 @@ def _per_axis(call: Call, name: str) -> list[int]:
     return list(call[name]) * ((len(call["weight"].shape) - 2) // len(call[name]))
 
 
-def _padded(emit: Emitter, x: Node, widths: Sequence[tuple[int, int]]) -> Node:
+def _padded(emit: Emitter, x: Node, widths: Sequence[Sequence[int]]) -> Node:
     """Zeros before and after each axis that follows the channels."""
     flat = [0, 0, 0, 0, *(width for pair in widths for width in pair)]
     return emit("nn.pad", x, pad_width=flat) if any(flat) else x
