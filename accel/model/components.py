@@ -53,7 +53,7 @@ def find_components(model: object) -> dict[str, nn.Module]:
     if not is_pipeline(model):
         raise AccelError(
             f"Expected a model, not {type(model).__name__}. Pass a loaded diffusers or "
-            "transformers pipeline, or a torch.nn.Module."
+            "transformers pipeline or a torch.nn.Module, such as the result of `from_pretrained`."
         )
     found: dict[str, nn.Module] = {}
     for name in model.config:  # type: ignore[attr-defined]

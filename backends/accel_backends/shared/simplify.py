@@ -102,6 +102,27 @@ def _part(node: Any) -> fx.Node | None:
     return before(node, aten.slice.Tensor, whole.args[0], dim, start, start + val(node).shape[dim])
 
 
+def _copy(node: Any) -> fx.Node | None:
+    """What an assignment to a slice leaves, once the graph is functional."""
+    source = node.args[1]
+    is_whole = isinstance(source, fx.Node) and val(source).shape == val(node).shape
+    is_real = is_whole and not (val(source).is_complex() or val(node).is_complex())
+    return cast(node, source, val(node).dtype) if is_real else None
+
+
+def _scatter(node: Any) -> fx.Node | None:
+    """Assigning to adjacent places is a concatenation."""
+    given = arguments(node)
+    whole, dim, size = given["input"], given["dim"], val(node).shape[given["dim"]]
+    start, end, step = slice(given["start"], given["end"], given["step"]).indices(size)
+    if step != 1 or start >= end:
+        return None
+    head = [before(node, aten.slice.Tensor, whole, dim, 0, start)] if start else []
+    tail = [before(node, aten.slice.Tensor, whole, dim, end, size)] if end < size else []
+    parts = [*head, cast(node, given["src"], val(node).dtype), *tail]
+    return before(node, aten.cat.default, parts, dim) if head or tail else parts[0]
+
+
 def _product(node: Any) -> fx.Node | None:
     """A product with a fixed matrix is a linear layer, as in GPT-2."""
     addend, x, matrix = (None, *node.args)[-3:]
@@ -135,6 +156,8 @@ _RULES: dict[Any, Callable[[fx.Node], fx.Node | None]] = {
     **dict.fromkeys((aten.pad, aten.constant_pad_nd), _padding),
     **dict.fromkeys((aten.add, aten.sub, aten.mul, aten.div), _arithmetic),
     **dict.fromkeys((aten.addmm, aten.mm, aten.matmul), _product),
+    aten.copy: _copy,
+    aten.slice_scatter: _scatter,
     aten.convolution: _convolution,
     operator.getitem: _part,
 }

@@ -92,9 +92,8 @@ def _form(place: fx.Node, node: Any) -> _Form | None:
         return _half(source, at % 2) if is_pair else None
     if target is aten.slice.Tensor:
         return None if (at := _parity(node)) is None else _half(node.args[0], at)
-    if target in (CAST, aten.copy.default):
-        inner = node.args[target is not CAST]
-        return _form(place, inner) if _keeps_values(node, inner) else None
+    if target is CAST:
+        return _form(place, node.args[0]) if val(node).is_floating_point() else None
     if target is aten.neg.default:
         return _scaled(place, _form(place, node.args[0]), -1.0)
     if target is aten.mul.Tensor:
@@ -106,10 +105,6 @@ def _form(place: fx.Node, node: Any) -> _Form | None:
         first, second = (_form(place, arg) for arg in node.args)
         return _sum(first, _scaled(place, second, 1.0 if target is aten.add.Tensor else -1.0))
     return None
-
-
-def _keeps_values(node: fx.Node, inner: fx.Node) -> bool:
-    return val(inner).shape == val(node).shape and val(node).is_floating_point()
 
 
 def _is_small(table: Any, value: fx.Node) -> bool:

@@ -104,12 +104,14 @@ def _shuffle(emit: Emitter, node: Node, permuted: Node) -> Node | None:
     return emit.permute(emit.reshape(last, [node.shape[axis] for axis in order]), _inverse(order))
 
 
-def _swap_as_stored(emit: Emitter, x: Node) -> Node | None:
-    order = _stored_order([x])
+def _along_last_axis(emit: Emitter, node: Node, args: list[Node]) -> Node | None:
+    order = _stored_order(args[:1])
     if not order or order[-1] != len(order) - 1:
         return None
-    stored = emit.permute(x, order)
-    return emit.permute(emit.packed(SWAP_PAIRS, [stored], {}, stored.shape), _inverse(order))
+    stored = emit.permute(args[0], order)
+    if node.op == SWAP_PAIRS:
+        return emit.permute(emit.packed(SWAP_PAIRS, [stored], {}, stored.shape), _inverse(order))
+    return emit.permute(emit.like(node, [stored, *args[1:]]), _inverse(order))
 
 
 def _rule(emit: Emitter, node: Node) -> Node | None:
@@ -123,8 +125,8 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
         return sunk or emit.reshape(args[0], node.shape)
     if node.op == "torch":
         return _library_as_stored(emit, node, args) if len(node.shape) > 2 else None
-    if node.op == SWAP_PAIRS:
-        return _swap_as_stored(emit, args[0])
+    if node.op in (SWAP_PAIRS, "nn.layer_norm", "nn.rms_norm"):
+        return _along_last_axis(emit, node, args)
     if node.op in OPERATORS:
         order = _stored_order([arg for arg in args if arg.shape == node.shape])
     else:
