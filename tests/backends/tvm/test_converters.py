@@ -59,6 +59,7 @@ CONVERTED: dict[str, Callable] = {
     ],
     "swapped pairs": lambda w, x: x.unflatten(-1, (3, 2)).flip(-1) * 2,
     "arithmetic": lambda w, x: [x + 2, x - w[0], x * x, x / 3, w[:4] / x, x.to(torch.int32) / 2],
+    "squares": lambda w, x: [x**2, (x + 1).pow(2.0) * w[0], (x * 9).long() ** 2.0],
     "activations": lambda w, x: [
         x.sigmoid(),
         f.silu(x),
@@ -81,7 +82,7 @@ CONVERTED: dict[str, Callable] = {
         f.conv2d(x, x[:, :, :2, :2], padding=1, dilation=2),
         f.conv2d(f.pad(x, (0, 1, 0, 1)), w.view(1, 6, 3, 2), stride=2),
         f.conv2d(f.pad(x, (0, 2, 0, 0)), w.view(6, 6, 1, 1)),
-        f.conv2d(x, w.view(1, 6, 3, 2), padding="same"),
+        f.conv2d(x, w.view(2, 6, 3, 1), padding="same"),
         f.conv1d(x[..., 0], w.view(3, 6, 2), padding="valid"),
         f.conv3d(x.view(2, 6, 2, 2, 6), w.view(1, 6, 2, 1, 3), padding=1),
         aten.convolution(x[..., 0], w.view(3, 6, 2), None, [2], [1], [1], False, [0], 1),
@@ -129,6 +130,7 @@ CONVERTED: dict[str, Callable] = {
 LEFT_TO_PYTORCH: dict[str, Callable] = {
     "strided slice": lambda w, x: x[..., ::2],
     "scaled sum": lambda w, x: torch.add(x, w[0], alpha=2),
+    "other powers": lambda w, x: x**3 + 2**x + x.abs() ** w[0, 0],
     "floor division": lambda w, x: torch.div(x, 0.3, rounding_mode="floor"),
     "integers": lambda w, x: (x * 9).long() * 3 + 1,
     "doubles": lambda w, x: f.linear(x.double(), w.double()),

@@ -11,7 +11,7 @@ TABLE = Table()
 
 _LENGTH = ("aten.linalg_vector_norm.default as length", "x")
 _FLOORED_LENGTH = ("broadcast_to", ("aten.clamp_min.default as floored", _LENGTH))
-_MEAN_SQUARE = ("add", ("aten.mean.dim as mean", ("aten.pow.Tensor_Scalar as power", "x")), "small")
+_MEAN_SQUARE = ("add", ("aten.mean.dim as mean", ("multiply", "x", "x")), "small")
 _RMS_FACTORS = {
     "divide": ("aten.sqrt.default", _MEAN_SQUARE),
     "multiply": ("aten.rsqrt.default", _MEAN_SQUARE),
@@ -78,8 +78,8 @@ def _unit_length(call: Call, found: Match) -> Node | None:
 
 
 def _unit_mean_square(call: Call, found: Match) -> Node | None:
-    (_, axes, *kept), (_, power) = (found[name].attrs["args"] for name in ("mean", "power"))
-    if (kept, power, found["small"].op) != ([True], 2, "constant"):
+    _, axes, *kept = found["mean"].attrs["args"]
+    if kept != [True] or found["small"].op != "constant":
         return None
 
     def norm(x: Node) -> Node:

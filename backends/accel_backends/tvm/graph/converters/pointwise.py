@@ -29,6 +29,14 @@ def _pointwise(op: str, call: Call) -> Node | None:
     )
 
 
+@TABLE.converts("pow")
+def _square(call: Call) -> Node | None:
+    if call["exponent"] != 2 or not isinstance(call.x, Node):
+        return None
+    x = call.emit.cast(call.x, call.dtype)
+    return call.emit("multiply", x, x)
+
+
 @TABLE.converts("flip")
 def _flip(call: Call) -> Node | None:
     shape = call.shape
