@@ -175,3 +175,11 @@ def test_a_layer_whose_taps_cancel_moves_by_its_name(harness: Harness, kind: typ
     built = harness.build(model, x, precision="auto")
     assert error(built(x)[0], eager(model, x)[0]) < 1e-3
     assert list(built.moved) == ["part0"]
+
+
+@pytest.mark.usefixtures("other_width")
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+def test_clips_at_the_other_vector_width(harness: Harness, precision: str) -> None:
+    model = nn.Sequential(nn.Conv3d(21, 130, 3, padding=1), nn.Conv3d(130, 130, (2, 1, 1)))
+    built = harness.check(model, torch.randn(1, 21, 4, 41, 40), precision=precision)
+    assert built.steps == ["Transpose", "Winograd", "Gemm", "Transpose"]
