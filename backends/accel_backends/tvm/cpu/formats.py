@@ -8,6 +8,10 @@ calibration.
 In int8 each group of `GROUP_WORDS` words has a scale of its own. It holds the first two bytes of
 the words, and the last two, to a norm whose product with the other operand's fits int16.
 
+An int16 scale is followed by two notes for `kernels/paired_product`: a term that corrects its sums,
+and the peak, which is the largest size among the paired values. Weights have them on every
+processor, so that either loop can read them.
+
 A row is its words and then its scales. Weights are stored as [panel][point][word][column]. A panel
 holds the columns of one register tile, and a point is one of Winograd's products. After the last
 word comes a row of scales or, in int8, after each group a row of scales and one of offsets.
@@ -29,6 +33,11 @@ NORM = 32000.0
 # No scale is smaller, so that its inverse is finite. Only zeros have a scale of 0.
 LEAST_SCALE = 2.0**-126
 
+# An int16 row's or column's notes, in their order after its last word.
+NOTES = SCALE, TERM, PEAK = range(3)
+# The paired product takes this many words a step: one as it is, and then a pair.
+STEP_WORDS = 3
+
 GROUP_WORDS, GROUP_EXTRA_ROWS = 32, 2
 # Rounding 64 values adds at most 4 to a norm, and 199 * 164 < 2**15. Weights stop at 64, since
 # vpmaddubsw saturates where two products exceed int16.
@@ -43,11 +52,12 @@ def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def scale_count(arithmetic: Arithmetic, words: int) -> int:
-    return ceil_div(words, GROUP_WORDS) if arithmetic == "int8" else 1
+def extra_words(arithmetic: Arithmetic, words: int) -> int:
+    """How many follow a row's own."""
+    return {"int8": ceil_div(words, GROUP_WORDS), "int16": len(NOTES), "fp32": 1}[arithmetic]
 
 
 def panel_rows(arithmetic: Arithmetic, words: int) -> int:
-    return words + scale_count(arithmetic, words) * (
+    return words + extra_words(arithmetic, words) * (
         GROUP_EXTRA_ROWS if arithmetic == "int8" else 1
     )

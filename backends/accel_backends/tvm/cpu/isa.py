@@ -1,6 +1,8 @@
 """The instruction sets that the kernel templates are written over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from .formats import Arithmetic
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class InstructionSet:
     dot: str
     byte_dot: str
     dot_accumulates: bool
+    # The rows of the paired product's tile, or 0 for the plain loop. Results are the same.
+    paired_rows: int = 0
 
     @property
     def tile_rows(self) -> int:
@@ -28,6 +32,17 @@ class InstructionSet:
     def panel(self) -> int:
         """The columns of one register tile."""
         return self.tile_vectors * self.lanes
+
+    @property
+    def plain(self) -> "InstructionSet":
+        return replace(self, paired_rows=0)
+
+    def pairs(self, arithmetic: Arithmetic) -> bool:
+        return arithmetic == "int16" and self.paired_rows > 0
+
+    def rows_for(self, arithmetic: Arithmetic) -> int:
+        """The rows of the tile that products in this arithmetic use."""
+        return self.paired_rows if self.pairs(arithmetic) else self.tile_rows
 
 
 # Kernels are built for a feature set and not for a processor, so that builds can be shared.

@@ -116,6 +116,19 @@ def lane_sums(vectors: Sequence[Expr]) -> Expr:
     return vectors[0]
 
 
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
+    """As many vectors as there are lanes. Each round swaps the corners of smaller squares."""
+    vectors, lanes = [let(vector) for vector in vectors], len(vectors)
+    half = lanes
+    while half := half // 2:
+        low = [at + (lanes - half) * bool(at & half) for at in range(lanes)]
+        for i in (i for i in range(lanes) if not i & half):
+            pair = [vectors[i], vectors[i + half]]
+            vectors[i] = let(tirx.Shuffle(pair, low))
+            vectors[i + half] = let(tirx.Shuffle(pair, [at + half for at in low]))
+    return vectors
+
+
 class Register:
     """A variable. Each has a buffer of its own, or LLVM would store every update to memory."""
 
@@ -146,6 +159,12 @@ class Pointer:
     def fixed(self) -> Pointer:
         """The same position, worked out here and not again at each use."""
         return Pointer(self.buffer, let(self.offset), self.lanes)
+
+    def take(self, cursor: Register, count: Expr) -> Pointer:
+        """The position in this buffer that `cursor` holds, which then moves on by `count`."""
+        taken = Pointer(self.buffer, let(cursor.value), self.lanes)
+        cursor.value = taken.offset + count
+        return taken
 
     def scalar(self) -> Expr:
         return self.buffer[self.offset]

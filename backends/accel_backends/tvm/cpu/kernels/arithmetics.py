@@ -3,14 +3,11 @@
 from ...tir.builder import Worker
 from ..formats import Arithmetic
 from .int8_product import Int8Product
+from .paired_product import PairedProduct
 from .product import Product
-
-_PRODUCTS: dict[Arithmetic, type[Product]] = {
-    "int8": Int8Product,
-    "int16": Product,
-    "fp32": Product,
-}
 
 
 def product_in(worker: Worker, arithmetic: Arithmetic, measured: bool = False) -> Product:
-    return _PRODUCTS[arithmetic](worker, arithmetic, measured)
+    if worker.isa.pairs(arithmetic):
+        return PairedProduct(worker, arithmetic, measured)
+    return (Int8Product if arithmetic == "int8" else Product)(worker, arithmetic, measured)

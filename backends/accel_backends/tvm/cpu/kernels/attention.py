@@ -16,7 +16,19 @@ from dataclasses import dataclass, fields
 import numpy as np
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
+from ...tir.builder import (
+    Expr,
+    Pointer,
+    Register,
+    Worker,
+    chunks,
+    divide,
+    least,
+    let,
+    loop,
+    single,
+    transposed,
+)
 from ...tir.functions import LOG2_E, at_least, exp2
 from ..formats import LEAST_SCALE, NORM, Arithmetic, ceil_div, panel_rows, round_up
 from ..isa import InstructionSet
@@ -43,7 +55,7 @@ class _Queries:
 
     packed: Pointer
     sums: Pointer
-    scale: Pointer
+    step: Pointer
     maximum: Pointer
     total: Pointer
     rounding: Pointer
@@ -79,8 +91,8 @@ class Attention:
                 keys = let(least(self.key_block, n.keys - block * self.key_block))
                 if self.masked:
                     self._load_mask(worker, batch, head, first + at, block * self.key_block, keys)
-                maxima = self._score(worker, queries, packed, keys)
-                words = self._weigh(worker, queries, maxima, keys)
+                self._score(worker, queries, packed, keys)
+                words = self._weigh(worker, queries, keys)
                 self._add_values(worker, queries, packed, words)
             with loop(0, count, width) as at:
                 self._finish(worker, self._queries(worker, at), batch, head, first + at)
@@ -98,7 +110,7 @@ class Attention:
         return [packed, self.value_size, 1, 1, 1, len(fields(Rounding))]
 
     def _value_product(self, worker: Worker) -> Product:
-        return Product(worker, self.layout(worker.isa).value_arithmetic)
+        return product_in(worker, self.layout(worker.isa).value_arithmetic)
 
     def _queries(self, worker: Worker, first: Expr) -> _Queries:
         *starts, rows = np.cumsum([0, *self.state_rows(worker.isa)]).tolist()
@@ -111,19 +123,18 @@ class Attention:
         """Transpose and pack a panel of Q, and clear its sums."""
         isa, product = worker.isa, product_in(worker, self.arithmetic)
         words, staged = self.layout(isa).used_key_words, worker.scratch["transposed"]
-        with loop(self.key_size * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
-            (staged + at).store(worker.splat(0.0))
-        with loop(isa.panel) as query:
-            source = worker.tensors["q"].row(batch, least(first + query, worker.sizes.queries - 1))
-            with loop(self.key_size) as channel:
-                value = (source + head * self.key_size + channel).scalar()
-                (staged + channel * isa.panel + query).store(value * self.scale)
         with loop(0, isa.panel, isa.lanes) as lane:
+            sources = _query_rows(worker, "q", batch, first + lane)
+            with worker.columns(0, self.key_size, self.key_size % isa.lanes != 0) as (at, mask):
+                square = [(row + head * self.key_size + at).load(mask) for row in sources]
+                for i, vector in enumerate(transposed(square)):
+                    (staged + (at + i) * isa.lanes).store(vector * self.scale)
             packed = queries.packed + lane
-            product.pack_panel(lambda row: (staged + row * isa.panel + lane).load(), words, packed)
-            # A scale of 0 would turn a score of -inf into NaN.
-            scale = at_least(worker, LEAST_SCALE, (packed + words * isa.panel).load())
-            (queries.scale + lane).store(scale * LOG2_E)
+            product.pack_panel(lambda row: (staged + row * isa.lanes).load(), words, packed)
+            product.note_columns(packed, words, isa.panel, packed + words * isa.panel)
+            # A step of 0 would turn a score of -inf into NaN.
+            step = at_least(worker, LEAST_SCALE, (packed + words * isa.panel).load())
+            (queries.step + lane).store(step)
             (queries.maximum + lane).store(worker.splat(LOWEST))
             (queries.total + lane).store(worker.splat(0.0))
             Rounding.at(queries.rounding + lane, isa.panel).clear(worker)
@@ -133,42 +144,57 @@ class Attention:
     def _load_mask(
         self, worker: Worker, batch: Expr, head: Expr, first: Expr, first_key: Expr, keys: Expr
     ) -> None:
-        n, width = worker.sizes, worker.isa.panel
-        with loop(width) as query:
-            row = head * n.mask_head_rows + least(first + query, n.queries - 1) * n.mask_query_rows
-            source = worker.tensors["mask"].row(batch, row) + first_key
-            with loop(chunks(keys, worker.isa.tile_rows) * worker.isa.tile_rows) as key:
-                value = (source + least(key, keys - 1)).scalar()
-                (worker.scratch["scores"] + key * width + query).store(value)
+        """Into the "scores" scratch. The keys that only fill a tile are masked too."""
+        n, isa, height = worker.sizes, worker.isa, worker.isa.rows_for(self.arithmetic)
+        with loop(0, isa.panel, isa.lanes) as lane:
+            queries = (least(first + lane + i, n.queries - 1) for i in range(isa.lanes))
+            rows = (head * n.mask_head_rows + query * n.mask_query_rows for query in queries)
+            sources = [worker.tensors["mask"].row(batch, row) + first_key for row in rows]
+            with loop(0, chunks(keys, height) * height, isa.lanes) as key:
+                real, hidden = worker.first_lanes(keys - key), worker.splat(-math.inf)
+                square = [tirx.Select(real, (row + key).load(real), hidden) for row in sources]
+                for i, vector in enumerate(transposed(square)):
+                    (worker.scratch["scores"] + (key + i) * isa.panel + lane).store(vector)
 
-    def _score(self, worker: Worker, queries: _Queries, packed: Pointer, keys: Expr) -> list[Expr]:
-        """Fill the "scores" scratch, and return each query's largest."""
+    def _score(self, worker: Worker, queries: _Queries, packed: Pointer, keys: Expr) -> None:
+        """Fill the "scores" scratch, and "maxima" with each query's largest.
+
+        Unless a mask must be added to them, they are in units of the query's step.
+        """
         isa, product = worker.isa, product_in(worker, self.arithmetic)
-        layout = self.layout(isa)
+        layout, height = self.layout(isa), isa.rows_for(self.arithmetic)
+        multiply = product.multiplier(queries.packed, worker.sizes.key_words)
         maxima = [Register(worker.splat(LOWEST)) for _ in range(isa.tile_vectors)]
-        with loop(0, keys, isa.tile_rows) as first:
+        with loop(0, keys, height) as first:
             start = (packed + first * layout.key_stride).fixed()
-            rows = [start + i * layout.key_stride for i in range(isa.tile_rows)]
+            rows = [start + i * layout.key_stride for i in range(height)]
+            notes = [row + layout.key_words for row in rows]
             scores = (worker.scratch["scores"] + first * isa.panel).fixed()
-            for i, sums in enumerate(product.tile(rows, queries.packed, worker.sizes.key_words)):
+            for i, sums in enumerate(multiply(rows, notes)):
+                key_step = let(notes[i].splat()) if product.scaled else None
                 for j, (score, maximum) in enumerate(zip(sums, maxima, strict=True)):
                     target = scores + (i * isa.panel + j * isa.lanes)
                     if product.scaled:
-                        score *= (rows[i] + layout.key_words).splat()
+                        score *= key_step
+                    if product.scaled and self.masked:
+                        score *= (queries.step + j * isa.lanes).load()
                     score = let(score + target.load() if self.masked else score)
                     target.store(score)
                     maximum.value = tirx.max(maximum.value, score)
-        return [let(maximum.value) for maximum in maxima]
+        for j, maximum in enumerate(maxima):
+            (worker.scratch["maxima"] + j * isa.lanes).store(maximum.value)
 
-    def _weigh(self, worker: Worker, queries: _Queries, maxima: list[Expr], keys: Expr) -> Expr:
+    def _weigh(self, worker: Worker, queries: _Queries, keys: Expr) -> Expr:
         """Turn the scores into packed weights, and return how many words they take."""
         isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
         words = chunks(keys, product.per_word)
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
             (scratch["scores"] + at).store(worker.splat(-math.inf))
-        for lane, maximum in zip(range(0, isa.panel, isa.lanes), maxima, strict=True):
-            scale, total = let((queries.scale + lane).load()), Register(worker.splat(0.0))
+        with loop(0, isa.panel, isa.lanes) as lane:
+            unit = worker.splat(1.0) if self.masked else (queries.step + lane).load()
+            scale, maximum = let(unit * LOG2_E), let((scratch["maxima"] + lane).load())
+            total = Register(worker.splat(0.0))
             rounded = Register(worker.splat(0, "int32"))
             with loop(words) as word:
                 scores = scratch["scores"] + word * (product.per_word * isa.panel) + lane
@@ -181,6 +207,8 @@ class Attention:
                 (scratch["weights"] + word * isa.panel + lane).store(packed)
                 if product.scaled:
                     rounded.value = product.add_halves(rounded.value, packed)
+            columns = scratch["weights"] + lane
+            product.note_columns(columns, words, isa.panel, columns + words * isa.panel)
             earlier = let((queries.maximum + lane).load())
             running = let(tirx.max(earlier, maximum))
             old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
@@ -197,21 +225,24 @@ class Attention:
     def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, words: Expr) -> None:
         isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         layout = self.layout(isa)
+        multiply = product.multiplier(scratch["weights"], words, layout.value_stride)
 
         def add(first: Expr, height: int) -> None:
             rows = [packed + first + (layout.values + i) for i in range(height)]
-            tile = product.tile(rows, scratch["weights"], words, layout.value_stride)
-            for i, sums in enumerate(tile):
+            notes = [packed + first + (layout.value_scales + i) for i in range(height)]
+            for i, sums in enumerate(multiply(rows, notes)):
+                step = let(notes[i].splat()) if product.scaled else None
                 for lane, value in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
                     if product.scaled:
-                        value *= (packed + first + (layout.value_scales + i)).splat()
+                        value *= step
                     target = queries.sums + first * isa.panel + (i * isa.panel + lane)
                     kept = target.load() * (scratch["old"] + lane).load()
                     target.store(value * (scratch["new"] + lane).load() + kept)
 
-        whole = self.value_size - self.value_size % isa.tile_rows
-        with loop(0, whole, isa.tile_rows) as first:
-            add(first, isa.tile_rows)
+        tile_rows = isa.rows_for(product.arithmetic)
+        whole = self.value_size - self.value_size % tile_rows
+        with loop(0, whole, tile_rows) as first:
+            add(first, tile_rows)
         if whole < self.value_size:
             add(whole, self.value_size - whole)
 
@@ -222,7 +253,7 @@ class Attention:
             with loop(0, least(isa.panel, count - at), isa.lanes) as lane:
                 judge.judge(
                     Rounding.at(queries.rounding + lane, isa.panel),
-                    let((queries.scale + lane).load() * (1 / LOG2_E)),
+                    let((queries.step + lane).load()),
                     let((queries.total + lane).load()),
                     queries.sums + lane,
                     least(isa.lanes, count - at - lane),
@@ -231,21 +262,33 @@ class Attention:
     def _finish(
         self, worker: Worker, queries: _Queries, batch: Expr, head: Expr, first: Expr
     ) -> None:
-        width = worker.isa.panel
-        with loop(least(width, worker.sizes.queries - first)) as query:
+        isa, ragged = worker.isa, self.value_size % worker.isa.lanes != 0
+        with loop(0, least(isa.panel, worker.sizes.queries - first), isa.lanes) as lane:
             # As in PyTorch, a query with every key masked gives zeros.
-            total = let((queries.total + query).scalar())
-            factor = let(tirx.Select(total == 0.0, total, 1.0 / total))
-            out = worker.tensors["out"].row(batch, first + query) + head * self.value_size
-            with loop(self.value_size) as channel:
-                (out + channel).store((queries.sums + channel * width + query).scalar() * factor)
+            total = let((queries.total + lane).load())
+            factor = let(tirx.Select(total == worker.splat(0.0), total, worker.splat(1.0) / total))
+            targets = _query_rows(worker, "out", batch, first + lane)
+            with worker.columns(0, self.value_size, ragged) as (at, mask):
+                sums = queries.sums + at * isa.panel + lane
+                square = [(sums + i * isa.panel).load() * factor for i in range(isa.lanes)]
+                for row, vector in zip(targets, transposed(square), strict=True):
+                    (row + head * self.value_size + at).store(vector, mask)
+
+
+def _query_rows(worker: Worker, name: str, batch: Expr, first: Expr) -> list[Pointer]:
+    """Those of one vector of queries. The last query is repeated to fill its panel."""
+    last = worker.sizes.queries - 1
+    return [
+        worker.tensors[name].row(batch, least(first + i, last)) for i in range(worker.isa.lanes)
+    ]
 
 
 def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) -> dict[str, int]:
     return dict(
         state=query_block * sum(kernel.state_rows(isa)),
-        transposed=round_up(kernel.key_size, isa.lanes) * isa.panel,
-        scores=kernel.key_block * isa.panel,
+        transposed=round_up(kernel.key_size, isa.lanes) * isa.lanes,
+        scores=round_up(kernel.layout(isa).key_rows, isa.lanes) * isa.panel,
+        maxima=isa.panel,
         weights=kernel.key_block * isa.panel,
         old=isa.panel,
         new=isa.panel,

@@ -12,7 +12,19 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, double, let, loop, single
+from ...tir.builder import (
+    Expr,
+    Pointer,
+    Register,
+    Worker,
+    double,
+    index,
+    least,
+    let,
+    loop,
+    single,
+    when,
+)
 from ...tir.functions import LOG2_E, exp2
 from ..bound import QUANTILE
 from ..formats import NORM
@@ -24,7 +36,7 @@ _DEVIATIONS = 3
 # A smaller share of the weight can hide in the rounding of the total.
 _UNSEEN_SHARE = 1e-6
 # Vectors of scratch memory.
-JUDGED_ROWS = 3
+JUDGED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -57,12 +69,15 @@ class AttentionJudge:
         self.tally = Tally(worker)
 
     def note_steps(self, sequence: Expr) -> None:
-        """The coarsest of any block, for each channel of V and then for K, as they lie in one."""
+        """The coarsest of any block, for each channel of V and then for K."""
         worker, layout = self._worker, self._layout
-        with loop(0, layout.size - layout.value_scales, worker.isa.lanes) as at:
+        with loop(0, layout.value_stride + 1, worker.isa.lanes) as at:
             coarsest = Register(worker.splat(0.0))
+            place = tirx.Select(
+                at < layout.value_stride, layout.value_scales + at, index(layout.key_step)
+            )
             with loop(worker.sizes.blocks) as block:
-                steps = worker.tensors["packed"].row(sequence, block) + layout.value_scales + at
+                steps = worker.tensors["packed"].row(sequence, block) + place
                 coarsest.value = tirx.max(coarsest.value, steps.load())
             (worker.scratch["steps"] + at).store(coarsest.value)
 
@@ -84,11 +99,12 @@ class AttentionJudge:
         limits = below * worker.splat(all_steps.value)
         staged = [worker.scratch["judged"] + i * worker.isa.lanes for i in range(JUDGED_ROWS)]
         for row, vector in zip(
-            staged, (faint.value, sizes.value / total, limits / total), strict=True
+            staged, (total, faint.value, sizes.value / total, limits / total), strict=True
         ):
             row.store(vector)
-        with loop(count) as query:
-            faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged)
+        # A query with every key masked gives zeros, which are exact.
+        with loop(count) as query, when(tirx.Not((staged[0] + query).scalar() == 0.0)):
+            faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged[1:])
             self.tally.count(faint_count, live.value)
             self.tally.weigh(
                 double(limit) * double(limit), double(size_of_all) * double(size_of_all)
@@ -97,7 +113,7 @@ class AttentionJudge:
 
     def _noise(self, rounding: Rounding, step: Expr, total: Expr) -> Expr:
         worker, layout, splat = self._worker, self._layout, self._worker.splat
-        key_step = worker.scratch["steps"] + (layout.key_step - layout.value_scales)
+        key_step = worker.scratch["steps"] + layout.value_stride
         deviation = let(step * key_step.splat() * self._score_noise)
         # The weight of all keys but the best, over the best one's.
         peak = let(rounding.peak.load())
@@ -108,5 +124,5 @@ class AttentionJudge:
         is_small = deviation * splat(single(worker.sizes.margin)) < splat(QUANTILE)
         moved = let(tirx.Select(is_small, splat(0.0), tirx.min(moved, splat(1e12))))
         lost = let(rounding.lost.load())
-        squared_value = NORM**2 / layout.key_block
+        squared_value = splat(NORM**2 / single(least(layout.key_block, worker.sizes.keys)))
         return tirx.sqrt(rounding.variance.load() + (lost * lost + moved * moved) * squared_value)

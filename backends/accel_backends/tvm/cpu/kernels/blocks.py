@@ -8,9 +8,21 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from ...tir.builder import Expr, Worker, chunks, divide, index, least, let, loop, when
-from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, panel_rows, round_up, scale_count
+from ..formats import (
+    NOTES,
+    STEP_WORDS,
+    VALUES_PER_WORD,
+    Arithmetic,
+    ceil_div,
+    panel_rows,
+    round_up,
+    extra_words,
+)
 from ..isa import InstructionSet
 from .launch import CACHE_LINE_WORDS
+
+# The paired product adds up so many words of a panel at a time, which fit the first-level cache.
+MAX_SLICE_WORDS = 120
 
 
 def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
@@ -24,15 +36,22 @@ def row_stride(words: int) -> int:
 
 
 def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> dict[str, int]:
-    """The run-time sizes that a product of rows of so many values reads."""
+    """The run-time sizes that a product of rows of so many values reads.
+
+    A block has `row_stride` words for each of its rows, however it arranges them.
+    """
     words = row_words(isa, arithmetic, values)
-    stride = row_stride(words + scale_count(arithmetic, words))
-    return dict(words=words, row_stride=stride, panel_rows=panel_rows(arithmetic, words))
+    sizes = dict(words=words, panel_rows=panel_rows(arithmetic, words))
+    if not isa.pairs(arithmetic):
+        return sizes | dict(row_stride=row_stride(words + extra_words(arithmetic, words)))
+    count = ceil_div(words, MAX_SLICE_WORDS)
+    size = round_up(ceil_div(words, count), STEP_WORDS * isa.lanes // 2)
+    return sizes | dict(row_stride=round_up(words, size) + len(NOTES), slice=size)
 
 
-def even_block(isa: InstructionSet, rows: int, limit: int) -> int:
+def even_block(isa: InstructionSet, arithmetic: Arithmetic, rows: int, limit: int) -> int:
     """The size, near `limit` at most, that cuts `rows` into equal blocks of whole tiles."""
-    return round_up(ceil_div(rows, ceil_div(rows, limit)), isa.tile_rows)
+    return round_up(ceil_div(rows, ceil_div(rows, limit)), isa.rows_for(arithmetic))
 
 
 @contextmanager

@@ -44,8 +44,8 @@ class Gemm:
         def pack_block(first: Expr, count: Expr) -> None:
             with loop(count) as row:
                 squares = self._gather(worker, *divide(first + row, n.pixels))
-                packed = (worker.scratch["packed"] + row * n.row_stride).fixed()
-                [step] = product.pack_rows([worker.scratch["row"]], [squares], [packed], n.words)
+                staged, packed = worker.scratch["row"], worker.scratch["packed"]
+                [step] = product.pack_into([packed], row, [staged], [squares])
                 finisher.note_row(row, step)
 
         def column_steps(panel: Expr, part: int, lane: Expr) -> Expr:
@@ -123,7 +123,9 @@ def gemm(
     packed = packed_sizes(isa, layer.arithmetic, values)
     stride = packed["row_stride"]
     rows = layer.batch * layer.pixels
-    block = even_block(isa, rows, block or min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK))
+    block = even_block(
+        isa, layer.arithmetic, rows, block or min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK)
+    )
     strip = strip or STRIP // layer.parts
     sums_stride = row_stride(strip * layer.parts)
     kernel = Gemm(

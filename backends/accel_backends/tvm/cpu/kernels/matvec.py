@@ -1,7 +1,7 @@
 """A dense layer on a few rows, as in decoding, where reading the weights takes all the time.
 
 It shares `gemm`'s packed weights and its formulas. Each thread packs every row, and then streams
-one unbroken run of panels through a single register tile.
+one unbroken run of panels through a single register tile, in the plain loop.
 """
 
 import functools
@@ -20,6 +20,9 @@ WORDS_AHEAD = 256
 @dataclass(frozen=True)
 class MatVec(Gemm):
     rows: int
+
+    def emit(self, worker: Worker) -> None:
+        super().emit(replace(worker, isa=worker.isa.plain))
 
     def _multiply(
         self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
@@ -44,5 +47,5 @@ def suits_matvec(isa: InstructionSet, layer: Layer) -> bool:
 
 
 def matvec(isa: InstructionSet, layer: Layer) -> Launch:
-    launch = gemm(isa, layer)
+    launch = gemm(isa.plain, layer)
     return replace(launch, kernel=MatVec(**vars(launch.kernel), rows=layer.batch * layer.pixels))

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, divide, least, let, loop, single
-from ..formats import VALUES_PER_WORD, Arithmetic, ceil_div, round_up
+from ...tir.builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
+from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, ceil_div, extra_words, round_up
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import row_words
-from .product import Product
 
 SAMPLED_KEYS = 32
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One packed block: K as [key][word, scale], V as [word, scale][channel], K's largest scale."""
+    """One packed block: K as [key][word, note], V as [word, note][channel], K's largest scale."""
 
     isa: InstructionSet
     arithmetic: Arithmetic
@@ -39,7 +38,12 @@ class Layout:
 
     @property
     def key_stride(self) -> int:
-        return self.key_words + 1
+        return self.key_words + extra_words(self.arithmetic, self.key_words)
+
+    @property
+    def key_rows(self) -> int:
+        """With the copies of the last key that fill its tile."""
+        return round_up(self.key_block, self.isa.rows_for(self.arithmetic))
 
     @property
     def used_key_words(self) -> int:
@@ -51,7 +55,7 @@ class Layout:
 
     @property
     def values(self) -> int:
-        return self.key_block * self.key_stride
+        return round_up(self.key_rows * self.key_stride, self.isa.lanes)
 
     @property
     def value_scales(self) -> int:
@@ -60,7 +64,7 @@ class Layout:
 
     @property
     def key_step(self) -> int:
-        return self.value_scales + self.value_stride
+        return self.value_scales + len(NOTES) * self.value_stride
 
     @property
     def size(self) -> int:
@@ -77,20 +81,22 @@ class PackKeys:
     def emit(self, worker: Worker) -> None:
         n, lanes, centre = worker.sizes, worker.isa.lanes, worker.scratch["centre"]
         layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
-        keys, values = product_in(worker, self.arithmetic), Product(worker, layout.value_arithmetic)
+        keys, values = (product_in(worker, x) for x in (self.arithmetic, layout.value_arithmetic))
+        height = worker.isa.rows_for(self.arithmetic)
         with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
             sequence, block = divide(task, n.blocks)
             batch, head = divide(sequence, n.heads)
             out, first = worker.tensors["out"].row(sequence, block), let(block * self.key_block)
+            count = let(least(self.key_block, n.keys - first))
 
             def token(name: str, key: Expr, size: int) -> Pointer:
-                """The last key is repeated to fill its block. Its copies get no weight."""
-                return worker.tensors[name].row(batch, least(first + key, n.keys - 1)) + head * size
+                """The last key is repeated to fill a tile or a word. Its copies get no weight."""
+                return worker.tensors[name].row(batch, first + least(key, count - 1)) + head * size
 
             if keys.scaled:
                 self._find_centre(worker, batch, head)
             coarsest = Register(single(0))
-            with loop(self.key_block) as key:
+            with loop(chunks(count, height) * height) as key:
                 source, staged = token("k", key, self.key_size), worker.scratch["row"]
                 squares = Register(worker.splat(0.0))
                 with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
@@ -100,16 +106,20 @@ class PackKeys:
                     squares.value = value * value + squares.value
                 row = out + key * layout.key_stride
                 [step] = keys.pack_rows([staged], [squares.value], [row], layout.key_words)
+                keys.note_rows([row], layout.used_key_words, [row + layout.key_words])
                 coarsest.value = tirx.max(coarsest.value, step)
             (out + layout.key_step).store(coarsest.value)
             with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
+                words = chunks(count, values.per_word)
+                columns, notes = out + layout.values + at, out + layout.value_scales + at
                 scales = values.pack_columns(
                     lambda key: (token("v", key, self.value_size) + at).load(mask),
-                    self.key_block // values.per_word,
-                    out + layout.values + at,
+                    words,
+                    columns,
                     layout.value_stride,
                 )
-                (out + layout.value_scales + at).store(scales)
+                notes.store(scales)
+                values.note_columns(columns, words, layout.value_stride, notes)
 
     def _find_centre(self, worker: Worker, batch: Expr, head: Expr) -> None:
         with worker.columns(0, self.key_size, self.key_size % worker.isa.lanes != 0) as (at, mask):

@@ -16,6 +16,7 @@ from .arithmetics import product_in
 from .blocks import row_words
 from .launch import Launch
 from .layer import Layer
+from .paired_product import PairedProduct
 
 # Channels that are transposed together, so that they stay in the first-level cache.
 CHANNEL_BLOCK = 16
@@ -72,9 +73,13 @@ class PackWeights:
     def _pack(self, worker: Worker, source: Pointer, target: Pointer) -> None:
         words, width = worker.sizes.words, worker.isa.panel
         with loop(0, width, worker.isa.lanes) as lane:
+            columns = target + lane
             product_in(worker, self.arithmetic, measured=bool(self.scheme)).pack_panel(
-                lambda row: (source + row * width + lane).load(), words, target + lane
+                lambda row: (source + row * width + lane).load(), words, columns
             )
+            if self.arithmetic == "int16":
+                paired = PairedProduct(worker, self.arithmetic)
+                paired.note_columns(columns, words, width, columns + words * width)
 
 
 def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launch:

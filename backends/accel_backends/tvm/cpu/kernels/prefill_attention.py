@@ -69,8 +69,8 @@ class PrefillAttention(Attention):
                     with loop(0, slots, self.key_block) as at:
                         count = let(least(self.key_block, slots - at))
                         self._mask_scores(worker, seen, at, count)
-                        maxima = self._score(worker, queries, keys + at * self.key_size, count)
-                        words = self._weigh(worker, queries, maxima, count)
+                        self._score(worker, queries, keys + at * self.key_size, count)
+                        words = self._weigh(worker, queries, count)
                         self._add_values(worker, queries, values + at * self.value_size, words)
             self._finish(worker, queries, index(0), head, first)
 

@@ -40,6 +40,10 @@ STEPS_AHEAD = 8
 # The noise of a sum in fp32, over the norms of its row and its column.
 _FP32_NOISE = 4e-8
 
+Sums = list[list[Register]]
+# Takes a few rows and where their notes lie, and gives their unscaled sums with a panel.
+Multiplier = Callable[[Sequence[Pointer], Sequence[Pointer]], list[list[Expr]]]
+
 
 def at_least_unless_zero(floor: float, value: Expr) -> Expr:
     """In this order of operands a NaN stays a NaN."""
@@ -111,15 +115,48 @@ class Product:
         words: Expr,
     ) -> list[Expr]:
         """Pack rows of floats, given each one's squares summed lane by lane. Return their steps."""
-        lanes, factors = self.worker.isa.lanes, []
+        steps, factors = self._measure_rows(sources, squares, words, [row + words for row in rows])
+        self._round_rows(sources, factors, rows, words)
+        return steps
+
+    def pack_into(
+        self,
+        blocks: Sequence[Pointer],
+        row: Expr,
+        sources: Sequence[Pointer],
+        squares: Sequence[Expr],
+    ) -> list[Expr]:
+        """Pack each source as that row of its own block, as `block` reads it."""
+        n = self.worker.sizes
+        rows = [(block + row * n.row_stride).fixed() for block in blocks]
+        return self.pack_rows(sources, squares, rows, n.words)
+
+    def _measure_rows(
+        self,
+        sources: Sequence[Pointer],
+        squares: Sequence[Expr],
+        words: Expr,
+        notes: Sequence[Pointer],
+    ) -> tuple[list[Expr], list[Expr]]:
+        """Note each row's scale. Return the steps, and the factors that `_round_rows` takes."""
         steps = [
             self._row_step(source, total, words)
             for source, total in zip(sources, squares, strict=True)
         ]
-        if self.scaled:
-            for row, step in zip(rows, steps, strict=True):
-                (row + words).store(step)
-                factors.append(let(self.worker.splat(inverse(step))))
+        if not self.scaled:
+            return steps, []
+        for note, step in zip(notes, steps, strict=True):
+            note.store(step)
+        return steps, [let(self.worker.splat(inverse(step))) for step in steps]
+
+    def _round_rows(
+        self,
+        sources: Sequence[Pointer],
+        factors: Sequence[Expr],
+        rows: Sequence[Pointer],
+        words: Expr,
+    ) -> None:
+        lanes = self.worker.isa.lanes
         with loop(0, words, lanes // self.per_word) as word:
             for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
                 value = (source + word * self.per_word).load()
@@ -127,7 +164,6 @@ class Product:
                     rounded = as_int(value * factors[i] + ROUNDER)
                     value = as_float(tirx.Cast(f"int16x{lanes}", rounded))
                 (row + word).store(value)
-        return steps
 
     def _row_step(self, source: Pointer, squares: Expr, words: Expr) -> Expr:
         if not (self.scaled or self.measured):
@@ -170,6 +206,16 @@ class Product:
         width = self.worker.isa.panel
         (panel + words * width).store(self.pack_columns(read, words, panel, width))
 
+    def note_rows(self, rows: Sequence[Pointer], words: Expr, notes: Sequence[Pointer]) -> None:
+        """Add to packed rows' notes whatever `multiplier` needs besides their scales."""
+
+    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer) -> None:
+        """Likewise for one vector of columns."""
+
+    def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
+        """For a short sum, whose panel is in the cache."""
+        return lambda rows, notes: self.tile(rows, panel, words, word_stride)
+
     def tile(
         self,
         rows: Sequence[Pointer],
@@ -179,21 +225,26 @@ class Product:
         prefetch: Callable[[Expr], None] = lambda word: None,
     ) -> list[list[Expr]]:
         """Multiply a few rows by a panel in registers. The sums come back as unscaled floats."""
-        isa = self.worker.isa
         first = self._first_sums(panel, words)
         sums = [[Register(vector) for vector in first] for _ in rows]
         # If this is unrolled, LLVM interleaves the steps and spills the sums.
         with loop(words) as word:
             prefetch(word)
-            right = [
-                let((panel + word * isa.panel + lane).load())
-                for lane in range(0, isa.panel, isa.lanes)
-            ]
-            for row, totals in zip(rows, sums, strict=True):
-                left = let((row + word * word_stride).splat())
-                for total, vector in zip(totals, right, strict=True):
-                    total.value = self._accumulate(total.value, left, vector)
-        return [[self._as_float(total.value) for total in totals] for totals in sums]
+            self._add_word(sums, [row + word * word_stride for row in rows], panel, word)
+        return self._as_floats(sums)
+
+    def _add_word(self, sums: Sums, rows: Sequence[Pointer], panel: Pointer, word: Expr) -> None:
+        """`rows` point at that word."""
+        right = self._vectors(panel, word)
+        for row, totals in zip(rows, sums, strict=True):
+            left = let(row.splat())
+            for total, vector in zip(totals, right, strict=True):
+                total.value = self._accumulate(total.value, left, vector)
+
+    def _vectors(self, panel: Pointer, word: Expr) -> list[Expr]:
+        isa = self.worker.isa
+        start = panel + word * isa.panel
+        return [let((start + lane).load()) for lane in range(0, isa.panel, isa.lanes)]
 
     def store_tile(
         self,
@@ -203,14 +254,23 @@ class Product:
         targets: Sequence[Pointer],
     ) -> None:
         """Multiply a few packed rows by a panel of weights, and store the scaled sums."""
-        isa, words = self.worker.isa, self.worker.sizes.words
+        words = self.worker.sizes.words
         tile = self.tile(rows, panel, words, prefetch=prefetch)
-        for row, sums, target in zip(rows, tile, targets, strict=True):
-            for lane, total in zip(range(0, isa.panel, isa.lanes), sums, strict=True):
-                if self.scaled:
-                    total *= (panel + words * isa.panel + lane).load()
-                    total *= (row + words).splat()
-                (target + lane).store(total)
+        self._store_scaled(tile, [row + words for row in rows], panel, targets)
+
+    def _store_scaled(
+        self,
+        tile: Sequence[Sequence[Expr]],
+        notes: Sequence[Pointer],
+        panel: Pointer,
+        targets: Sequence[Pointer],
+    ) -> None:
+        isa, words = self.worker.isa, self.worker.sizes.words
+        scales = self._vectors(panel, words) if self.scaled else []
+        for note, sums, target in zip(notes, tile, targets, strict=True):
+            step = let(note.splat())
+            for i, total in enumerate(sums):
+                (target + i * isa.lanes).store(total * scales[i] * step if scales else total)
 
     def block(
         self,
@@ -257,6 +317,9 @@ class Product:
         if self.worker.isa.dot_accumulates:
             return intrinsic(dtype, name, total, *operands)
         return total + intrinsic(dtype, name, *operands)
+
+    def _as_floats(self, sums: Sums) -> list[list[Expr]]:
+        return [[self._as_float(total.value) for total in totals] for totals in sums]
 
     def _as_float(self, total: Expr) -> Expr:
         return tirx.Cast(f"float32x{self.worker.isa.lanes}", total)

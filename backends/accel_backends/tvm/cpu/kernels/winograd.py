@@ -144,11 +144,8 @@ class Winograd:
                 value = worker.mix(scheme.input_transform[point], row)
                 (staged[point] + channel).store(value)
                 squares[point].value = value * value + squares[point].value
-        packed = [
-            (self._packed(worker, point_y * scheme.points + point) + tile * n.row_stride).fixed()
-            for point in points
-        ]
-        steps = product.pack_rows(staged, [total.value for total in squares], packed, n.words)
+        blocks = [self._packed(worker, point_y * scheme.points + point) for point in points]
+        steps = product.pack_into(blocks, tile, staged, [total.value for total in squares])
         shares = [double(share) for share in scheme.noise_shares.tolist()]
         along_y = shares[0]
         for point in points[1:]:
@@ -217,7 +214,7 @@ def winograd(
     packed = packed_sizes(isa, layer.arithmetic, layer.channels)
     cached = 4 * scheme.points**2 * packed["words"] * layer.columns <= CACHED_WEIGHT_BYTES
     block = block or (BLOCK if cached else LARGE_BLOCK)
-    block = even_block(isa, layer.batch * tiles_y * tiles_x, block)
+    block = even_block(isa, layer.arithmetic, layer.batch * tiles_y * tiles_x, block)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
     point_stride = row_stride(block * packed["row_stride"])
     kernel = Winograd(

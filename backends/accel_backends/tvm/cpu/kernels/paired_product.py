@@ -1,0 +1,248 @@
+"""The int16 product by Winograd's inner-product identity. It gives the plain loop's very bits.
+
+    a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
+
+That trades a multiplication for two additions, which pays where only some vector units multiply.
+Each step takes one word as it is and two as a pair, which keeps all of them busy. The last two
+products are summed beforehand, into a *term* for each row and each column.
+
+The sums may wrap round in int32 on the way, but the factors must fit int16. So a tile whose rows'
+and columns' *peaks* add up to more takes all its words as they are.
+
+The loop is too fast for the second-level cache, so a long sum is cut into slices. A block of rows
+is packed as [slice][row][word], and then [row][note].
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from ...tir.builder import (
+    Expr,
+    Pointer,
+    Register,
+    across_lanes,
+    as_float,
+    as_int,
+    chunks,
+    divide,
+    index,
+    lane_sum,
+    lanes_of,
+    least,
+    let,
+    loop,
+    when,
+)
+from ..formats import NOTES, PEAK, STEP_WORDS, TERM
+from .product import TAIL_ROWS, Multiplier, Product, Sums
+
+TILES_AHEAD = 2
+_LARGEST = 2**15 - 1
+
+
+def _whole_steps(words: Expr) -> Expr:
+    """The words that they take. The others are left to the plain loop."""
+    return let(divide(words, STEP_WORDS)[0] * STEP_WORDS)
+
+
+def _sizes(words: Expr) -> Expr:
+    """The absolute values of a vector's int16 halves, unsigned so that -32768 has one."""
+    halves = let(as_int(words, 16))
+    zero = tirx.Broadcast(tirx.const(0, "int16"), lanes_of(halves))
+    return tirx.reinterpret(f"uint16x{lanes_of(halves)}", tirx.max(halves, zero - halves))
+
+
+class _RowNotes:
+    """Works out the terms of a few rows, and a peak that they share."""
+
+    def __init__(self, product: PairedProduct, count: int) -> None:
+        self._product, splat = product, product.worker.splat
+        self._terms = [Register(splat(0, "int32")) for _ in range(count)]
+        self._peak = Register(_sizes(splat(0.0)))
+
+    def add(self, rows: Sequence[Pointer], words: Expr) -> None:
+        """Each vector has as many whole steps as fit, so a lane keeps its place in the step."""
+        worker = self._product.worker
+        stop = _whole_steps(words)
+        with loop(0, stop, worker.isa.lanes // STEP_WORDS * STEP_WORDS) as word:
+            mask = worker.first_lanes(stop - word)
+            for row, term in zip(rows, self._terms, strict=True):
+                here = let(worker.keep(mask, (row + word).load()))
+                term.value = self._product._accumulate(term.value, here, (row + word + 1).load())
+                self._peak.value = tirx.max(self._peak.value, _sizes(here))
+
+    def store(self, notes: Sequence[Pointer]) -> None:
+        paired = as_int(as_float(self._peak.value)) & self._lanes(1, 2)
+        peak = let(tirx.Cast("int32", across_lanes(tirx.max, _sizes(paired))))
+        for note, term in zip(notes, self._terms, strict=True):
+            total = lane_sum(term.value & self._lanes(1))
+            (note + TERM).store(tirx.reinterpret("float32", 0 - total))
+            (note + PEAK).store(tirx.reinterpret("float32", peak))
+
+    def _lanes(self, *places: int) -> Expr:
+        """All bits of the lanes that have these places in a step."""
+        lanes = self._product.worker.isa.lanes
+        kept = [i % STEP_WORDS in places and i < lanes - lanes % STEP_WORDS for i in range(lanes)]
+        return tirx.Shuffle([tirx.const(-int(keep), "int32") for keep in kept], list(range(lanes)))
+
+
+class PairedProduct(Product):
+    def note_rows(self, rows: Sequence[Pointer], words: Expr, notes: Sequence[Pointer]) -> None:
+        noted = _RowNotes(self, len(rows))
+        noted.add(rows, words)
+        noted.store(notes)
+
+    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer) -> None:
+        splat = self.worker.splat
+        term, peak = Register(splat(0, "int32")), Register(_sizes(splat(0.0)))
+        with loop(0, _whole_steps(words), STEP_WORDS) as word:
+            pair = [let((columns + (word + i) * stride).load()) for i in (1, 2)]
+            term.value = self._accumulate(term.value, *pair)
+            peak.value = tirx.max(peak.value, tirx.max(*map(_sizes, pair)))
+        halves, low = let(as_int(as_float(peak.value))), splat(2**16 - 1, "int32")
+        larger = tirx.max((halves >> splat(16, "int32")) & low, halves & low)
+        (notes + TERM * stride).store(as_float(splat(0, "int32") - term.value))
+        (notes + PEAK * stride).store(as_float(larger))
+
+    def pack_into(
+        self,
+        blocks: Sequence[Pointer],
+        row: Expr,
+        sources: Sequence[Pointer],
+        squares: Sequence[Expr],
+    ) -> list[Expr]:
+        n = self.worker.sizes
+        notes = [self._notes(block) + row * len(NOTES) for block in blocks]
+        steps, factors = self._measure_rows(sources, squares, n.words, notes)
+        noted = _RowNotes(self, len(blocks))
+        with loop(0, n.words, n.slice) as start:
+            words = let(least(n.slice, n.words - start))
+            rows = [(block + start * n.block + row * n.slice).fixed() for block in blocks]
+            self._round_rows([x + start * self.per_word for x in sources], factors, rows, words)
+            noted.add(rows, words)
+        noted.store(notes)
+        return steps
+
+    def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
+        room, whole = self._room(panel, words), _whole_steps(words)
+
+        def multiply(rows: Sequence[Pointer], notes: Sequence[Pointer]) -> list[list[Expr]]:
+            fits, sums = self._fits(notes, room, word_stride), self._zeros(len(rows))
+            with when(fits):
+                self._start_from_terms(sums, notes, panel, words, word_stride)
+            self._add(sums, rows, word_stride, panel, tirx.Select(fits, whole, index(0)), words)
+            return self._as_floats(sums)
+
+        return multiply
+
+    def block(
+        self,
+        rows: Pointer,
+        count: Expr,
+        panel: Pointer,
+        upcoming: Pointer,
+        out: Pointer,
+        stride: Expr,
+    ) -> None:
+        """Between slices the sums wait in `out`, as integers."""
+        isa, n = self.worker.isa, self.worker.sizes
+        tiles, room = divide(count, isa.paired_rows)[0], self._room(panel, n.words)
+        # Each tile fetches its own part of the next slice of weights.
+        pace = chunks(isa.panel, tirx.max(tiles, index(1)))
+        all_notes = self._notes(rows)
+        with loop(0, n.words, n.slice) as start:
+            words = let(least(n.slice, n.words - start))
+            whole, is_last = _whole_steps(words), start + words == n.words
+            weights = (panel + start * isa.panel).fixed()
+            following = tirx.Select(is_last, upcoming.offset, weights.offset + words * isa.panel)
+            ahead, left = Register(following), Register((rows + start * n.block).offset)
+            target, noted = Register(out.offset), Register(all_notes.offset)
+
+            def run(top: Expr, bottom: Expr, height: int) -> None:
+                with loop(top, bottom, height):
+                    fetched = panel.take(ahead, n.slice * pace)
+                    first = rows.take(left, height * n.slice)
+                    first_target = out.take(target, height * stride)
+                    first_notes = rows.take(noted, height * len(NOTES))
+                    targets = [first_target + i * stride for i in range(height)]
+                    notes = [first_notes + i * len(NOTES) for i in range(height)]
+
+                    def prefetch(word: Expr, words: int) -> None:
+                        for i in range(words):
+                            (fetched + (word + i) * pace).prefetch()
+                        (first + (TILES_AHEAD * n.slice + word) * height).prefetch(level=1)
+
+                    fits, sums = self._fits(notes, room), self._zeros(height)
+                    with when(tirx.all(start == 0, fits)):
+                        self._start_from_terms(sums, notes, panel, n.words)
+                    with when(start > 0):
+                        for totals, kept in zip(sums, targets, strict=True):
+                            for total, vector in zip(totals, self._vectors(kept, 0), strict=True):
+                                total.value = as_int(vector)
+                    starts = [first + i * n.slice for i in range(height)]
+                    paired = tirx.Select(fits, whole, index(0))
+                    self._add(sums, starts, 1, weights, paired, words, prefetch)
+                    with when(is_last):
+                        self._store_scaled(self._as_floats(sums), notes, panel, targets)
+                    with when(tirx.Not(is_last)):
+                        for totals, kept in zip(sums, targets, strict=True):
+                            for i, total in enumerate(totals):
+                                (kept + i * isa.lanes).store(as_float(total.value))
+
+            run(0, tiles * isa.paired_rows, isa.paired_rows)
+            run(tiles * isa.paired_rows, count, TAIL_ROWS)
+
+    def _notes(self, block: Pointer) -> Pointer:
+        n = self.worker.sizes
+        return (block + n.block * (n.row_stride - len(NOTES))).fixed()
+
+    def _room(self, panel: Pointer, words: Expr) -> Expr:
+        """The largest peak that a row may have beside this panel."""
+        peaks = functools.reduce(tirx.max, map(as_int, self._vectors(panel, words + PEAK)))
+        return let(_LARGEST - across_lanes(tirx.max, peaks))
+
+    def _fits(self, notes: Sequence[Pointer], room: Expr, stride: int = 1) -> Expr:
+        peaks = (tirx.reinterpret("int32", (note + PEAK * stride).scalar()) for note in notes)
+        return let(functools.reduce(tirx.max, peaks) <= room)
+
+    def _zeros(self, rows: int) -> Sums:
+        zero = self.worker.splat(0, "int32")
+        return [[Register(zero) for _ in range(self.worker.isa.tile_vectors)] for _ in range(rows)]
+
+    def _start_from_terms(
+        self, sums: Sums, notes: Sequence[Pointer], panel: Pointer, words: Expr, stride: int = 1
+    ) -> None:
+        columns = self._vectors(panel, words + TERM)
+        for note, totals in zip(notes, sums, strict=True):
+            term = let(as_int((note + TERM * stride).splat()))
+            for total, column in zip(totals, columns, strict=True):
+                total.value = term + as_int(column)
+
+    def _add(
+        self,
+        sums: Sums,
+        rows: Sequence[Pointer],
+        stride: int,
+        panel: Pointer,
+        paired: Expr,
+        words: Expr,
+        prefetch: Callable[[Expr, int], None] = lambda word, count: None,
+    ) -> None:
+        """Add so many `paired` words by steps, and the rest of the `words` one by one."""
+        paired = let(paired)
+        with loop(0, paired, STEP_WORDS) as word:
+            prefetch(word, STEP_WORDS)
+            first, second = (self._vectors(panel, word + i) for i in (1, 2))
+            for row, totals in zip(rows, sums, strict=True):
+                a0, a1 = (let(as_int((row + (word + i) * stride).splat(), 16)) for i in (1, 2))
+                for total, b0, b1 in zip(totals, first, second, strict=True):
+                    factors = a0 + as_int(b1, 16), a1 + as_int(b0, 16)
+                    total.value = self._dot(self.worker.isa.dot, total.value, *factors)
+            self._add_word(sums, [row + word * stride for row in rows], panel, word)
+        with loop(paired, words) as word:
+            prefetch(word, 1)
+            self._add_word(sums, [row + word * stride for row in rows], panel, word)
