@@ -1,10 +1,10 @@
 """The product that serves each arithmetic."""
 
-from ...tir.builder import Worker
 from ..formats import Arithmetic
 from .int8_product import Int8Product
 from .paired_product import PairedProduct
 from .product import Product
+from .thread import Worker
 
 
 def product_in(worker: Worker, arithmetic: Arithmetic, measured: bool = False) -> Product:

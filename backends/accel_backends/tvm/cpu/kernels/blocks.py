@@ -7,19 +7,12 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Worker, chunks, divide, index, least, let, loop, when
-from ..formats import (
-    NOTES,
-    STEP_WORDS,
-    VALUES_PER_WORD,
-    Arithmetic,
-    ceil_div,
-    panel_rows,
-    round_up,
-    extra_words,
-)
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, index, let, loop, when
+from ..formats import NOTES, STEP_WORDS, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
 from ..isa import InstructionSet
 from .launch import CACHE_LINE_WORDS
+from .thread import Worker, chunks, divide, least
 
 # The paired product adds up so many words of a panel at a time, which fit the first-level cache.
 MAX_SLICE_WORDS = 120

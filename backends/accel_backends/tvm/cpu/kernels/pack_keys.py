@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, Pointer, Register, Worker, chunks, divide, least, let, loop, single
-from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, ceil_div, extra_words, round_up
+from ...runtime.layout import ceil_div, round_up
+from ...tir.builder import Expr, let, loop
+from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import row_words
+from .thread import Pointer, Register, Worker, chunks, divide, least, single
 
 SAMPLED_KEYS = 32
 

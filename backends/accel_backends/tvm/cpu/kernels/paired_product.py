@@ -20,8 +20,10 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from ...tir.builder import (
-    Expr,
+from ...tir.builder import Expr, index, let, loop, when
+from ..formats import NOTES, PEAK, STEP_WORDS, TERM
+from .product import TAIL_ROWS, Multiplier, Product, Sums
+from .thread import (
     Pointer,
     Register,
     across_lanes,
@@ -29,16 +31,10 @@ from ...tir.builder import (
     as_int,
     chunks,
     divide,
-    index,
     lane_sum,
     lanes_of,
     least,
-    let,
-    loop,
-    when,
 )
-from ..formats import NOTES, PEAK, STEP_WORDS, TERM
-from .product import TAIL_ROWS, Multiplier, Product, Sums
 
 TILES_AHEAD = 2
 _LARGEST = 2**15 - 1
