@@ -6,6 +6,7 @@ import functools
 import hashlib
 import shutil
 import tempfile
+import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from ..graph.state import BuildState
 from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
 from ..runtime.weights import PreparedWeights
-from . import codegen, dispatcher
+from . import codegen, dispatcher, loops
 from .hardware import Processor
 from .kernels.generated import Generated
 from .kernels.launch import Launch
@@ -53,6 +54,20 @@ class CpuCompiler(TvmCompiler):
         self.isa = processor.isa if processor else None
         super().__init__(settings, tune, processor, {"isa": self.isa and self.isa.name})
         self._weights, self._arenas = PreparedWeights(), ArenaCache()
+        self._undecided = processor if settings.precision != "fp32" else None
+        self._deciding = threading.Lock()
+
+    def choose_loop(self, context: Context) -> None:
+        """Call this before making kernels. Loading a build needs no choice, and measures nothing."""
+        with self._deciding:
+            if self._undecided:
+                self.isa = loops.choose(self._undecided, context, self._code_key)
+                self._code_key = self._code_key | {"paired_rows": self.isa.paired_rows}
+                self._undecided = None
+
+    def build(self, context: Context, folder: Path) -> None:
+        self.choose_loop(context)
+        super().build(context, folder)
 
     def load(self, context: Context, folder: Path) -> MovableProgram:
         # It is read now, since the folder may be pruned before a layer moves.
@@ -92,6 +107,7 @@ class CpuCompiler(TvmCompiler):
 
     def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
         def make(folder: Path) -> None:
+            self.choose_loop(context)
             module = tvm.ir.load_json(zlib.decompress(fused).decode())
             self._write(context, module, self.state(tuned=self._tuned.choose, moved=moved), folder)
 

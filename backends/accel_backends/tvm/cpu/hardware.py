@@ -19,6 +19,10 @@ from .isa import InstructionSet, best_instruction_set
 CORES = 16
 
 
+def _host_model() -> str:
+    return str(tvm.get_global_func("tvm.codegen.llvm.GetHostCPUName")())
+
+
 @dataclass(frozen=True)
 class Processor:
     isa: InstructionSet
@@ -35,7 +39,11 @@ class Processor:
         model = description.get("mcpu", "generic" if "mattr" in description else "native")
         if model != "native":
             return cls(isa, str(model), named=True)
-        return cls(isa, str(tvm.get_global_func("tvm.codegen.llvm.GetHostCPUName")()), named=False)
+        return cls(isa, _host_model(), named=False)
+
+    @property
+    def is_here(self) -> bool:
+        return self.model == _host_model() and not self.missing()
 
     @property
     def records_name(self) -> str:

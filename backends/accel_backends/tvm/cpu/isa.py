@@ -34,6 +34,11 @@ class InstructionSet:
         return self.tile_vectors * self.lanes
 
     @property
+    def paired_tiles(self) -> range:
+        """Values of `paired_rows` that leave registers for two rows of weights and four more."""
+        return range(4, (self.registers - 4) // self.tile_vectors - 1)
+
+    @property
     def plain(self) -> "InstructionSet":
         return replace(self, paired_rows=0)
 

@@ -302,6 +302,8 @@ def attention(
     sizes = dict(batch=batch, heads=heads, queries=queries, keys=keys, blocks=blocks)
     # As a constant, LLVM would unroll a short product and spill its sums.
     sizes["key_words"] = layout.used_key_words
+    if isa.pairs(layout.value_arithmetic):
+        sizes["paired_rows"] = isa.paired_rows
     padded = round_up(kernel.key_size, isa.lanes)
     pack = Launch(
         PackKeys(kernel.arithmetic, kernel.key_size, kernel.value_size, kernel.key_block),

@@ -39,7 +39,8 @@ def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> di
         return sizes | dict(row_stride=row_stride(words + extra_words(arithmetic, words)))
     count = ceil_div(words, MAX_SLICE_WORDS)
     size = round_up(ceil_div(words, count), STEP_WORDS * isa.lanes // 2)
-    return sizes | dict(row_stride=round_up(words, size) + len(NOTES), slice=size)
+    stride = round_up(words, size) + len(NOTES)
+    return sizes | dict(row_stride=stride, slice=size, paired_rows=isa.paired_rows)
 
 
 def even_block(isa: InstructionSet, arithmetic: Arithmetic, rows: int, limit: int) -> int:

@@ -20,7 +20,7 @@ CACHE_LINE_WORDS = 16
 TALLY = "tally"
 _DTYPES = {TALLY: "float64", "numbers": "int64"}
 _ANY_LENGTH = index(2**48)
-_SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block")
+_SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block", "paired_rows")
 
 
 class Kernel(Protocol):

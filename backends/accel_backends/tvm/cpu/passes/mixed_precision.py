@@ -12,23 +12,17 @@ from ..kernels.winograd_tiles import fits
 from ..state import CpuState
 from .names import name_products
 
-# Text attends mostly to its first token, which leaves the other weights few of int16's steps.
-# Attention over this few keys is cheap anyway.
-MAX_FP32_KEYS = 256
 # Packing takes a narrower layer's time. Such layers also often are a model's first and last.
 MIN_INT8_WIDTH = 128
-
-
-def _suits_int16(node: Node) -> bool:
-    if node.op == "layer":
-        return True
-    _, keys, _, *mask = node.args
-    return not mask and keys.shape[1] > MAX_FP32_KEYS
+# Attention over fewer keys is cheap anyway, and their errors do not average out.
+MIN_INT8_KEYS = 257
 
 
 def _suits_int8(node: Node) -> bool:
     if node.op == "attention":
-        return node.args[0].shape[3] <= GROUP_WORDS * VALUES_PER_WORD["int8"]
+        q, k, _, *mask = node.args
+        fits_a_group = q.shape[3] <= GROUP_WORDS * VALUES_PER_WORD["int8"]
+        return fits_a_group and not mask and k.shape[1] >= MIN_INT8_KEYS
     columns, channels, *window = node.args[0].shape
     if suits_winograd(node):
         # F(4,3) is too inexact in int8, and as fast in int16 as F(2,3) is in int8.
@@ -39,7 +33,7 @@ def _suits_int8(node: Node) -> bool:
 def _first_form(node: Node, state: CpuState) -> Form:
     if node.attrs.get("decides"):
         return FORMS[-1]
-    if state.precision == "fp32" or not _suits_int16(node):
+    if state.precision == "fp32":
         return "fp32"
     return "int8" if state.precision == "int8" and _suits_int8(node) else "int16"
 

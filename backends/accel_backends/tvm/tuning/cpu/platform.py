@@ -27,6 +27,7 @@ class CpuPlatform(Platform):
 
     def __init__(self, compiler: CpuCompiler, context: Context) -> None:
         super().__init__(compiler, context)
+        compiler.choose_loop(context)
         self._isa, self._builders = compiler.isa, Children(codegen.__name__)
 
     def close(self) -> None:
