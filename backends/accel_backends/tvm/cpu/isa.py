@@ -5,6 +5,10 @@ from dataclasses import dataclass, replace
 from .formats import Arithmetic
 
 
+# The values of `paired_rows` worth measuring, the likeliest first. With five rows LLVM spills.
+PAIRED_ROWS = (4, 3)
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     """A vector width, a register count and dot products of int16 and of bytes."""
@@ -32,11 +36,6 @@ class InstructionSet:
     def panel(self) -> int:
         """The columns of one register tile."""
         return self.tile_vectors * self.lanes
-
-    @property
-    def paired_tiles(self) -> range:
-        """Values of `paired_rows` that leave registers for two rows of weights and four more."""
-        return range(4, (self.registers - 4) // self.tile_vectors - 1)
 
     @property
     def plain(self) -> "InstructionSet":

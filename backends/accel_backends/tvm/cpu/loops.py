@@ -19,7 +19,7 @@ from ..runtime.memory import Memory
 from ..tir.builder import loop
 from . import codegen, dispatcher
 from .hardware import Processor
-from .isa import InstructionSet
+from .isa import PAIRED_ROWS, InstructionSet
 from .kernels.arithmetics import product_in
 from .kernels.blocks import packed_sizes
 from .kernels.launch import Launch
@@ -29,7 +29,7 @@ from .runtime.table import Table
 
 # `paired_rows` where nothing can be measured. Other processors then get the plain loop.
 KNOWN = {"znver5-avx512-vnni": 4}
-# The paired loop must make up for its dearer packing. A taller tile must make up for its tails.
+# The paired loop must make up for its dearer packing. Tiles that nearly tie must not take turns.
 PAIRING_GAIN, TILE_GAIN = 1.1, 1.05
 # A run takes about 0.1 ms, so most escape the system's other processes.
 ROUNDS, ROWS, VALUES, REPEATS = 60, 60, 768, 8
@@ -69,7 +69,7 @@ def _fastest(timings: Timings) -> int:
     if any(statistics.median(timings[rows]) > STEADY * best[rows] for rows in best):
         raise _BusyError
     chosen = 0
-    for rows in sorted(best):
+    for rows in PAIRED_ROWS:
         if best[rows] * (TILE_GAIN if chosen else PAIRING_GAIN) < best[chosen]:
             chosen = rows
     return chosen
@@ -97,7 +97,7 @@ def _probe(isa: InstructionSet) -> Launch:
 
 def measure(isa: InstructionSet) -> Timings:
     """The loops take turns, on this thread, so that a change of pace meets them all."""
-    variants = [replace(isa, paired_rows=rows) for rows in (0, *isa.paired_tiles)]
+    variants = [replace(isa, paired_rows=rows) for rows in (0, *PAIRED_ROWS)]
     launches = [_probe(variant) for variant in variants]
     with tempfile.TemporaryDirectory() as folder:
         objects = [Path(folder, f"{launch.symbol}.o") for launch in launches]

@@ -10,6 +10,7 @@ brought to the running maximum as they are added. Q, K, V and the result are (ba
 head * channel). `pack_keys` runs first. Only the scores are ever computed in int8.
 """
 
+import functools
 import math
 from dataclasses import dataclass, fields
 
@@ -19,7 +20,7 @@ from tvm import tirx
 from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, let, loop
 from ...tir.formula import LOG2_E
-from ..formats import LEAST_SCALE, NORM, Arithmetic, panel_rows
+from ..formats import LEAST_SCALE, NORM, NOTES, Arithmetic, panel_rows
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .attention_judge import JUDGED_ROWS, AttentionJudge, Rounding
@@ -83,8 +84,7 @@ class Attention:
                 if self.masked:
                     self._load_mask(worker, batch, head, first + at, block * self.key_block, keys)
                 self._score(worker, queries, packed, keys)
-                words = self._weigh(worker, queries, keys)
-                self._add_values(worker, queries, packed, words)
+                self._add_values(worker, queries, packed, *self._weigh(worker, queries, keys))
             with loop(0, count, width) as at:
                 self._finish(worker, self._queries(worker, at), batch, head, first + at)
             if judge:
@@ -175,48 +175,58 @@ class Attention:
         for j, maximum in enumerate(maxima):
             (worker.scratch["maxima"] + j * isa.lanes).store(maximum.value)
 
-    def _weigh(self, worker: Worker, queries: _Queries, keys: Expr) -> Expr:
-        """Turn the scores into packed weights, and return how many words they take."""
+    def _weigh(self, worker: Worker, queries: _Queries, keys: Expr) -> tuple[Pointer, Expr]:
+        """Turn the scores into a panel of packed weights. Return it, and its count of words.
+
+        It replaces the last scores. They are read first, while they are still in the cache.
+        """
         isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
-        words = chunks(keys, product.per_word)
+        weight = functools.partial(exp2, worker, degree=degree, factor=top, subnormal=product.scaled)
+        words, lanes = chunks(keys, product.per_word), range(0, isa.panel, isa.lanes)
+        weights = (scratch["scores"] + words * ((product.per_word - 1) * isa.panel)).fixed()
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
             (scratch["scores"] + at).store(worker.splat(-math.inf))
-        with loop(0, isa.panel, isa.lanes) as lane:
-            unit = worker.splat(1.0) if self.masked else (queries.step + lane).load()
-            scale, maximum = let(unit * LOG2_E), let((scratch["maxima"] + lane).load())
-            total = Register(worker.splat(0.0))
-            rounded = Register(worker.splat(0, "int32"))
-            with loop(words) as word:
+
+        def scale_of(lane: Expr) -> Expr:
+            return let((worker.splat(1.0) if self.masked else (queries.step + lane).load()) * LOG2_E)
+
+        scales = [scale_of(lane) for lane in lanes]
+        maxima = [let((scratch["maxima"] + lane).load()) for lane in lanes]
+        totals = [Register(worker.splat(0.0)) for _ in lanes]
+        rounded = [Register(worker.splat(0, "int32")) for _ in lanes]
+        with loop(words) as done:
+            word = words - 1 - done
+            for j, lane in enumerate(lanes):
                 scores = scratch["scores"] + word * (product.per_word * isa.panel) + lane
-                weights = [
-                    exp2(worker, ((scores + i * isa.panel).load() - maximum) * scale, degree, top)
-                    for i in range(product.per_word)
-                ]
-                total.value += sum(weights[1:], weights[0])
-                packed = let(product.word(weights))
-                (scratch["weights"] + word * isa.panel + lane).store(packed)
+                rows = ((scores + i * isa.panel).load() for i in range(product.per_word))
+                values = [weight((row - maxima[j]) * scales[j]) for row in rows]
+                totals[j].value += sum(values[1:], values[0])
+                packed = let(product.word(values))
+                (weights + word * isa.panel + lane).store(packed)
                 if product.scaled:
-                    rounded.value = product.add_halves(rounded.value, packed)
-            columns = scratch["weights"] + lane
-            product.note_columns(columns, words, isa.panel, columns + words * isa.panel)
-            earlier = let((queries.maximum + lane).load())
-            running = let(tirx.max(earlier, maximum))
+                    rounded[j].value = product.add_halves(rounded[j].value, packed)
+        for lane, total, whole in zip(lanes, totals, rounded, strict=True):
+            (scratch["totals"] + lane).store(total.value)
+            (scratch["totals"] + isa.panel + lane).store(single(whole.value))
+        with loop(0, isa.panel, isa.lanes) as lane:
+            product.note_columns(weights + lane, words, isa.panel, weights + lane + words * isa.panel, math.ceil(1.001 * top))
+            earlier, maximum, total, whole = (let((row + lane).load()) for row in (queries.maximum, scratch["maxima"], scratch["totals"], scratch["totals"] + isa.panel))
+            running, scale = let(tirx.max(earlier, maximum)), scale_of(lane)
             old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
             (queries.maximum + lane).store(running)
-            (queries.total + lane).store((queries.total + lane).load() * old + total.value * new)
+            (queries.total + lane).store((queries.total + lane).load() * old + total * new)
             (scratch["old"] + lane).store(old)
             (scratch["new"] + lane).store(new)
             if product.scaled:
-                peak = exp2(worker, worker.splat(0.0), degree, top)
                 rounding = Rounding.at(queries.rounding + lane, isa.panel)
-                rounding.add_block(total.value, single(rounded.value), peak, old, new)
-        return words
+                rounding.add_block(total, whole, weight(worker.splat(0.0)), old, new)
+        return weights, words
 
-    def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, words: Expr) -> None:
+    def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, weights: Pointer, words: Expr) -> None:
         isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         layout = self.layout(isa)
-        multiply = product.multiplier(scratch["weights"], words, layout.value_stride)
+        multiply = product.multiplier(weights, words, layout.value_stride)
 
         def add(first: Expr, height: int) -> None:
             rows = [packed + first + (layout.values + i) for i in range(height)]
@@ -278,9 +288,9 @@ def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) 
     return dict(
         state=query_block * sum(kernel.state_rows(isa)),
         transposed=round_up(kernel.key_size, isa.lanes) * isa.lanes,
-        scores=round_up(kernel.layout(isa).key_rows, isa.lanes) * isa.panel,
+        scores=(round_up(kernel.layout(isa).key_rows, isa.lanes) + len(NOTES)) * isa.panel,
         maxima=isa.panel,
-        weights=kernel.key_block * isa.panel,
+        totals=2 * isa.panel,
         old=isa.panel,
         new=isa.panel,
         steps=round_up(kernel.value_size, isa.lanes) + isa.lanes,
@@ -310,7 +320,7 @@ def attention(
         ("k", "v"),
         (batch * heads, blocks, layout.size),
         sizes,
-        dict(row=padded, centre=padded),
+        dict(rows=isa.rows_for(kernel.arithmetic) * padded, centre=padded),
     )
     mask_heads, mask_queries = mask_rows
     inputs = ("packed", "q", "mask") if kernel.masked else ("packed", "q")

@@ -9,13 +9,14 @@ from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, index, let, loop, when
-from ..formats import NOTES, STEP_WORDS, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
+from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
 from ..isa import InstructionSet
 from .launch import CACHE_LINE_WORDS
 from .thread import Worker, chunks, divide, least
 
 # The paired product adds up so many words of a panel at a time, which fit the first-level cache.
-MAX_SLICE_WORDS = 120
+# They are whole vectors and whole steps.
+SLICE_WORDS, MAX_UNSLICED_WORDS = 96, 128
 
 
 def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
@@ -37,8 +38,7 @@ def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> di
     sizes = dict(words=words, panel_rows=panel_rows(arithmetic, words))
     if not isa.pairs(arithmetic):
         return sizes | dict(row_stride=row_stride(words + extra_words(arithmetic, words)))
-    count = ceil_div(words, MAX_SLICE_WORDS)
-    size = round_up(ceil_div(words, count), STEP_WORDS * isa.lanes // 2)
+    size = round_up(words, isa.lanes) if words <= MAX_UNSLICED_WORDS else SLICE_WORDS
     stride = round_up(words, size) + len(NOTES)
     return sizes | dict(row_stride=stride, slice=size, paired_rows=isa.paired_rows)
 

@@ -8,10 +8,12 @@ from tvm import tirx
 
 from ...tir.builder import Expr, let
 from ...tir.formula import LOG2_E
-from .thread import Worker, as_float, as_int
+from .thread import Worker, as_float, as_int, intrinsic
 
 # Adding this rounds a float to an integer, which is then in the sum's low bits.
 ROUNDER = 1.5 * 2**23
+# Immediates of AVX-512: round down without an exception, and round as the processor is set.
+_ROUND_DOWN, _AS_SET = 9, 4
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
 _ERFC_SLOPE = 0.3275911
 _ERFC_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -29,19 +31,36 @@ def _polynomial(worker: Worker, coefficients: Sequence[float], x: Expr) -> Expr:
     return total
 
 
-def exp2(worker: Worker, x: Expr, degree: int = 5, factor: float = 1.0) -> Expr:
-    """`factor` * 2**x for x <= 128. Degree 5 is exact to 2e-7, and degree 3 to 1e-4."""
+def _exp2_series(worker: Worker, x: Expr, start: float, degree: int, factor: float) -> Expr:
+    """For x from `start` to `start` + 1."""
+    series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[start, start + 1])
+    coefficients = series.convert(kind=np.polynomial.Polynomial).coef.astype(np.float64) * factor
+    return _polynomial(worker, coefficients.tolist(), x)
+
+
+def exp2(
+    worker: Worker, x: Expr, degree: int = 5, factor: float = 1.0, subnormal: bool = False
+) -> Expr:
+    """`factor` * 2**x for x <= 128. Degree 5 is exact to 2e-7, and degree 3 to 1e-4.
+
+    It is quicker on AVX-512 if it may give `subnormal` results, which some processors are slow to
+    multiply. So they suit only a caller that adds to them.
+    """
+    if "avx512dq" in worker.isa.features and subnormal:
+        x, all_lanes = let(x), tirx.const(2**16 - 1, "uint16")
+        dtype, name = str(x.ty.dtype), "llvm.x86.avx512.mask.{}.ps.512"
+        fraction = intrinsic(dtype, name.format("reduce"), x, _ROUND_DOWN, x, all_lanes, _AS_SET)
+        series = _exp2_series(worker, let(fraction), 0.0, degree, factor)
+        return let(intrinsic(dtype, name.format("scalef"), series, x, x, all_lanes, _AS_SET))
     x = let(at_least(worker, -127.0, x))
     biased = let(x + (ROUNDER + 127))
     fraction = let(x - (biased - (ROUNDER + 127)))
-    series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[-0.5, 0.5])
-    coefficients = series.convert(kind=np.polynomial.Polynomial).coef.astype(np.float64) * factor
     power = as_float(as_int(biased) << worker.splat(23, "int32"))
-    return let(_polynomial(worker, coefficients.tolist(), fraction) * power)
+    return let(_exp2_series(worker, fraction, -0.5, degree, factor) * power)
 
 
 def _one_plus_exp_of_minus(worker: Worker, x: Expr) -> Expr:
-    return exp2(worker, tirx.min(worker.splat(128.0), x * -LOG2_E)) + 1.0
+    return exp2(worker, tirx.min(worker.splat(128.0), x * -LOG2_E), subnormal=True) + 1.0
 
 
 def sigmoid(worker: Worker, x: Expr) -> Expr:

@@ -36,6 +36,8 @@ class Layout:
 
     @property
     def key_words(self) -> int:
+        if self.isa.pairs(self.arithmetic):
+            return self.used_key_words
         return row_words(self.isa, self.arithmetic, self.key_size)
 
     @property
@@ -84,7 +86,8 @@ class PackKeys:
         n, lanes, centre = worker.sizes, worker.isa.lanes, worker.scratch["centre"]
         layout = Layout(worker.isa, self.arithmetic, self.key_size, self.value_size, self.key_block)
         keys, values = (product_in(worker, x) for x in (self.arithmetic, layout.value_arithmetic))
-        height = worker.isa.rows_for(self.arithmetic)
+        height, padded = worker.isa.rows_for(self.arithmetic), round_up(self.key_size, lanes)
+        at_once = height if worker.isa.pairs(self.arithmetic) else 1
         with loop(*worker.share(n.batch * n.heads * n.blocks)) as task:
             sequence, block = divide(task, n.blocks)
             batch, head = divide(sequence, n.heads)
@@ -98,18 +101,20 @@ class PackKeys:
             if keys.scaled:
                 self._find_centre(worker, batch, head)
             coarsest = Register(single(0))
-            with loop(chunks(count, height) * height) as key:
-                source, staged = token("k", key, self.key_size), worker.scratch["row"]
-                squares = Register(worker.splat(0.0))
+            with loop(0, chunks(count, height) * height, at_once) as key:
+                staged = [worker.scratch["rows"] + i * padded for i in range(at_once)]
+                sources = [token("k", key + i, self.key_size) for i in range(at_once)]
+                squares = [Register(worker.splat(0.0)) for _ in sources]
                 with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
-                    value = (source + at).load(mask)
-                    value = let(value - (centre + at).load() if keys.scaled else value)
-                    (staged + at).store(value)
-                    squares.value = value * value + squares.value
-                row = out + key * layout.key_stride
-                [step] = keys.pack_rows([staged], [squares.value], [row], layout.key_words)
-                keys.note_rows([row], layout.used_key_words, [row + layout.key_words])
-                coarsest.value = tirx.max(coarsest.value, step)
+                    for source, row, total in zip(sources, staged, squares, strict=True):
+                        value = (source + at).load(mask)
+                        value = let(value - (centre + at).load() if keys.scaled else value)
+                        (row + at).store(value)
+                        total.value = value * value + total.value
+                rows = [out + (key + i) * layout.key_stride for i in range(at_once)]
+                totals = [total.value for total in squares]
+                for step in keys.pack_rows(staged, totals, rows, layout.key_words):
+                    coarsest.value = tirx.max(coarsest.value, step)
             (out + layout.key_step).store(coarsest.value)
             with worker.columns(0, self.value_size, self.value_size % lanes != 0) as (at, mask):
                 words = chunks(count, values.per_word)

@@ -22,7 +22,8 @@ from tvm import tirx
 
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NOTES, PEAK, STEP_WORDS, TERM
-from .product import TAIL_ROWS, Multiplier, Product, Sums
+from .functions import ROUNDER
+from .product import TAIL_ROWS, BeforeTile, Multiplier, Product, Sums
 from .thread import (
     Pointer,
     Register,
@@ -36,6 +37,7 @@ from .thread import (
     least,
 )
 
+K = dict(f=1, ra=4)
 TILES_AHEAD = 2
 _LARGEST = 2**15 - 1
 
@@ -52,47 +54,70 @@ def _sizes(words: Expr) -> Expr:
     return tirx.reinterpret(f"uint16x{lanes_of(halves)}", tirx.max(halves, zero - halves))
 
 
-class _RowNotes:
-    """Works out the terms of a few rows, and a peak that they share."""
+def _last_words(first: int, lanes: int) -> Expr:
+    """All bits of the lanes that hold a step's last word, if the first lane has word `first`."""
+    bits = [-int((first + lane + 1) % STEP_WORDS == 0) for lane in range(lanes)]
+    return tirx.Shuffle([tirx.const(each, "int32") for each in bits], [*range(lanes)])
 
-    def __init__(self, product: PairedProduct, count: int) -> None:
-        self._product, splat = product, product.worker.splat
-        self._terms = [Register(splat(0, "int32")) for _ in range(count)]
+
+class _RowPacker:
+    """Rounds a few rows, and works out their terms and a peak that they share."""
+
+    def __init__(self, product: PairedProduct, factors: Sequence[Expr]) -> None:
+        self._product, self._factors, splat = product, factors, product.worker.splat
+        self._terms = [Register(splat(0, "int32")) for _ in factors]
         self._peak = Register(_sizes(splat(0.0)))
 
-    def add(self, rows: Sequence[Pointer], words: Expr) -> None:
-        """Each vector has as many whole steps as fit, so a lane keeps its place in the step."""
-        worker = self._product.worker
-        stop = _whole_steps(words)
-        with loop(0, stop, worker.isa.lanes // STEP_WORDS * STEP_WORDS) as word:
-            mask = worker.first_lanes(stop - word)
-            for row, term in zip(rows, self._terms, strict=True):
-                here = let(worker.keep(mask, (row + word).load()))
-                term.value = self._product._accumulate(term.value, here, (row + word + 1).load())
-                self._peak.value = tirx.max(self._peak.value, _sizes(here))
+    def round(self, sources: Sequence[Pointer], rows: Sequence[Pointer], words: Expr) -> None:
+        """The words must start at a step."""
+        worker, lanes = self._product.worker, self._product.worker.isa.lanes
+        whole, zero = _whole_steps(words), worker.splat(0, "int32")
+        earlier = [Register(zero) for _ in rows]
+        # The lanes that hold a step's last word. They change from one vector to the next.
+        lasts = [Register(_last_words(i * lanes, lanes)) for i in range(STEP_WORDS)]
+        with loop(0, words, lanes) as word:
+            is_last, *later = (let(each.value) for each in lasts)
+            for each, value in zip(lasts, (*later, is_last), strict=True):
+                each.value = value
+            is_last = let(tirx.Select(worker.first_lanes(whole - word), is_last, zero))
+            for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
+                here = self._words(source + 2 * word, self._factors[i])
+                (row + word).store(as_float(here), worker.first_lanes(words - word))
+                before = tirx.Shuffle([earlier[i].value, here], [*range(lanes - 1, 2 * lanes - 1)])
+                pair = let(before & is_last), let(here & is_last)
+                self._terms[i].value = self._product._accumulate(self._terms[i].value, *pair)
+                self._peak.value = tirx.max(self._peak.value, tirx.max(*map(_sizes, pair)))
+                earlier[i].value = here
 
-    def store(self, notes: Sequence[Pointer]) -> None:
-        paired = as_int(as_float(self._peak.value)) & self._lanes(1, 2)
-        peak = let(tirx.Cast("int32", across_lanes(tirx.max, _sizes(paired))))
+    def _words(self, source: Pointer, factor: Expr) -> Expr:
+        lanes = source.lanes
+        rounded = [as_int((source + at).load() * factor + ROUNDER, 16) for at in (0, lanes)]
+        return let(as_int(as_float(tirx.Shuffle(rounded, [*range(0, 4 * lanes, 2)]))))
+
+    def store_notes(self, notes: Sequence[Pointer]) -> None:
+        peak = let(tirx.Cast("int32", across_lanes(tirx.max, self._peak.value)))
         for note, term in zip(notes, self._terms, strict=True):
-            total = lane_sum(term.value & self._lanes(1))
-            (note + TERM).store(tirx.reinterpret("float32", 0 - total))
+            (note + TERM).store(tirx.reinterpret("float32", 0 - lane_sum(term.value)))
             (note + PEAK).store(tirx.reinterpret("float32", peak))
-
-    def _lanes(self, *places: int) -> Expr:
-        """All bits of the lanes that have these places in a step."""
-        lanes = self._product.worker.isa.lanes
-        kept = [i % STEP_WORDS in places and i < lanes - lanes % STEP_WORDS for i in range(lanes)]
-        return tirx.Shuffle([tirx.const(-int(keep), "int32") for keep in kept], list(range(lanes)))
 
 
 class PairedProduct(Product):
-    def note_rows(self, rows: Sequence[Pointer], words: Expr, notes: Sequence[Pointer]) -> None:
-        noted = _RowNotes(self, len(rows))
-        noted.add(rows, words)
-        noted.store(notes)
+    def pack_rows(
+        self,
+        sources: Sequence[Pointer],
+        squares: Sequence[Expr],
+        rows: Sequence[Pointer],
+        words: Expr,
+    ) -> list[Expr]:
+        """`words` need not be whole vectors here."""
+        notes = [row + words for row in rows]
+        steps, factors = self._measure_rows(sources, squares, words, notes)
+        packer = _RowPacker(self, factors)
+        packer.round(sources, rows, words)
+        packer.store_notes(notes)
+        return steps
 
-    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer) -> None:
+    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0) -> None:
         splat = self.worker.splat
         term, peak = Register(splat(0, "int32")), Register(_sizes(splat(0.0)))
         with loop(0, _whole_steps(words), STEP_WORDS) as word:
@@ -102,7 +127,7 @@ class PairedProduct(Product):
         halves, low = let(as_int(as_float(peak.value))), splat(2**16 - 1, "int32")
         larger = tirx.max((halves >> splat(16, "int32")) & low, halves & low)
         (notes + TERM * stride).store(as_float(splat(0, "int32") - term.value))
-        (notes + PEAK * stride).store(as_float(larger))
+        (notes + PEAK * stride).store(as_float(splat(largest, "int32") if largest else larger))
 
     def pack_into(
         self,
@@ -114,13 +139,12 @@ class PairedProduct(Product):
         n = self.worker.sizes
         notes = [self._notes(block) + row * len(NOTES) for block in blocks]
         steps, factors = self._measure_rows(sources, squares, n.words, notes)
-        noted = _RowNotes(self, len(blocks))
+        packer = _RowPacker(self, factors)
         with loop(0, n.words, n.slice) as start:
             words = let(least(n.slice, n.words - start))
             rows = [(block + start * n.block + row * n.slice).fixed() for block in blocks]
-            self._round_rows([x + start * self.per_word for x in sources], factors, rows, words)
-            noted.add(rows, words)
-        noted.store(notes)
+            packer.round([source + start * self.per_word for source in sources], rows, words)
+        packer.store_notes(notes)
         return steps
 
     def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
@@ -143,6 +167,7 @@ class PairedProduct(Product):
         upcoming: Pointer,
         out: Pointer,
         stride: Expr,
+        before_tile: BeforeTile = lambda row, height: None,
     ) -> None:
         """Between slices the sums wait in `out`, as integers."""
         isa, n = self.worker.isa, self.worker.sizes
@@ -159,7 +184,9 @@ class PairedProduct(Product):
             target, noted = Register(out.offset), Register(all_notes.offset)
 
             def run(top: Expr, bottom: Expr, height: int) -> None:
-                with loop(top, bottom, height):
+                with loop(top, bottom, height) as row:
+                    with when(start == 0):
+                        before_tile(row, height)
                     fetched = panel.take(ahead, n.slice * pace)
                     first = rows.take(left, height * n.slice)
                     first_target = out.take(target, height * stride)

@@ -59,8 +59,8 @@ class PrefillAttention(Attention):
                         count = let(least(self.key_block, slots - at))
                         self._mask_scores(worker, seen, at, count)
                         self._score(worker, queries, keys + at * self.key_size, count)
-                        words = self._weigh(worker, queries, count)
-                        self._add_values(worker, queries, values + at * self.value_size, words)
+                        weighed = self._weigh(worker, queries, count)
+                        self._add_values(worker, queries, values + at * self.value_size, *weighed)
             self._finish(worker, queries, index(0), head, first)
 
     def _note_limits(self, worker: Worker, first: Expr, sequence: Expr) -> Expr:

@@ -36,6 +36,8 @@ STEPS_AHEAD = 8
 # The noise of a sum in fp32, over the norms of its row and its column.
 _FP32_NOISE = 4e-8
 
+# Takes the first row of a tile in its block, and its count of rows.
+BeforeTile = Callable[[Expr, int], None]
 Sums = list[list[Register]]
 # Takes a few rows and where their notes lie, and gives their unscaled sums with a panel.
 Multiplier = Callable[[Sequence[Pointer], Sequence[Pointer]], list[list[Expr]]]
@@ -112,7 +114,14 @@ class Product:
     ) -> list[Expr]:
         """Pack rows of floats, given each one's squares summed lane by lane. Return their steps."""
         steps, factors = self._measure_rows(sources, squares, words, [row + words for row in rows])
-        self._round_rows(sources, factors, rows, words)
+        lanes = self.worker.isa.lanes
+        with loop(0, words, lanes // self.per_word) as word:
+            for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
+                value = (source + word * self.per_word).load()
+                if self.scaled:
+                    rounded = as_int(value * factors[i] + ROUNDER)
+                    value = as_float(tirx.Cast(f"int16x{lanes}", rounded))
+                (row + word).store(value)
         return steps
 
     def pack_into(
@@ -134,7 +143,7 @@ class Product:
         words: Expr,
         notes: Sequence[Pointer],
     ) -> tuple[list[Expr], list[Expr]]:
-        """Note each row's scale. Return the steps, and the factors that `_round_rows` takes."""
+        """Note each row's scale. Return the steps, and vectors of their inverses."""
         steps = [
             self._row_step(source, total, words)
             for source, total in zip(sources, squares, strict=True)
@@ -145,29 +154,13 @@ class Product:
             note.store(step)
         return steps, [let(self.worker.splat(inverse(step))) for step in steps]
 
-    def _round_rows(
-        self,
-        sources: Sequence[Pointer],
-        factors: Sequence[Expr],
-        rows: Sequence[Pointer],
-        words: Expr,
-    ) -> None:
-        lanes = self.worker.isa.lanes
-        with loop(0, words, lanes // self.per_word) as word:
-            for i, (source, row) in enumerate(zip(sources, rows, strict=True)):
-                value = (source + word * self.per_word).load()
-                if self.scaled:
-                    rounded = as_int(value * factors[i] + ROUNDER)
-                    value = as_float(tirx.Cast(f"int16x{lanes}", rounded))
-                (row + word).store(value)
-
     def _row_step(self, source: Pointer, squares: Expr, words: Expr) -> Expr:
         if not (self.scaled or self.measured):
             return single(0)
         total, lanes = lane_sum(squares), self.worker.isa.lanes
         step = Register(tirx.sqrt(total) * (1 / NORM))
         with when(is_out_of_range(total)):
-            count = divide(words * self.per_word, lanes)[0]
+            count = chunks(words * self.per_word, lanes)
             wide = self._wide_squares(lambda i: (source + i * lanes).load(), count)
             step.value = _scale_of(lane_sum(wide))
         return let(step.value)
@@ -202,11 +195,8 @@ class Product:
         width = self.worker.isa.panel
         (panel + words * width).store(self.pack_columns(read, words, panel, width))
 
-    def note_rows(self, rows: Sequence[Pointer], words: Expr, notes: Sequence[Pointer]) -> None:
-        """Add to packed rows' notes whatever `multiplier` needs besides their scales."""
-
-    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer) -> None:
-        """Likewise for one vector of columns."""
+    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0) -> None:
+        """Add what `multiplier` needs, besides the scales, to the notes of one vector of columns."""
 
     def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
         """For a short sum, whose panel is in the cache."""
@@ -276,6 +266,7 @@ class Product:
         upcoming: Pointer,
         out: Pointer,
         stride: Expr,
+        before_tile: BeforeTile = lambda row, height: None,
     ) -> None:
         """Multiply `count` packed rows by a panel of weights, while fetching the upcoming panel."""
         isa, n = self.worker.isa, self.worker.sizes
@@ -285,6 +276,7 @@ class Product:
 
         def run(start: Expr, stop: Expr, height: int) -> None:
             with loop(start, stop, height) as row:
+                before_tile(row, height)
                 ahead = (upcoming + divide(row, isa.tile_rows)[0] * n.panel_rows * pace).fixed()
 
                 def prefetch(word: Expr) -> None:

@@ -26,12 +26,12 @@ def least(a: Expr, b: Expr) -> Expr:
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """The quotient and remainder of non-negative integers."""
-    quotient = let(tirx.truncdiv(index(a), index(b)))
-    return quotient, let(a - quotient * b)
+    quotient = opaque(tirx.truncdiv(index(a), index(b)))
+    return quotient, opaque(a - quotient * b)
 
 
 def chunks(count: Expr, size: Expr) -> Expr:
-    return let(tirx.truncdiv(index(count + size - 1), index(size)))
+    return opaque(tirx.truncdiv(index(count + size - 1), index(size)))
 
 
 def lanes_of(value: Expr) -> int:
@@ -127,6 +127,11 @@ class Register:
         ir.buffer_store(self._cell, value, [0])
 
 
+def opaque(value: Expr) -> Expr:
+    """TVM takes seconds to reason about long chains of indices, which LLVM does again anyway."""
+    return let(Register(value).value)
+
+
 @dataclass(frozen=True)
 class Pointer:
     """A position in a buffer. A `mask` limits an access to the lanes inside a row."""
@@ -140,7 +145,7 @@ class Pointer:
 
     def fixed(self) -> Pointer:
         """The same position, worked out here and not again at each use."""
-        return Pointer(self.buffer, let(self.offset), self.lanes)
+        return Pointer(self.buffer, opaque(self.offset), self.lanes)
 
     def take(self, cursor: Register, count: Expr) -> Pointer:
         """The position in this buffer that `cursor` holds, which then moves on by `count`."""
