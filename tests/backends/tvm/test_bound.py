@@ -182,6 +182,32 @@ def test_hard_inputs_to_attention(harness: Harness, size: int, keys: int) -> Non
         assert built.moved in ({}, {"(attention)": "fp32"})
 
 
+@pytest.mark.parametrize("keys", [5, 77, 203])
+def test_hard_inputs_to_masked_attention(harness: Harness, keys: int) -> None:
+    """Hidden keys share their blocks' scales with the keys that are seen."""
+
+    def draw() -> list[Tensor]:
+        mask = torch.randn(1, 2, 100, keys)
+        mask[..., keys // 2 + 1 :] = rng.choice([-math.inf, -1e4, torch.finfo().min])
+        return [*(torch.randn(1, 2, tokens, 40) for tokens in (100, keys, keys)), mask]
+
+    module, rng = Lambda(functional.scaled_dot_product_attention), random.Random(keys)
+    built, moves = harness.check(module, *draw(), precision="auto"), 0
+    for kind in ("hidden key", "hidden value", "bias as a sink", "large scores") * DRAWS:
+        q, k, v, mask = inputs = draw()
+        size = 10 ** rng.uniform(0, 3)
+        if kind == "bias as a sink":
+            mask[..., 0] += 4 * math.log10(size) + 2
+            v[:, :, 0] = 0
+        elif kind == "large scores":
+            q *= min(size, 100)
+        else:
+            (k if kind == "hidden key" else v)[:, :, keys // 2 + 1 :] *= size
+        assert_bounded(built, "Attention", afresh(built)(*inputs)[0], exact(module, *inputs), kind)
+        moves += bool(built.moved)
+    assert 0 < moves < 4 * DRAWS
+
+
 def test_one_key_with_all_the_weight_needs_no_exact_scores(harness: Harness) -> None:
     q, k, v = torch.randn(3, 1, 2, 400, 64)
     q[..., 0], k[:, :, 77, 0] = 300, 600

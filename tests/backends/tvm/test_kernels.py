@@ -8,7 +8,7 @@ from accel_backends.tvm.cpu.kernels import winograd_tiles
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import Harness, Lambda, eager, error
+from tests.backends.tvm.harness import Built, Harness, Lambda, eager, error
 
 ARITHMETIC = {"fp32": "fp32", "auto": "int16"}
 
@@ -23,6 +23,11 @@ def side_by_side(layers: list[nn.Module]) -> Lambda:
     """Many sizes in one graph, since capturing costs more than running."""
     count = len(layers)
     return Lambda(lambda *a: [f(x) for f, x in zip(a[:count], a[count:], strict=True)], *layers)
+
+
+def attention_arithmetics(built: Built) -> set[str]:
+    steps = zip(built.steps, built.program.plan.steps, strict=True)
+    return {step.attrs["arithmetic"] for name, step in steps if name == "Attention"}
 
 
 def test_linear(harness: Harness, precision: str) -> None:
@@ -109,9 +114,7 @@ def test_attention(harness: Harness, precision: str, key_size: int, value_size: 
 
     built = harness.check(Lambda(attend), *inputs, precision=precision)
     assert built.steps.count("Attention") == 6
-    symbols = {step.attrs.get("symbol", "") for step in built.program.plan.steps}
-    variants = sum(symbol.startswith("Attention") for symbol in symbols)
-    assert variants == {"fp32": 1, "auto": 2}[precision]
+    assert attention_arithmetics(built) == {ARITHMETIC[precision]}
 
 
 def test_attention_with_a_sink_and_a_faint_tail(harness: Harness, precision: str) -> None:
@@ -129,7 +132,7 @@ def test_keys_that_share_a_large_offset(harness: Harness, precision: str) -> Non
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 21, 200), (2, 1, 1, 200), (1, 3, 1, 200), (21, 200)])
-def test_attention_masks(harness: Harness, shape: tuple[int, ...]) -> None:
+def test_attention_masks(harness: Harness, precision: str, shape: tuple[int, ...]) -> None:
     def attend(q, k, v, keep, bias):
         masks = keep, bias, keep[..., :1]
         return [functional.scaled_dot_product_attention(q, k, v, mask) for mask in masks]
@@ -139,7 +142,9 @@ def test_attention_masks(harness: Harness, shape: tuple[int, ...]) -> None:
     keep.view(-1, 200)[0, :195] = False  # a whole block of keys
     keep.view(-1, 200)[1:2] = False  # a whole query
     bias = torch.randn(shape).masked_fill(~keep, torch.finfo(torch.float32).min)
-    assert harness.check(Lambda(attend), q, k, v, keep, bias).steps.count("Attention") == 3
+    built = harness.check(Lambda(attend), q, k, v, keep, bias, precision=precision)
+    assert built.steps.count("Attention") == 3
+    assert attention_arithmetics(built) == {ARITHMETIC[precision]}
 
 
 @pytest.mark.parametrize("scale", [None, 0.5, -0.25])

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from .formats import Arithmetic
 
-
 # The values of `paired_rows` worth measuring, the likeliest first. With five rows LLVM spills.
 PAIRED_ROWS = (4, 3)
 

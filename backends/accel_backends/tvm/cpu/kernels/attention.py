@@ -182,14 +182,18 @@ class Attention:
         """
         isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
-        weight = functools.partial(exp2, worker, degree=degree, factor=top, subnormal=product.scaled)
+        weight = functools.partial(
+            exp2, worker, degree=degree, factor=top, subnormal=product.scaled
+        )
         words, lanes = chunks(keys, product.per_word), range(0, isa.panel, isa.lanes)
         weights = (scratch["scores"] + words * ((product.per_word - 1) * isa.panel)).fixed()
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
             (scratch["scores"] + at).store(worker.splat(-math.inf))
 
         def scale_of(lane: Expr) -> Expr:
-            return let((worker.splat(1.0) if self.masked else (queries.step + lane).load()) * LOG2_E)
+            return let(
+                (worker.splat(1.0) if self.masked else (queries.step + lane).load()) * LOG2_E
+            )
 
         scales = [scale_of(lane) for lane in lanes]
         maxima = [let((scratch["maxima"] + lane).load()) for lane in lanes]
@@ -210,8 +214,22 @@ class Attention:
             (scratch["totals"] + lane).store(total.value)
             (scratch["totals"] + isa.panel + lane).store(single(whole.value))
         with loop(0, isa.panel, isa.lanes) as lane:
-            product.note_columns(weights + lane, words, isa.panel, weights + lane + words * isa.panel, math.ceil(1.001 * top))
-            earlier, maximum, total, whole = (let((row + lane).load()) for row in (queries.maximum, scratch["maxima"], scratch["totals"], scratch["totals"] + isa.panel))
+            product.note_columns(
+                weights + lane,
+                words,
+                isa.panel,
+                weights + lane + words * isa.panel,
+                math.ceil(1.001 * top),
+            )
+            earlier, maximum, total, whole = (
+                let((row + lane).load())
+                for row in (
+                    queries.maximum,
+                    scratch["maxima"],
+                    scratch["totals"],
+                    scratch["totals"] + isa.panel,
+                )
+            )
             running, scale = let(tirx.max(earlier, maximum)), scale_of(lane)
             old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
             (queries.maximum + lane).store(running)
@@ -223,7 +241,9 @@ class Attention:
                 rounding.add_block(total, whole, weight(worker.splat(0.0)), old, new)
         return weights, words
 
-    def _add_values(self, worker: Worker, queries: _Queries, packed: Pointer, weights: Pointer, words: Expr) -> None:
+    def _add_values(
+        self, worker: Worker, queries: _Queries, packed: Pointer, weights: Pointer, words: Expr
+    ) -> None:
         isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
         layout = self.layout(isa)
         multiply = product.multiplier(weights, words, layout.value_stride)

@@ -5,8 +5,6 @@ rows goes through the prologue and is packed; it is multiplied by a strip of wei
 and the strip goes through the epilogue to memory. In between, all stays in one thread's cache.
 """
 
-import functools
-from .paired_product import K
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -56,17 +54,11 @@ class Gemm:
 
         with blocks_and_strips(worker, n.batch * n.pixels, pack_block) as task:
             first, count, start, stop = task
-            batch, pixel = divide(first, n.pixels)
-
-            def fetch(column: Expr, row: Expr, height: int) -> None:
-                if K['f']:
-                    finisher.prefetch(batch, pixel + row, height, column)
-
-            self._multiply(worker, product, count, start, stop, fetch)
+            self._multiply(worker, product, count, start, stop)
             with finisher.strip(start, stop, column_steps), loop(count) as row:
                 sums = (worker.scratch["sums"] + (row * n.sums_stride - start)).fixed()
                 parts = [sums + part * n.strip for part in range(self.parts)]
-                finisher.finish(row, *divide(first + row, n.pixels), parts, K["ra"])
+                finisher.finish(row, *divide(first + row, n.pixels), parts, ROWS_AHEAD)
         finisher.close()
 
     def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:
@@ -114,14 +106,14 @@ class Gemm:
         return let(tirx.Select(whole, n.window_x, index(1)))
 
     def _multiply(
-        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr, fetch
+        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
     ) -> None:
         n, width, weights = worker.sizes, worker.isa.panel, worker.tensors["weights"]
         with loop(start, stop, width) as column, loop(self.parts) as part:
             panel = weights.row(divide(column, width)[0], part)
             out = (worker.scratch["sums"] + part * n.strip + (column - start)).fixed()
             upcoming = panel + n.panel_rows * width
-            product.block(worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride, functools.partial(fetch, column))
+            product.block(worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride)
 
 
 def gemm(

@@ -19,7 +19,7 @@ from ...runtime.cancellation import DROWNED_EIGHTHS, ONE_IN, QUANTILE
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NORM
 from .formula import Formula
-from .launch import CACHE_LINE_WORDS, TALLY
+from .launch import TALLY
 from .product import Product
 from .thread import Pointer, Register, Worker, double, lane_count, lane_sum, least, single
 
@@ -73,15 +73,6 @@ class Finisher:
 
     def __init__(self, product: Product, epilogue: Formula, ragged: bool) -> None:
         self.worker, self.epilogue, self.ragged = product.worker, epilogue, ragged
-        self._streams = ("out", *epilogue.streams)
-
-    def prefetch(self, batch: Expr, pixel: Expr, pixels: int, column: Expr) -> None:
-        """Fetch what `finish` will read and write for some pixels' part of a panel."""
-        for tensor in (self.worker.tensors[name] for name in self._streams):
-            start = (tensor.row(batch, pixel) + column).fixed()
-            for i in range(pixels):
-                for at in range(0, self.worker.isa.panel, CACHE_LINE_WORDS):
-                    (start + i * tensor.row_stride + at).prefetch()
 
     def note_row(self, row: Expr, step: Expr) -> None:
         """Say how coarsely a row of the block was rounded."""
@@ -102,7 +93,8 @@ class Finisher:
         evaluate = self.epilogue.on_row(self.worker, batch, pixel)
         out = tensors["out"].row(batch, pixel)
         # A strip is too short for the processor to fetch the pixels `ahead` by itself.
-        upcoming = [tensors[name].row(batch, pixel + ahead) for name in self._streams if ahead]
+        streams = ("out", *self.epilogue.streams)
+        upcoming = [tensors[name].row(batch, pixel + ahead) for name in streams]
         with self._columns(row) as (column, mask, inspect):
             for stream in upcoming:
                 (stream + column).prefetch()

@@ -23,7 +23,7 @@ from tvm import tirx
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NOTES, PEAK, STEP_WORDS, TERM
 from .functions import ROUNDER
-from .product import TAIL_ROWS, BeforeTile, Multiplier, Product, Sums
+from .product import TAIL_ROWS, Multiplier, Product, Sums
 from .thread import (
     Pointer,
     Register,
@@ -32,12 +32,12 @@ from .thread import (
     as_int,
     chunks,
     divide,
+    intrinsic,
     lane_sum,
     lanes_of,
     least,
 )
 
-K = dict(f=1, ra=4)
 TILES_AHEAD = 2
 _LARGEST = 2**15 - 1
 
@@ -52,6 +52,12 @@ def _sizes(words: Expr) -> Expr:
     halves = let(as_int(words, 16))
     zero = tirx.Broadcast(tirx.const(0, "int16"), lanes_of(halves))
     return tirx.reinterpret(f"uint16x{lanes_of(halves)}", tirx.max(halves, zero - halves))
+
+
+def _fenced(total: Expr) -> Expr:
+    """LLVM would add a step's two products to each other first, and spill to hold them."""
+    floats = as_float(total)
+    return as_int(intrinsic(str(floats.ty.dtype), "llvm.arithmetic.fence", floats))
 
 
 def _last_words(first: int, lanes: int) -> Expr:
@@ -117,7 +123,9 @@ class PairedProduct(Product):
         packer.store_notes(notes)
         return steps
 
-    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0) -> None:
+    def note_columns(
+        self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0
+    ) -> None:
         splat = self.worker.splat
         term, peak = Register(splat(0, "int32")), Register(_sizes(splat(0.0)))
         with loop(0, _whole_steps(words), STEP_WORDS) as word:
@@ -167,7 +175,6 @@ class PairedProduct(Product):
         upcoming: Pointer,
         out: Pointer,
         stride: Expr,
-        before_tile: BeforeTile = lambda row, height: None,
     ) -> None:
         """Between slices the sums wait in `out`, as integers."""
         isa, n = self.worker.isa, self.worker.sizes
@@ -184,9 +191,7 @@ class PairedProduct(Product):
             target, noted = Register(out.offset), Register(all_notes.offset)
 
             def run(top: Expr, bottom: Expr, height: int) -> None:
-                with loop(top, bottom, height) as row:
-                    with when(start == 0):
-                        before_tile(row, height)
+                with loop(top, bottom, height):
                     fetched = panel.take(ahead, n.slice * pace)
                     first = rows.take(left, height * n.slice)
                     first_target = out.take(target, height * stride)
@@ -265,6 +270,8 @@ class PairedProduct(Product):
                 for total, b0, b1 in zip(totals, first, second, strict=True):
                     factors = a0 + as_int(b1, 16), a1 + as_int(b0, 16)
                     total.value = self._dot(self.worker.isa.dot, total.value, *factors)
+                    if not self.worker.isa.dot_accumulates:
+                        total.value = _fenced(total.value)
             self._add_word(sums, [row + word * stride for row in rows], panel, word)
         with loop(paired, words) as word:
             prefetch(word, 1)

@@ -36,8 +36,6 @@ STEPS_AHEAD = 8
 # The noise of a sum in fp32, over the norms of its row and its column.
 _FP32_NOISE = 4e-8
 
-# Takes the first row of a tile in its block, and its count of rows.
-BeforeTile = Callable[[Expr, int], None]
 Sums = list[list[Register]]
 # Takes a few rows and where their notes lie, and gives their unscaled sums with a panel.
 Multiplier = Callable[[Sequence[Pointer], Sequence[Pointer]], list[list[Expr]]]
@@ -195,7 +193,9 @@ class Product:
         width = self.worker.isa.panel
         (panel + words * width).store(self.pack_columns(read, words, panel, width))
 
-    def note_columns(self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0) -> None:
+    def note_columns(
+        self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0
+    ) -> None:
         """Add what `multiplier` needs, besides the scales, to the notes of one vector of columns."""
 
     def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
@@ -266,7 +266,6 @@ class Product:
         upcoming: Pointer,
         out: Pointer,
         stride: Expr,
-        before_tile: BeforeTile = lambda row, height: None,
     ) -> None:
         """Multiply `count` packed rows by a panel of weights, while fetching the upcoming panel."""
         isa, n = self.worker.isa, self.worker.sizes
@@ -276,7 +275,6 @@ class Product:
 
         def run(start: Expr, stop: Expr, height: int) -> None:
             with loop(start, stop, height) as row:
-                before_tile(row, height)
                 ahead = (upcoming + divide(row, isa.tile_rows)[0] * n.panel_rows * pace).fixed()
 
                 def prefetch(word: Expr) -> None:
