@@ -64,7 +64,7 @@ def test_what_is_no_file_is_never_replaced(tmp_path, name):
 
 
 def test_standard_output_is_added_to_even_if_it_is_a_file(tmp_path):
-    program = "from accel import files; files.write('/dev/stdout', [b'results'], None, False)"
+    program = "from accel.tools import files; files.write('/dev/stdout', [b'results'], None, False)"
     (log := tmp_path / "log").write_text("earlier ")
     with log.open("a") as out:
         subprocess.run([sys.executable, "-c", program], stdout=out, check=True)

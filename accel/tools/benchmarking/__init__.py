@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,9 +16,11 @@ from accel.errors import AccelError
 from accel.model.components import find_components, main_device, select_components
 from accel.protocol import Precision
 from accel.store import Store
-from accel.tools.benchmarking import contenders, parcel, rows, schedule
+from accel.tools.benchmarking import contenders, rows, schedule, transfer
 from accel.tools.benchmarking.cases import find_cases
-from accel.tools.benchmarking.results import Benchmark, Machine, Method
+from accel.tools.benchmarking.results import Benchmark
+from accel.tools.benchmarking.schema import Machine, Method
+from accel.tools.validation import require_count
 
 
 def benchmark(
@@ -28,6 +30,8 @@ def benchmark(
     example: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     sweep: Mapping[Any, Iterable[Any]] | None = None,
     labels: Sequence[str] | None = None,
+    vary: transfer.Vary | None = None,
+    reload: Callable[[], Any] | None = None,
     ablation: bool = False,
     repeats: int = 5,
     warmup: int = 1,
@@ -47,10 +51,13 @@ def benchmark(
     that `compile` has mean the same here, and apply to every backend.
 
     Args:
-        backends: names, or dicts of `compile`'s arguments with an optional "name" for the row.
-            None is every backend that is installed.
+        backends: names, or dicts of `compile`'s arguments. A dict may also have a "name" for the
+            row, a "dtype" for its copy of the model, and "prepare", a function that changes that
+            copy in place. None is every backend that is installed.
         sweep: values to try for the example's keywords, in every combination.
         labels: a name for each example.
+        vary: takes the example and the call's number, and returns the keywords that change.
+        reload: loads the same model again. Each process calls it, so the model is not pickled.
         ablation: turn on 16 bits, SDPA, compiling, fused QKV and quantisation, one after another.
         repeats: how many turns each backend gets. A short call runs many times in a turn.
         warmup: how many calls come before the timed ones.
@@ -61,7 +68,12 @@ def benchmark(
     modules = find_components(model)
     wanted = list(select_components(modules, components))
     method = Method(repeats, warmup, flush_cache, seed)
-    _validate(method, timeout)
+    for name, least in (("repeats", 1), ("warmup", 1), ("seed", 0)):
+        require_count(name, getattr(method, name), least)
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise AccelError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    contenders.require_function("vary", vary)
+    contenders.require_function("reload", reload)
     cases = find_cases(model, example, sweep, labels)
     device = main_device(modules.values())
     shared = dict(
@@ -71,12 +83,12 @@ def benchmark(
         options=options,
         strict=strict,
     )
-    entrants = contenders.enter(modules, device, backends, ablation, shared)
+    compared = contenders.resolve(modules, device, backends, ablation, shared)
     store = Store(work_dir)
     store.require_writable()
 
-    with parcel.packed(model, cases, device, store) as packed:
-        trials, notes = schedule.run(packed, entrants, cases, method, timeout)
+    with transfer.save(model, cases, device, store, vary, reload) as saved:
+        measurements, notes = schedule.run(saved, compared, cases, method, timeout)
     return Benchmark(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         model=str(getattr(model, "name_or_path", None) or type(model).__name__),
@@ -89,17 +101,8 @@ def benchmark(
         ),
         versions=machine.versions(),
         method=method,
-        cases={case.label: case.outline for case in cases},
-        contenders={each.name: each.outline for each in entrants},
-        rows=rows.tabulate(trials),
+        cases={case.label: case.description for case in cases},
+        contenders={each.name: each.description for each in compared},
+        rows=rows.tabulate(measurements),
         notes=notes,
     )
-
-
-def _validate(method: Method, timeout: float) -> None:
-    for name, least in (("repeats", 1), ("warmup", 1), ("seed", 0)):
-        count = getattr(method, name)
-        if type(count) is not int or not least <= count < 2**64:
-            raise AccelError(f"{name} must be a whole number of at least {least}, not {count!r}.")
-    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
-        raise AccelError(f"timeout must be a positive number of seconds, not {timeout!r}.")

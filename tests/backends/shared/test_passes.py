@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.activations import NewGELUActivation
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 from transformers.pytorch_utils import Conv1D
 
 import accel
@@ -99,6 +101,13 @@ def test_attention_that_is_spelt_out(backend, attend, fused):
     assert exact(backend, Net(attend), *inputs).count(SDPA) == fused
 
 
+def test_a_spelled_out_norm_and_gelu_keep_their_values(backend):
+    def layers():
+        return {"norm": T5LayerNorm(16), "gelu": NewGELUActivation()}
+
+    exact(backend, Net(lambda net, x: net.gelu(net.norm(x)), layers), noise(2, 5, 16))
+
+
 def test_a_row_that_is_all_padding_survives_bf16(backend):
     compiled = Compiled(backend, Net(with_matmul), options={"dtype": "bf16"})
     inputs = noise(2, 5, 8), noise(2, 7, 8, seed=1), noise(2, 7, 8, seed=2)
@@ -153,17 +162,15 @@ def test_the_reference_turns_tf32_off_on_any_torch():
     assert is_on()
 
 
-def test_results_share_memory_with_nothing(backend):
+def test_results_share_memory_as_eagers_do(backend):
     def views(net, x):
         y = net.q(x)
         return torch.einsum("ij->ji", x), net.q.weight.T, y, y[0]
 
     x = noise(4, 16)
     compiled = exact(backend, Net(views, projections), x)
-    for result in compiled.result[:2] + compiled.result[3:]:
-        result.zero_()
-    assert compiled.result[2].all()
-    assert torch.equal(x, noise(4, 16))
+    owners = x, compiled.fast.q.weight, compiled.result[2], compiled.result[2]
+    assert [each.data_ptr() for each in compiled.result] == [each.data_ptr() for each in owners]
     assert compiled.error(x) < 1e-5
 
 

@@ -5,16 +5,7 @@ from typing import Any
 
 import tvm
 
-from .passes import (
-    combine_parallel_dense,
-    common_subexpressions,
-    find_decisions,
-    fuse,
-    nhwc,
-    recognise,
-    simplify,
-    split_norms,
-)
+from .passes import common_subexpressions, find_decisions, fuse, nhwc, split_norms
 from .state import BuildState
 
 # A pass takes the module and its target's state.
@@ -22,10 +13,7 @@ Pass = Callable[[tvm.IRModule, Any], tvm.IRModule]
 Passes = tuple[tuple[str, Pass], ...]
 
 GRAPH_PASSES: Passes = (
-    ("simplify", simplify.run),
-    ("recognise", recognise.run),
     ("common_subexpressions", common_subexpressions.run),
-    ("combine_parallel_dense", combine_parallel_dense.run),
     ("nhwc", nhwc.run),
 )
 FUSION_PASSES: Passes = (

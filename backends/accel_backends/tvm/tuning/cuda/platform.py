@@ -1,7 +1,5 @@
 """A generation of NVIDIA GPUs as a tuning target."""
 
-from __future__ import annotations
-
 import threading
 from pathlib import Path
 
@@ -20,8 +18,7 @@ class CudaPlatform(Platform):
     device = "cuda"
 
     def image(self, launch: Launch) -> bytes:
-        built = self._compiler.kernel(self._context, launch)
-        return (built / f"{launch.symbol}{SUFFIX}").read_bytes()
+        return (self.compiled(launch) / f"{launch.symbol}{SUFFIX}").read_bytes()
 
     def trial(self, site: CudaSite, choice: Choice | None, folder: Path) -> Trial:
         launch = site.launch(choice)
