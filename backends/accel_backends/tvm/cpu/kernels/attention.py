@@ -12,13 +12,14 @@ head * channel). `pack_keys` runs first. Only the scores are ever computed in in
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, let, loop
+from ...tir.builder import Expr, let, loop, when
 from ...tir.formula import LOG2_E
 from ..formats import LEAST_SCALE, NORM, NOTES, Arithmetic, panel_rows
 from ..isa import InstructionSet
@@ -70,10 +71,16 @@ class Attention:
         )
         layout = self.layout(worker.isa)
         judge = AttentionJudge(worker, layout, product.noise) if product.scaled else None
+
+        def locate(task: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+            rest, turn = divide(task, n.heads_in_turn)
+            group, query_block = divide(rest, query_blocks)
+            sequence = let(group * n.heads_in_turn + turn)
+            return sequence, *divide(sequence, n.heads), let(query_block * n.query_block)
+
         with loop(*worker.share(n.batch * n.heads * query_blocks)) as task:
-            sequence, query_block = divide(task, query_blocks)
-            batch, head = divide(sequence, n.heads)
-            first = let(query_block * n.query_block)
+            sequence, batch, head, first = locate(task)
+            _, next_batch, next_head, next_first = locate(task + 1)
             count = let(least(n.query_block, n.queries - first))
             with loop(0, count, width) as at:
                 self._start(worker, self._queries(worker, at), batch, head, first + at)
@@ -83,7 +90,19 @@ class Attention:
                 keys = let(least(self.key_block, n.keys - block * self.key_block))
                 if self.masked:
                     self._load_mask(worker, batch, head, first + at, block * self.key_block, keys)
-                self._score(worker, queries, packed, keys)
+
+                def prefetch(key: Expr, rows: int) -> None:
+                    """A head's rows lie too far apart for the processor to fetch them by itself."""
+                    with (
+                        when(tirx.all(block == 0, key < width)),
+                        loop(at + key, at + key + rows) as row,
+                    ):
+                        q = worker.tensors["q"].row(next_batch, next_first + row)
+                        (q + next_head * self.key_size).prefetch_run(self.key_size)
+                        out = worker.tensors["out"].row(batch, first + row)
+                        (out + head * self.value_size).prefetch_run(self.value_size)
+
+                self._score(worker, queries, packed, keys, prefetch)
                 self._add_values(worker, queries, packed, *self._weigh(worker, queries, keys))
             with loop(0, count, width) as at:
                 self._finish(worker, self._queries(worker, at), batch, head, first + at)
@@ -147,7 +166,14 @@ class Attention:
                 for i, vector in enumerate(transposed(square)):
                     (worker.scratch["scores"] + (key + i) * isa.panel + lane).store(vector)
 
-    def _score(self, worker: Worker, queries: _Queries, packed: Pointer, keys: Expr) -> None:
+    def _score(
+        self,
+        worker: Worker,
+        queries: _Queries,
+        packed: Pointer,
+        keys: Expr,
+        before_tile: Callable[[Expr, int], None] = lambda key, rows: None,
+    ) -> None:
         """Fill the "scores" scratch, and "maxima" with each query's largest.
 
         Unless a mask must be added to them, they are in units of the query's step.
@@ -157,6 +183,7 @@ class Attention:
         multiply = product.multiplier(queries.packed, worker.sizes.key_words)
         maxima = [Register(worker.splat(LOWEST)) for _ in range(isa.tile_vectors)]
         with loop(0, keys, height) as first:
+            before_tile(first, height)
             start = (packed + first * layout.key_stride).fixed()
             rows = [start + i * layout.key_stride for i in range(height)]
             notes = [row + layout.key_words for row in rows]
@@ -351,6 +378,8 @@ def attention(
         sizes
         | dict(
             query_block=query_block,
+            # With few keys the queries take the time, so they are read in their order in memory.
+            heads_in_turn=heads if blocks == 1 else 1,
             margin=margin,
             mask_head_rows=mask_queries * (mask_heads > 1),
             mask_query_rows=int(mask_queries > 1),

@@ -11,8 +11,7 @@ from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
 from ..isa import InstructionSet
-from .launch import CACHE_LINE_WORDS
-from .thread import Worker, chunks, divide, least
+from .thread import CACHE_LINE_WORDS, Worker, chunks, divide, least
 
 # The paired product adds up so many words of a panel at a time, which fit the first-level cache.
 # They are whole vectors and whole steps.

@@ -17,8 +17,18 @@ from ..isa import InstructionSet
 from .attention import LOWEST
 from .cache_append import CACHE, place_of
 from .functions import exp2
-from .launch import CACHE_LINE_WORDS, Launch
-from .thread import Pointer, Register, Worker, across_lanes, divide, lane_sum, lane_sums, least
+from .launch import Launch
+from .thread import (
+    CACHE_LINE_WORDS,
+    Pointer,
+    Register,
+    Worker,
+    across_lanes,
+    divide,
+    lane_sum,
+    lane_sums,
+    least,
+)
 
 # Slots whose keys and values stay in the first-level cache while a group's heads read them.
 BLOCK = 24

@@ -5,6 +5,7 @@ rows goes through the prologue and is packed; it is multiplied by a strip of wei
 and the strip goes through the epilogue to memory. In between, all stays in one thread's cache.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -18,13 +19,15 @@ from .formula import Formula
 from .judge import Finisher, Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
-from .product import Product
-from .thread import Pointer, Register, Worker, divide
+from .product import Product, Stream
+from .thread import Pointer, Register, Worker, chunks, divide
 
 BLOCK_WORDS = 48 * 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192
 STRIP = 128
 ROWS_AHEAD = 4
+# More of a tensor than this would leave the second-level cache before its block comes.
+MAX_FETCHED_WORDS = 2**17
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,12 @@ class Gemm:
         n, product = worker.sizes, product_in(worker, self.arithmetic)
         kind = Judge if product.scaled else Finisher
         finisher = kind(product, self.epilogue, self.ragged_out)
+        streams = self._streams(worker)
 
         def pack_block(first: Expr, count: Expr) -> None:
+            for name, stream in streams.items():
+                following = worker.tensors[name].row(*divide(first + count, n.pixels))
+                stream.fetched.value = following.offset
             with loop(count) as row:
                 squares = self._gather(worker, *divide(first + row, n.pixels))
                 staged, packed = worker.scratch["row"], worker.scratch["packed"]
@@ -54,12 +61,24 @@ class Gemm:
 
         with blocks_and_strips(worker, n.batch * n.pixels, pack_block) as task:
             first, count, start, stop = task
-            self._multiply(worker, product, count, start, stop)
+            self._multiply(worker, product, count, start, stop, list(streams.values()))
             with finisher.strip(start, stop, column_steps), loop(count) as row:
                 sums = (worker.scratch["sums"] + (row * n.sums_stride - start)).fixed()
                 parts = [sums + part * n.strip for part in range(self.parts)]
                 finisher.finish(row, *divide(first + row, n.pixels), parts, ROWS_AHEAD)
         finisher.close()
+
+    def _streams(self, worker: Worker) -> dict[str, Stream]:
+        """Those of the tensors that change from block to block, the most pressing first."""
+        n, streams = worker.sizes, {}
+        inputs = () if self.windowed else self.prologue.streams
+        panels = chunks(n.columns, worker.isa.panel) * self.parts
+        for name in (*inputs, *self.epilogue.streams, "out"):
+            tensor, width = worker.tensors[name], n.channels if name in inputs else n.columns
+            wanted = tirx.all(tensor.row_stride == width, n.block * width <= MAX_FETCHED_WORDS)
+            share = let(tirx.Select(wanted, chunks(width, panels), index(0)))
+            streams[name] = Stream(tensor.start, Register(index(0)), share)
+        return streams
 
     def _gather(self, worker: Worker, batch: Expr, pixel: Expr) -> Expr:
         """Fill the "row" scratch with one output pixel's inputs, and return their squares."""
@@ -106,14 +125,22 @@ class Gemm:
         return let(tirx.Select(whole, n.window_x, index(1)))
 
     def _multiply(
-        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+        self,
+        worker: Worker,
+        product: Product,
+        count: Expr,
+        start: Expr,
+        stop: Expr,
+        streams: Sequence[Stream],
     ) -> None:
         n, width, weights = worker.sizes, worker.isa.panel, worker.tensors["weights"]
         with loop(start, stop, width) as column, loop(self.parts) as part:
             panel = weights.row(divide(column, width)[0], part)
             out = (worker.scratch["sums"] + part * n.strip + (column - start)).fixed()
             upcoming = panel + n.panel_rows * width
-            product.block(worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride)
+            product.block(
+                worker.scratch["packed"], count, panel, upcoming, out, n.sums_stride, streams
+            )
 
 
 def gemm(

@@ -13,9 +13,8 @@ from ...tir.builder import Tensor, index, let
 from ...tir.launch import BaseLaunch
 from ...tir.native import Library
 from ..isa import InstructionSet
-from .thread import Pointer, Worker
+from .thread import CACHE_LINE_WORDS, Pointer, Worker
 
-CACHE_LINE_WORDS = 16
 # A kernel that enforces the error bound takes this tensor first. The runtime passes it.
 TALLY = "tally"
 _DTYPES = {TALLY: "float64", "numbers": "int64"}

@@ -5,15 +5,16 @@ one unbroken run of panels through a single register tile, in the plain loop.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...tir.builder import Expr, let, loop
 from ..isa import InstructionSet
 from .gemm import Gemm, gemm
-from .launch import CACHE_LINE_WORDS, Launch
+from .launch import Launch
 from .layer import Layer
-from .product import Product
-from .thread import Pointer, Worker, divide
+from .product import Product, Stream
+from .thread import CACHE_LINE_WORDS, Pointer, Worker, divide
 
 WORDS_AHEAD = 256
 
@@ -26,7 +27,13 @@ class MatVec(Gemm):
         super().emit(replace(worker, isa=worker.isa.plain))
 
     def _multiply(
-        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+        self,
+        worker: Worker,
+        product: Product,
+        count: Expr,
+        start: Expr,
+        stop: Expr,
+        streams: Sequence[Stream],
     ) -> None:
         n, width = worker.sizes, worker.isa.panel
         rows = [(worker.scratch["packed"] + i * n.row_stride).fixed() for i in range(self.rows)]

@@ -17,6 +17,8 @@ from .blocks import row_words
 from .thread import Pointer, Register, Worker, chunks, divide, least, single
 
 SAMPLED_KEYS = 32
+# A head's rows lie too far apart for the processor to fetch them by itself.
+KEYS_AHEAD = 12
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ class PackKeys:
             with loop(0, chunks(count, height) * height, at_once) as key:
                 staged = [worker.scratch["rows"] + i * padded for i in range(at_once)]
                 sources = [token("k", key + i, self.key_size) for i in range(at_once)]
+                for i in range(at_once):
+                    token("k", key + i + KEYS_AHEAD, self.key_size).prefetch_run(self.key_size)
+                    token("v", key + i, self.value_size).prefetch_run(self.value_size)
                 squares = [Register(worker.splat(0.0)) for _ in sources]
                 with worker.columns(0, self.key_size, self.key_size % lanes != 0) as (at, mask):
                     for source, row, total in zip(sources, staged, squares, strict=True):

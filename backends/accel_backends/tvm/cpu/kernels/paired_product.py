@@ -17,16 +17,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NOTES, PEAK, STEP_WORDS, TERM
 from .functions import ROUNDER
-from .product import TAIL_ROWS, Multiplier, Product, Sums
+from .product import TAIL_ROWS, Multiplier, Product, Stream, Sums
 from .thread import (
+    CACHE_LINE_WORDS,
     Pointer,
     Register,
+    Worker,
     across_lanes,
     as_float,
     as_int,
@@ -107,6 +110,53 @@ class _RowPacker:
             (note + PEAK).store(tirx.reinterpret("float32", peak))
 
 
+class _Fetcher:
+    """Has each step of a tile fetch a little of what comes later, so that memory is never idle.
+
+    A step can spare four loads: one for the rows of a later tile, one for the next slice of
+    weights, and two for the streams. With few tiles to share them, the weights need all three.
+    """
+
+    def __init__(self, worker: Worker, tiles: Expr, streams: Sequence[Stream]) -> None:
+        self._worker, self._streams = worker, streams[: STEP_WORDS - 1]
+        self._pace = chunks(worker.isa.panel, tirx.max(tiles, index(1)))
+        spare = self._pace * STEP_WORDS <= CACHE_LINE_WORDS
+        self._shares = [
+            let(tirx.Select(spare, stream.share * worker.isa.paired_rows, index(0)))
+            for stream in self._streams
+        ]
+        self._paces = [chunks(share, worker.sizes.words) for share in self._shares]
+
+    def start_slice(self, following: Pointer, words: Expr) -> None:
+        self._weights, self._fetched = following, Register(following.offset)
+        self._pieces = [chunks(share * words, self._worker.sizes.words) for share in self._shares]
+
+    def for_tile(self, rows: Sequence[Pointer]) -> Callable[[Expr], None]:
+        size = self._worker.sizes.slice
+        weights = self._weights.take(self._fetched, size * self._pace)
+        runs = [(weights + i * self._pace, self._pace) for i in range(STEP_WORDS)]
+        for i, stream in enumerate(self._streams, 1):
+            start, pace = stream.start.take(stream.fetched, self._pieces[i - 1]), self._paces[i - 1]
+            # A stream with nothing to fetch lends its load to the weights.
+            offset = tirx.Select(pace > 0, start.offset, weights.offset_in(start) + i * self._pace)
+            runs[i] = (
+                replace(start, offset=let(offset)),
+                let(tirx.Select(pace > 0, pace, self._pace)),
+            )
+
+        def prefetch(word: Expr) -> None:
+            for start, pace in runs:
+                (start + word * pace).prefetch()
+            (rows[0] + (TILES_AHEAD * size + word) * len(rows)).prefetch(level=1)
+
+        return prefetch
+
+
+def _take_rows(start: Pointer, cursor: Register, count: int, stride: Expr) -> list[Pointer]:
+    first = start.take(cursor, count * stride)
+    return [first + i * stride for i in range(count)]
+
+
 class PairedProduct(Product):
     def pack_rows(
         self,
@@ -156,13 +206,13 @@ class PairedProduct(Product):
         return steps
 
     def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
-        room, whole = self._room(panel, words), _whole_steps(words)
+        room = self._room(panel, words)
 
         def multiply(rows: Sequence[Pointer], notes: Sequence[Pointer]) -> list[list[Expr]]:
             fits, sums = self._fits(notes, room, word_stride), self._zeros(len(rows))
             with when(fits):
                 self._start_from_terms(sums, notes, panel, words, word_stride)
-            self._add(sums, rows, word_stride, panel, tirx.Select(fits, whole, index(0)), words)
+            self._add(sums, rows, word_stride, panel, fits, words)
             return self._as_floats(sums)
 
         return multiply
@@ -175,54 +225,50 @@ class PairedProduct(Product):
         upcoming: Pointer,
         out: Pointer,
         stride: Expr,
+        streams: Sequence[Stream] = (),
     ) -> None:
-        """Between slices the sums wait in `out`, as integers."""
         isa, n = self.worker.isa, self.worker.sizes
         tiles, room = divide(count, isa.paired_rows)[0], self._room(panel, n.words)
-        # Each tile fetches its own part of the next slice of weights.
-        pace = chunks(isa.panel, tirx.max(tiles, index(1)))
-        all_notes = self._notes(rows)
+        fetcher, all_notes = _Fetcher(self.worker, tiles, streams), self._notes(rows)
         with loop(0, n.words, n.slice) as start:
             words = let(least(n.slice, n.words - start))
-            whole, is_last = _whole_steps(words), start + words == n.words
-            weights = (panel + start * isa.panel).fixed()
+            weights, is_last = panel + start * isa.panel, start + words == n.words
             following = tirx.Select(is_last, upcoming.offset, weights.offset + words * isa.panel)
-            ahead, left = Register(following), Register((rows + start * n.block).offset)
-            target, noted = Register(out.offset), Register(all_notes.offset)
+            fetcher.start_slice(replace(panel, offset=following), words)
+            # Running positions, since multiplying them out for each tile would show in the time.
+            cursors = [(x, Register(x.offset)) for x in (rows + start * n.block, all_notes, out)]
 
             def run(top: Expr, bottom: Expr, height: int) -> None:
                 with loop(top, bottom, height):
-                    fetched = panel.take(ahead, n.slice * pace)
-                    first = rows.take(left, height * n.slice)
-                    first_target = out.take(target, height * stride)
-                    first_notes = rows.take(noted, height * len(NOTES))
-                    targets = [first_target + i * stride for i in range(height)]
-                    notes = [first_notes + i * len(NOTES) for i in range(height)]
-
-                    def prefetch(word: Expr, words: int) -> None:
-                        for i in range(words):
-                            (fetched + (word + i) * pace).prefetch()
-                        (first + (TILES_AHEAD * n.slice + word) * height).prefetch(level=1)
-
+                    steps = n.slice, len(NOTES), stride
+                    starts, notes, targets = (
+                        _take_rows(*cursor, height, step)
+                        for cursor, step in zip(cursors, steps, strict=True)
+                    )
                     fits, sums = self._fits(notes, room), self._zeros(height)
                     with when(tirx.all(start == 0, fits)):
                         self._start_from_terms(sums, notes, panel, n.words)
                     with when(start > 0):
-                        for totals, kept in zip(sums, targets, strict=True):
-                            for total, vector in zip(totals, self._vectors(kept, 0), strict=True):
-                                total.value = as_int(vector)
-                    starts = [first + i * n.slice for i in range(height)]
-                    paired = tirx.Select(fits, whole, index(0))
-                    self._add(sums, starts, 1, weights, paired, words, prefetch)
+                        self._resume(sums, targets)
+                    self._add(sums, starts, 1, weights, fits, words, fetcher.for_tile(starts))
                     with when(is_last):
                         self._store_scaled(self._as_floats(sums), notes, panel, targets)
                     with when(tirx.Not(is_last)):
-                        for totals, kept in zip(sums, targets, strict=True):
-                            for i, total in enumerate(totals):
-                                (kept + i * isa.lanes).store(as_float(total.value))
+                        self._suspend(sums, targets)
 
             run(0, tiles * isa.paired_rows, isa.paired_rows)
             run(tiles * isa.paired_rows, count, TAIL_ROWS)
+
+    def _suspend(self, sums: Sums, targets: Sequence[Pointer]) -> None:
+        """Between slices the sums wait in their results' places, as integers."""
+        for totals, target in zip(sums, targets, strict=True):
+            for i, total in enumerate(totals):
+                (target + i * target.lanes).store(as_float(total.value))
+
+    def _resume(self, sums: Sums, targets: Sequence[Pointer]) -> None:
+        for totals, target in zip(sums, targets, strict=True):
+            for total, vector in zip(totals, self._vectors(target, 0), strict=True):
+                total.value = as_int(vector)
 
     def _notes(self, block: Pointer) -> Pointer:
         n = self.worker.sizes
@@ -256,14 +302,14 @@ class PairedProduct(Product):
         rows: Sequence[Pointer],
         stride: int,
         panel: Pointer,
-        paired: Expr,
+        fits: Expr,
         words: Expr,
-        prefetch: Callable[[Expr, int], None] = lambda word, count: None,
+        prefetch: Callable[[Expr], None] = lambda word: None,
     ) -> None:
-        """Add so many `paired` words by steps, and the rest of the `words` one by one."""
-        paired = let(paired)
+        """Add the words by steps if the tile `fits`, and all others one by one."""
+        paired = let(tirx.Select(fits, _whole_steps(words), index(0)))
         with loop(0, paired, STEP_WORDS) as word:
-            prefetch(word, STEP_WORDS)
+            prefetch(word)
             first, second = (self._vectors(panel, word + i) for i in (1, 2))
             for row, totals in zip(rows, sums, strict=True):
                 a0, a1 = (let(as_int((row + (word + i) * stride).splat(), 16)) for i in (1, 2))
@@ -274,5 +320,5 @@ class PairedProduct(Product):
                         total.value = _fenced(total.value)
             self._add_word(sums, [row + word * stride for row in rows], panel, word)
         with loop(paired, words) as word:
-            prefetch(word, 1)
+            prefetch(word)
             self._add_word(sums, [row + word * stride for row in rows], panel, word)

@@ -65,6 +65,18 @@ def _scale_of(wide_squares: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """A tensor that the next block will read or write, and how far it has been fetched.
+
+    `share` is the words to fetch for each row that is multiplied by a panel, and may be 0.
+    """
+
+    start: Pointer
+    fetched: Register
+    share: Expr
+
+
+@dataclass(frozen=True)
 class Product:
     """A row's or a column's *step* is the unit to which it is rounded, which is its scale.
 
@@ -196,7 +208,10 @@ class Product:
     def note_columns(
         self, columns: Pointer, words: Expr, stride: Expr, notes: Pointer, largest: int = 0
     ) -> None:
-        """Add what `multiplier` needs, besides the scales, to the notes of one vector of columns."""
+        """Add what `multiplier` needs to the notes of one vector of columns.
+
+        `largest` is a bound on their values, if one is known.
+        """
 
     def multiplier(self, panel: Pointer, words: Expr, word_stride: int = 1) -> Multiplier:
         """For a short sum, whose panel is in the cache."""
@@ -266,8 +281,12 @@ class Product:
         upcoming: Pointer,
         out: Pointer,
         stride: Expr,
+        streams: Sequence[Stream] = (),
     ) -> None:
-        """Multiply `count` packed rows by a panel of weights, while fetching the upcoming panel."""
+        """Multiply `count` packed rows by a panel of weights, while fetching the upcoming panel.
+
+        This loop leaves the `streams` to the processor.
+        """
         isa, n = self.worker.isa, self.worker.sizes
         whole, _ = divide(count, isa.tile_rows)
         # Each tile fetches its own part of the upcoming panel, so memory is never idle or swamped.

@@ -19,6 +19,8 @@ from tvm.script.ir_builder import tirx as ir
 from ...tir.builder import Expr, Tensor, index, let, loop
 from ..isa import InstructionSet
 
+CACHE_LINE_WORDS = 16
+
 
 def least(a: Expr, b: Expr) -> Expr:
     return tirx.min(index(a), index(b))
@@ -153,6 +155,13 @@ class Pointer:
         cursor.value = taken.offset + count
         return taken
 
+    def offset_in(self, other: Pointer) -> Expr:
+        """This position as an offset in another's buffer, which is good only for fetching."""
+        here, there = (
+            tirx.reinterpret("int64", tirx.address_of(x.buffer[0])) for x in (self, other)
+        )
+        return ((here - there) >> index(2)) + self.offset
+
     def scalar(self) -> Expr:
         return self.buffer[self.offset]
 
@@ -176,6 +185,11 @@ class Pointer:
     def prefetch(self, level: int = 2) -> None:
         """Start fetching into the first- or second-level cache. Any address is safe."""
         ir.evaluate(self._call("void", "llvm.prefetch", None, 0, 4 - level, 1))
+
+    def prefetch_run(self, words: int) -> None:
+        """Start fetching every cache line that so many words touch."""
+        for at in (*range(0, words, CACHE_LINE_WORDS), words - 1):
+            (self + at).prefetch()
 
     def _call(self, dtype: str, name: str, *args: Expr | None) -> Expr:
         """Call an intrinsic with this address in the place of None."""
