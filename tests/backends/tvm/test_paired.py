@@ -76,7 +76,7 @@ def products() -> tuple[nn.Module, list[Tensor]]:
 
 
 def spike(values: Tensor, size: float) -> Tensor:
-    """A few channels take from little to all of the norm, so peaks lie on both sides of the limit."""
+    """One of the first few channels of each row becomes about `size` times its norm."""
     values = values.clone()
     rows = values.movedim(1, -1) if values.dim() == 4 else values
     spikes = rows[..., :6]

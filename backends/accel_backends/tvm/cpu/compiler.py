@@ -56,7 +56,7 @@ class CpuCompiler(TvmCompiler):
         self._deciding = threading.Lock()
 
     def choose_loop(self, context: Context) -> None:
-        """Call this before making kernels. Loading a build needs no choice, and measures nothing."""
+        """Call this before making kernels. Loading a build measures nothing."""
         with self._deciding:
             if self._undecided:
                 self.isa = loops.choose(self._undecided, context, self._code_key)
