@@ -182,7 +182,7 @@ def test_only_a_mask_that_can_never_hide_a_key_is_dropped(harness: Harness) -> N
     module = Lambda(attend, torch.zeros(1, 300))
     built = harness.check(module, torch.randn(1, 2, 300, 16), precision="auto")
     steps = (step for step in built.program.plan.steps if step.attrs.get("flops"))
-    assert [step.attrs["arithmetic"] for step in steps] == ["int16", "fp32", "fp32"]
+    assert [len(step.args) for step in steps] == [2, 3, 3]  # The third is the mask.
 
 
 def test_a_constant_mask_may_be_drawn_as_a_picture(harness: Harness) -> None:

@@ -205,67 +205,28 @@ class Attention:
     def _weigh(self, worker: Worker, queries: _Queries, keys: Expr) -> tuple[Pointer, Expr]:
         """Turn the scores into a panel of packed weights. Return it, and its count of words.
 
-        It replaces the last scores. They are read first, while they are still in the cache.
+        It replaces the last scores, which are read first, while they are still in the cache.
         """
-        isa, product, scratch = worker.isa, self._value_product(worker), worker.scratch
-        degree, top = (3, _top_weight(self.key_block)) if product.scaled else (5, 1.0)
-        weight = functools.partial(
-            exp2, worker, degree=degree, factor=top, subnormal=product.scaled
-        )
-        words, lanes = chunks(keys, product.per_word), range(0, isa.panel, isa.lanes)
-        weights = (scratch["scores"] + words * ((product.per_word - 1) * isa.panel)).fixed()
+        isa, product, scores = worker.isa, self._value_product(worker), worker.scratch["scores"]
+        words = chunks(keys, product.per_word)
+        weights = (scores + words * ((product.per_word - 1) * isa.panel)).fixed()
         with loop(keys * isa.panel, words * product.per_word * isa.panel, isa.lanes) as at:
-            (scratch["scores"] + at).store(worker.splat(-math.inf))
-
-        def scale_of(lane: Expr) -> Expr:
-            return let(
-                (worker.splat(1.0) if self.masked else (queries.step + lane).load()) * LOG2_E
-            )
-
-        scales = [scale_of(lane) for lane in lanes]
-        maxima = [let((scratch["maxima"] + lane).load()) for lane in lanes]
-        totals = [Register(worker.splat(0.0)) for _ in lanes]
-        rounded = [Register(worker.splat(0, "int32")) for _ in lanes]
-        with loop(words) as done:
-            word = words - 1 - done
-            for j, lane in enumerate(lanes):
-                scores = scratch["scores"] + word * (product.per_word * isa.panel) + lane
-                rows = ((scores + i * isa.panel).load() for i in range(product.per_word))
-                values = [weight((row - maxima[j]) * scales[j]) for row in rows]
-                totals[j].value += sum(values[1:], values[0])
-                packed = let(product.word(values))
-                (weights + word * isa.panel + lane).store(packed)
-                if product.scaled:
-                    rounded[j].value = product.add_halves(rounded[j].value, packed)
-        for lane, total, whole in zip(lanes, totals, rounded, strict=True):
-            (scratch["totals"] + lane).store(total.value)
-            (scratch["totals"] + isa.panel + lane).store(single(whole.value))
+            (scores + at).store(worker.splat(-math.inf))
+        # Whole rows are quicker, where there are registers for them.
+        width = isa.panel if isa.registers > 16 else isa.lanes
+        with loop(0, isa.panel, width) as first:
+            lanes = [first + lane for lane in range(0, width, isa.lanes)]
+            softmaxes = [_Softmax(self, product, queries, lane) for lane in lanes]
+            with loop(words) as done:
+                word = words - 1 - done
+                for lane, softmax in zip(lanes, softmaxes, strict=True):
+                    packed = softmax.word(scores + word * (product.per_word * isa.panel) + lane)
+                    (weights + word * isa.panel + lane).store(packed)
+            for softmax in softmaxes:
+                softmax.close()
         with loop(0, isa.panel, isa.lanes) as lane:
-            product.note_columns(
-                weights + lane,
-                words,
-                isa.panel,
-                weights + lane + words * isa.panel,
-                math.ceil(1.001 * top),
-            )
-            earlier, maximum, total, whole = (
-                let((row + lane).load())
-                for row in (
-                    queries.maximum,
-                    scratch["maxima"],
-                    scratch["totals"],
-                    scratch["totals"] + isa.panel,
-                )
-            )
-            running, scale = let(tirx.max(earlier, maximum)), scale_of(lane)
-            old, new = (exp2(worker, (value - running) * scale) for value in (earlier, maximum))
-            (queries.maximum + lane).store(running)
-            (queries.total + lane).store((queries.total + lane).load() * old + total * new)
-            (scratch["old"] + lane).store(old)
-            (scratch["new"] + lane).store(new)
-            if product.scaled:
-                rounding = Rounding.at(queries.rounding + lane, isa.panel)
-                rounding.add_block(total, whole, weight(worker.splat(0.0)), old, new)
+            notes, largest = weights + words * isa.panel + lane, 1.001 * _top_weight(self.key_block)
+            product.note_columns(weights + lane, words, isa.panel, notes, math.ceil(largest))
         return weights, words
 
     def _add_values(
@@ -323,6 +284,48 @@ class Attention:
                     (row + head * self.value_size + at).store(vector, mask)
 
 
+class _Softmax:
+    """One vector of queries' weights for one block of keys."""
+
+    def __init__(self, kernel: Attention, product: Product, queries: _Queries, lane: Expr) -> None:
+        worker = self._worker = product.worker
+        self._product, self._queries, self._lane = product, queries, lane
+        degree, top = (3, _top_weight(kernel.key_block)) if product.scaled else (5, 1.0)
+        self._weight = functools.partial(
+            exp2, worker, degree=degree, factor=top, subnormal=product.scaled
+        )
+        unit = worker.splat(1.0) if kernel.masked else (queries.step + lane).load()
+        self._scale = let(unit * LOG2_E)
+        self._maximum = let((worker.scratch["maxima"] + lane).load())
+        self._total, self._rounded = Register(worker.splat(0.0)), Register(worker.splat(0, "int32"))
+
+    def word(self, scores: Pointer) -> Expr:
+        """The packed weights of the keys whose scores start here."""
+        product = self._product
+        rows = ((scores + i * self._worker.isa.panel).load() for i in range(product.per_word))
+        weights = [self._weight((row - self._maximum) * self._scale) for row in rows]
+        self._total.value += sum(weights[1:], weights[0])
+        packed = let(product.word(weights))
+        if product.scaled:
+            self._rounded.value = product.add_halves(self._rounded.value, packed)
+        return packed
+
+    def close(self) -> None:
+        """Leave the factors that bring the "old" sums and the "new" to the running maximum."""
+        worker, queries, lane, total = self._worker, self._queries, self._lane, self._total.value
+        earlier = let((queries.maximum + lane).load())
+        running = let(tirx.max(earlier, self._maximum))
+        old, new = (exp2(worker, (x - running) * self._scale) for x in (earlier, self._maximum))
+        (queries.maximum + lane).store(running)
+        (queries.total + lane).store((queries.total + lane).load() * old + total * new)
+        (worker.scratch["old"] + lane).store(old)
+        (worker.scratch["new"] + lane).store(new)
+        if self._product.scaled:
+            rounding = Rounding.at(queries.rounding + lane, worker.isa.panel)
+            peak = self._weight(worker.splat(0.0))
+            rounding.add_block(total, single(self._rounded.value), peak, old, new)
+
+
 def _query_rows(worker: Worker, name: str, batch: Expr, first: Expr) -> list[Pointer]:
     """Those of one vector of queries. The last query is repeated to fill its panel."""
     last = worker.sizes.queries - 1
@@ -337,7 +340,6 @@ def attention_scratch(isa: InstructionSet, kernel: Attention, query_block: int) 
         transposed=round_up(kernel.key_size, isa.lanes) * isa.lanes,
         scores=(round_up(kernel.layout(isa).key_rows, isa.lanes) + len(NOTES)) * isa.panel,
         maxima=isa.panel,
-        totals=2 * isa.panel,
         old=isa.panel,
         new=isa.panel,
         steps=round_up(kernel.value_size, isa.lanes) + isa.lanes,

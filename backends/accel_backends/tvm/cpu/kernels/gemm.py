@@ -22,7 +22,8 @@ from .layer import Layer
 from .product import Product, Stream
 from .thread import Pointer, Register, Worker, chunks, divide
 
-BLOCK_WORDS = 48 * 1024
+BLOCK_WORDS, STREAMED_WORDS = 48 * 1024, 640 * 1024
+WIDE = 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192
 STRIP = 128
 ROWS_AHEAD = 4
@@ -151,9 +152,11 @@ def gemm(
     packed = packed_sizes(isa, layer.arithmetic, values)
     stride = packed["row_stride"]
     rows = layer.batch * layer.pixels
-    block = even_block(
-        isa, layer.arithmetic, rows, block or min(max(BLOCK_WORDS // stride, MIN_BLOCK), MAX_BLOCK)
-    )
+    # The paired loop streams its rows, so a wide layer's need not stay in the second-level cache.
+    streamed = isa.pairs(layer.arithmetic) and layer.columns * layer.parts >= WIDE
+    fitting = (STREAMED_WORDS if streamed else BLOCK_WORDS) // stride
+    block = block or min(max(fitting, MIN_BLOCK), MAX_BLOCK)
+    block = even_block(isa, layer.arithmetic, rows, block)
     strip = strip or STRIP // layer.parts
     sums_stride = row_stride(strip * layer.parts)
     kernel = Gemm(

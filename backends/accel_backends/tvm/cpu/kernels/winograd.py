@@ -31,6 +31,7 @@ RING = 8
 STRIP = 64
 PIXELS_AHEAD = 2
 # Each block reads all the weights, so blocks are larger where those outgrow the last-level cache.
+# They are also larger for the paired loop, which gets through the weights sooner.
 BLOCK, LARGE_BLOCK = 48, 96
 CACHED_WEIGHT_BYTES = 24 * 2**20
 
@@ -201,7 +202,7 @@ def winograd(
     tiles_y, tiles_x = (ceil_div(size, scheme.outputs) for size in layer.out_size)
     packed = packed_sizes(isa, layer.arithmetic, layer.channels)
     cached = 4 * scheme.points**2 * packed["words"] * layer.columns <= CACHED_WEIGHT_BYTES
-    block = block or (BLOCK if cached else LARGE_BLOCK)
+    block = block or (BLOCK if cached and not isa.pairs(layer.arithmetic) else LARGE_BLOCK)
     block = even_block(isa, layer.arithmetic, layer.batch * tiles_y * tiles_x, block)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
     point_stride = row_stride(block * packed["row_stride"])
