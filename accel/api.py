@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from accel.dispatch import regions
 from accel.dispatch.configuration import choose
 from accel.dispatch.records import Report
 from accel.dispatch.rehearsal import as_examples, rehearse
@@ -42,12 +43,12 @@ def compile(
     strict: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Make a diffusers pipeline, a language model or any module fast, in place, and return it.
+    """Make a diffusers or transformers pipeline, or any module, fast, in place, and return it.
 
     Args:
         backend: a name from `accel.backends()`, or "auto" for the fastest that is installed.
         target: the hardware to build for, such as "llvm -mcpu=cascadelake". None is this machine.
-        precision: "auto" uses 16-bit arithmetic where it is faster, and "fp32" never does.
+        precision: "auto" uses 16 bits where that is faster, "fp32" never does, "int8" is lossy.
         components: the names to compile, such as "unet" or "vae.decoder". None is all of them.
         example: one call's keyword arguments, or a list of such, to build now and not on first use.
         work_dir: where builds are kept. None is `$ACCEL_WORK_DIR`, else the user's cache folder.
@@ -78,15 +79,19 @@ def compile(
             )
         examples = [{}]
     store.require_writable()
-    if (
-        sum(each.numel() for module in runners for each in module.parameters())
-        > _LARGE_MODEL_WEIGHTS
-    ):
+    weights = sum(each.numel() for module in runners for each in module.parameters())
+    if weights > _LARGE_MODEL_WEIGHTS:
         gc.collect()  # A compiled model refers to itself, so a deleted one waits for this.
 
-    with swap.intercepting(runners, keep=True):
-        for each in examples:
-            rehearse(model, each)
+    try:
+        with swap.intercepting(runners, keep=True):
+            for module in runners:
+                regions.attach(module)
+            for each in examples:
+                rehearse(model, each)
+    finally:
+        for module in filter(lambda module: not swap.handler_of(module), runners):
+            regions.release(module)
     return model
 
 
@@ -102,6 +107,7 @@ def restore(model: Model) -> Model:
     """Undo `compile`, free the builds in memory, and return the model."""
     for module in find_components(model).values():
         swap.intercept(module, None)
+        regions.release(module)
     return model
 
 

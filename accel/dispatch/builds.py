@@ -31,7 +31,7 @@ _RETRY_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _FailedBuild:
     reason: str
     until: float
 
@@ -46,10 +46,9 @@ class Build:
 class Builds:
     """One component's captures and builds, of which memory holds the most recently used."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self.captures = Captures()
-        self._builds: LruCache[Build | _Refusal] = LruCache(LOADED_BUILDS)
+    def __init__(self, record: Record, captures: Captures) -> None:
+        self._record, self.captures = record, captures
+        self._builds: LruCache[Build | _FailedBuild] = LruCache(LOADED_BUILDS)
 
     def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
         try:
@@ -70,6 +69,9 @@ class Builds:
             key: Any = fingerprint, compiler
             self._builds.pop(key, None)
 
+    def unload_all(self) -> None:
+        self._drop(lambda build: True)
+
     def _drop(self, unwanted: Callable[[Build], bool]) -> None:
         for key, build in list(self._builds.items()):
             if isinstance(build, Build) and unwanted(build):
@@ -77,7 +79,7 @@ class Builds:
 
     def _build(self, context: CallContext, compiler: Compiler) -> Executable:
         key = context.capture.fingerprint, compiler
-        return _unless_refused(self._builds, key, context, self._load, compiler).executable
+        return _fetch_or_raise(self._builds, key, context, self._load, compiler).executable
 
     def _load(self, context: CallContext, compiler: Compiler) -> Build:
         # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
@@ -107,27 +109,31 @@ def stored_build(
         return use(folder)
 
 
-def _unless_refused(
+def _fetch_or_raise(
     cache: LruCache[Any], key: Any, context: CallContext, make: Callable[..., Item], *arguments: Any
 ) -> Item:
-    """Remember a refusal too, so that a call that cannot be compiled is not tried at every step."""
-    found = cache.fetch(key, _attempt, make, context, *arguments)
-    if isinstance(found, _Refusal) and found.until < time.monotonic():
+    """Cache a failure too, so that a call that cannot be compiled is not tried at every step."""
+    found = cache.fetch(key, _make_or_fail, make, context, *arguments)
+    if isinstance(found, _FailedBuild) and found.until < time.monotonic():
         del cache[key]
-        found = cache.fetch(key, _attempt, make, context, *arguments)
-    if isinstance(found, _Refusal):
+        found = cache.fetch(key, _make_or_fail, make, context, *arguments)
+    if isinstance(found, _FailedBuild):
         raise UnsupportedError(found.reason)
     return found
 
 
-def _attempt(make: Callable[..., Item], context: CallContext, *arguments: Any) -> Item | _Refusal:
+def _make_or_fail(
+    make: Callable[..., Item], context: CallContext, *arguments: Any
+) -> Item | _FailedBuild:
     try:
         return make(context, *arguments)
     except (StaleCaptureError, ChangedMeanwhileError):
         raise
     except AccelError as error:
-        return _Refusal(str(error), math.inf)
+        return _FailedBuild(str(error), math.inf)
     except OSError as error:
-        return _Refusal(context.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
+        return _FailedBuild(context.store.cannot_write(error), time.monotonic() + _RETRY_SECONDS)
     except Exception as error:
-        return _Refusal(f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS)
+        return _FailedBuild(
+            f"its build failed ({summarise(error)})", time.monotonic() + _RETRY_SECONDS
+        )

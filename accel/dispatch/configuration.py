@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import torch
@@ -26,16 +26,43 @@ class Configuration:
     strict: bool
     backend: Backend = field(compare=False)
     device: torch.device = field(compare=False)  # Where the component was at the time.
-    _unused: list[Compiler] = field(compare=False)  # The one that accepted these choices.
+    _unused: list[Compiler] = field(compare=False)  # From `choose`, for `compiler` to reuse.
+    region: str = ""  # A submodule's path within the component.
+    shared: dict[str, Any] | None = field(default=None, compare=False)  # Among its regions.
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}.{self.region}" if self.region else self.name
+
+    @property
+    def may_yield(self) -> bool:
+        """Whether a build gives way to eager where that is faster."""
+        return self.is_automatic and not self.strict
+
+    def for_region(self, path: str, shared: dict[str, Any]) -> Configuration:
+        return replace(self, region=path, shared=shared, _unused=[])
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
-        """One that nobody else has. It knows the tuning records from when it was made."""
+        """A compiler for the caller alone. It uses the tuning records from when it was made."""
         if self._unused and (device, precision) == (self.device, self.precision):
             return self._unused.pop()
         settings = Settings(
             self.target, device, precision, self.options, self.store.tuning_dir, self.name
         )
+        if self.shared is not None:
+            settings = replace(settings, shared=self.shared)
         return self.backend.compiler(settings)
+
+
+def require_precision(precision: object) -> None:
+    if precision not in get_args(Precision):
+        known = ", ".join(get_args(Precision))
+        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
+
+
+def require_options(options: object) -> None:
+    if not isinstance(options, Mapping | None):
+        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
 
 
 def choose(
@@ -48,11 +75,8 @@ def choose(
     store: Store,
     strict: bool = False,
 ) -> Configuration:
-    if precision not in get_args(Precision):
-        known = ", ".join(get_args(Precision))
-        raise AccelError(f"Unknown precision {precision!r}. Choose one of: {known}.")
-    if not isinstance(options, Mapping | None):
-        raise AccelError(f"options must be a dict of the backend's settings, not {options!r}.")
+    require_precision(precision)
+    require_options(options)
     settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir, name)
     backend_name, chosen, compiler = registry.choose(backend, settings)
     return Configuration(

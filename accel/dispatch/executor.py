@@ -20,17 +20,20 @@ from accel.dispatch.records import Record
 from accel.errors import AccelError, UnsupportedError, summarise
 from accel.protocol import Compiler, Executable, Precision
 
-_RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+
+
+class BuildRejectedError(UnsupportedError):
+    """The call was captured, but no build may answer it. Smaller builds would do no better."""
 
 
 class Executor:
     def __init__(self, config: Configuration, builds: Builds, record: Record) -> None:
         self._config, self._builds, self._record = config, builds, record
-        self._precisions = _RISING[_RISING.index(config.precision) :]
-        self._verdicts = check.Verdicts(config.backend_name, config.precision)
+        self._precisions = RISING[RISING.index(config.precision) :]
+        self._verdicts = check.Verdicts(config.backend_name, config.precision, bool(config.region))
         self._moves = MovesByCheckpoint(config.backend_name)
-        may_yield = config.is_automatic and not config.strict
-        self._races = Races(config.backend_name) if may_yield else None
+        self._races = Races(config.backend_name) if config.may_yield else None
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self.missing_hardware: str | None  # For the device that the component was last seen on.
         self.key = self.compiler(config.device, config.precision).key
@@ -46,9 +49,9 @@ class Executor:
     def outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
         try:
             return self._outputs(context, rehearsing)
-        except UnsupportedError:  # The cause may be the size, as when an arena cannot be mapped.
-            admission.require_to_fall_back(context)
-            raise
+        except UnsupportedError as error:
+            admission.require_to_fall_back(context)  # The cause may be the call's size.
+            raise BuildRejectedError(str(error)) from error
 
     def _outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
         expected, inputs = check.Expected(context), statistics_of(context.call.tensors)
@@ -66,7 +69,7 @@ class Executor:
             if (failure := verdict.failure_for(inputs)) is None:
                 moves = self._moves.of(context, compiler, is_flat(inputs))
                 outputs = self._try_build(
-                    context, compiler, _Attempt(verdict, moves, inputs, expected)
+                    context, compiler, _CheckedCall(verdict, moves, inputs, expected)
                 )
                 failure = None if outputs is not None else verdict.failure_for(inputs)
                 self._record.precision, self._record.moved = precision, moves.forms
@@ -85,15 +88,12 @@ class Executor:
         )
 
     def _try_build(
-        self, context: CallContext, compiler: Compiler, attempt: _Attempt
+        self, context: CallContext, compiler: Compiler, attempt: _CheckedCall
     ) -> list[torch.Tensor] | None:
         expected = attempt.expected
-        # A step of a language model has no eager counterpart.
-        race = (
-            self._races.of(context, compiler)
-            if self._races and context.call.entry is forward
-            else None
-        )
+        race = None
+        if self._races and context.call.entry is forward:  # Eager has no language model steps.
+            race = self._races.of(context, compiler)
         if not (race and race.eager_wins):
             admission.require_before_build(context)
             executable = self._builds.find_build(context, compiler)
@@ -116,7 +116,7 @@ class Executor:
 
 
 @dataclass
-class _Attempt:
+class _CheckedCall:
     """One call at one precision."""
 
     verdict: check.Verdict
@@ -130,25 +130,25 @@ class _Attempt:
         context: CallContext,
         executable: Executable,
     ) -> list[torch.Tensor] | None:
-        """None if the result is off."""
+        """Run it, with a check unless earlier ones cover it. None if it is over the limit."""
         verdict, expected, forms = self.verdict, self.expected, self.moves.forms
         trusted = verdict.covers(executable, self.inputs)
         if not trusted:
             if verdict.failure_for(self.inputs) is not None:  # Another process has just found it.
                 return None
-            trusted = self._rests_on_its_bound(context, executable)
+            trusted = self._may_skip_check(context, executable)
         (admission.require_to_run if trusted else admission.require_to_check)(context, executable)
         try:
             if not trusted:
                 expected.tensors()  # First, so that its memory is free before the build's is used.
             outputs, in_doubt = run()
             if trusted:
-                # What has drowned one layer may have harmed those before it too.
-                trusted = self.moves.forms is forms or self._rests_on_its_bound(context, executable)
+                # Check again after a move: the same input may have made other layers inexact.
+                trusted = self.moves.forms is forms or self._may_skip_check(context, executable)
                 if trusted and not in_doubt and verdict.looks_sound(outputs):
                     return outputs
                 admission.require_to_check(context, executable)
-            error = check.relative_error(outputs, expected.tensors())
+            error = verdict.measure(outputs, expected.tensors())
         except admission.InsufficientMemoryError:
             raise
         except Exception as fault:
@@ -162,8 +162,8 @@ class _Attempt:
             verdict.add(context, executable, self.inputs, error)
         return outputs if error <= verdict.allowed else None
 
-    def _rests_on_its_bound(self, context: CallContext, executable: Executable) -> bool:
-        """A checked build that bounds its own error goes on where a second check would not fit."""
+    def _may_skip_check(self, context: CallContext, executable: Executable) -> bool:
+        """Whether it has passed a check and bounds its error, and another check would not fit."""
         has_moved = bool(self.moves.forms) and self.verdict.error is not None
         if not (is_movable(executable) and (has_moved or self.verdict.knows(executable))):
             return False

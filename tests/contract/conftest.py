@@ -3,7 +3,7 @@ import pytest
 import accel
 from accel import machine
 from tests import models
-from tests.contract.pairs import DOCUMENTED, Pair, denoise, draw
+from tests.contract.pairs import DOCUMENTED, IN_REGIONS, Pair, denoise, draw
 
 AVAILABLE = [name for name, state in accel.backends().items() if state.available]
 # The whole suite on these takes longer than CI has. `make test-contract` runs it.
@@ -15,6 +15,11 @@ def pytest_configure(config):
         "markers", "row(text): the row of docs/supported.md that this keeps true"
     )
     config.addinivalue_line("markers", "representative: always run, on every backend")
+
+
+def pytest_itemcollected(item):
+    if (marker := item.get_closest_marker("row")) and marker.args[0] in IN_REGIONS:
+        item.add_marker(pytest.mark.regions)
 
 
 def pytest_generate_tests(metafunc):

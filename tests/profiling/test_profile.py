@@ -143,13 +143,21 @@ def test_a_pipeline_with_a_thousand_steps_by_default_is_cut_short(monkeypatch):
     assert result.calls["unet", ""] == 2 and "not the pipeline's 1000" in repr(result)
 
 
-def test_a_component_that_falls_back_says_so_and_shows_its_layers():
+def test_a_component_that_falls_back_says_so_and_shows_its_layers(undivided):
     model = accel.compile(small.make(), "eager")
     model[1].register_forward_hook(lambda *_: None)
     with pytest.warns(accel.FallbackWarning):
         result = profile(model)
     assert "fell back" in repr(result) and "has a forward hook" in repr(result)
     assert [row.module for row in result.rows if row.operator == "aten::tanh"] == ["1"]
+
+
+def test_kernels_in_regions_are_given_to_their_modules():
+    model = accel.compile(small.make(), "tvm")
+    model[1].register_forward_hook(lambda *_: None)
+    rows = profile(model).rows
+    assert sorted(row.module for row in rows if row.flops) == ["0", "2"]
+    assert not any(row.operator.startswith("aten::") for row in rows if row.flops)
 
 
 def test_a_pipeline_has_its_components_apart(tmp_path):

@@ -1,6 +1,6 @@
 """Marking each call of a module, so that the operators within it can be placed.
 
-Hooks would change what is measured: a compiled component with one runs eagerly, and PyTorch's
+Hooks would change what is measured: a compiled component with one runs in regions, and PyTorch's
 transformer layers leave their fast path. So marks intercept `forward`, as `compile` does.
 """
 
@@ -74,7 +74,7 @@ class Marks:
         return swap.intercepting(self._compiled, keep=False)
 
     def within(self, names: Iterable[str]) -> AbstractContextManager[None]:
-        """Mark the layers of compiled components that run eagerly after all."""
+        """Mark the layers of compiled components that run eagerly or in regions."""
         markers: dict[nn.Module, swap.Handler] = {}
         for name in names:
             markers |= self._markers(name, _below(self._components[name], ""))
@@ -113,7 +113,7 @@ def _layers(module: nn.Module, path: str) -> Layers:
         return  # A mark would be skipped, or traced.
     yield module, path
     by_dynamo = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-    if not by_dynamo and swap.handler_of(module) is None:
+    if not by_dynamo and swap.owner(module) is None:
         yield from _below(module, f"{path}." if path else "")
 
 

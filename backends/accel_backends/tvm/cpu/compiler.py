@@ -51,7 +51,8 @@ class CpuCompiler(TvmCompiler):
         processor = Processor.of(settings.target)
         self.isa = processor.isa if processor else None
         super().__init__(settings, tune, processor, {"isa": self.isa and self.isa.name})
-        self._weights, self._arenas = PreparedWeights(), ArenaCache()
+        self._weights = PreparedWeights()
+        self._arenas = settings.shared.setdefault("arenas", ArenaCache())
         self._undecided = processor if settings.precision != "fp32" else None
         self._deciding = threading.Lock()
 
