@@ -15,11 +15,12 @@ from ..formats import Arithmetic
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
+from .fetcher import Stream
 from .formula import Formula
 from .judge import Finisher, Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
-from .product import Product, Stream
+from .product import Product
 from .thread import Pointer, Register, Worker, chunks, divide
 
 BLOCK_WORDS, STREAMED_WORDS = 48 * 1024, 640 * 1024

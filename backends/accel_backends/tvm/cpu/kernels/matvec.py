@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 
 from ...tir.builder import Expr, let, loop
 from ..isa import InstructionSet
+from .fetcher import Stream
 from .gemm import Gemm, gemm
 from .launch import Launch
 from .layer import Layer
-from .product import Product, Stream
+from .product import Product
 from .thread import CACHE_LINE_WORDS, Pointer, Worker, divide
 
 WORDS_AHEAD = 256

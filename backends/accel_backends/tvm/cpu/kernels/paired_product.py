@@ -23,17 +23,15 @@ from tvm import tirx
 
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NOTES, PEAK, STEP_WORDS, TERM
+from .fetcher import Fetcher, Stream
 from .functions import ROUNDER
-from .product import TAIL_ROWS, Multiplier, Product, Stream, Sums
+from .product import TAIL_ROWS, Multiplier, Product, Sums
 from .thread import (
-    CACHE_LINE_WORDS,
     Pointer,
     Register,
-    Worker,
     across_lanes,
     as_float,
     as_int,
-    chunks,
     divide,
     intrinsic,
     lane_sum,
@@ -41,7 +39,6 @@ from .thread import (
     least,
 )
 
-TILES_AHEAD = 2
 _LARGEST = 2**15 - 1
 
 
@@ -108,48 +105,6 @@ class _RowPacker:
         for note, term in zip(notes, self._terms, strict=True):
             (note + TERM).store(tirx.reinterpret("float32", 0 - lane_sum(term.value)))
             (note + PEAK).store(tirx.reinterpret("float32", peak))
-
-
-class _Fetcher:
-    """Has each step of a tile fetch a little of what comes later, so that memory is never idle.
-
-    A step can spare four loads: one for the rows of a later tile, one for the next slice of
-    weights, and two for the streams. With few tiles to share them, the weights need all three.
-    """
-
-    def __init__(self, worker: Worker, tiles: Expr, streams: Sequence[Stream]) -> None:
-        self._worker, self._streams = worker, streams[: STEP_WORDS - 1]
-        self._pace = chunks(worker.isa.panel, tirx.max(tiles, index(1)))
-        spare = self._pace * STEP_WORDS <= CACHE_LINE_WORDS
-        self._shares = [
-            let(tirx.Select(spare, stream.share * worker.isa.paired_rows, index(0)))
-            for stream in self._streams
-        ]
-        self._paces = [chunks(share, worker.sizes.words) for share in self._shares]
-
-    def start_slice(self, following: Pointer, words: Expr) -> None:
-        self._weights, self._fetched = following, Register(following.offset)
-        self._pieces = [chunks(share * words, self._worker.sizes.words) for share in self._shares]
-
-    def for_tile(self, rows: Sequence[Pointer]) -> Callable[[Expr], None]:
-        size = self._worker.sizes.slice
-        weights = self._weights.take(self._fetched, size * self._pace)
-        runs = [(weights + i * self._pace, self._pace) for i in range(STEP_WORDS)]
-        for i, stream in enumerate(self._streams, 1):
-            start, pace = stream.start.take(stream.fetched, self._pieces[i - 1]), self._paces[i - 1]
-            # A stream with nothing to fetch lends its load to the weights.
-            offset = tirx.Select(pace > 0, start.offset, weights.offset_in(start) + i * self._pace)
-            runs[i] = (
-                replace(start, offset=let(offset)),
-                let(tirx.Select(pace > 0, pace, self._pace)),
-            )
-
-        def prefetch(word: Expr) -> None:
-            for start, pace in runs:
-                (start + word * pace).prefetch()
-            (rows[0] + (TILES_AHEAD * size + word) * len(rows)).prefetch(level=1)
-
-        return prefetch
 
 
 def _take_rows(start: Pointer, cursor: Register, count: int, stride: Expr) -> list[Pointer]:
@@ -229,7 +184,7 @@ class PairedProduct(Product):
     ) -> None:
         isa, n = self.worker.isa, self.worker.sizes
         tiles, room = divide(count, isa.paired_rows)[0], self._room(panel, n.words)
-        fetcher, all_notes = _Fetcher(self.worker, tiles, streams), self._notes(rows)
+        fetcher, all_notes = Fetcher(self.worker, tiles, streams), self._notes(rows)
         with loop(0, n.words, n.slice) as start:
             words = let(least(n.slice, n.words - start))
             weights, is_last = panel + start * isa.panel, start + words == n.words

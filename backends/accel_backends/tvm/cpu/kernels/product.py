@@ -15,6 +15,7 @@ from tvm import tirx
 
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import LEAST_SCALE, NORM, VALUES_PER_WORD, Arithmetic
+from .fetcher import Stream
 from .functions import ROUNDER
 from .thread import (
     Pointer,
@@ -62,18 +63,6 @@ def _scale_of(wide_squares: Expr) -> Expr:
     """For a sum of squares in float64."""
     scale = tirx.sqrt(wide_squares) * like(wide_squares, 1 / NORM)
     return let(single(at_least_unless_zero(LEAST_SCALE, scale)))
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A tensor that the next block will read or write, and how far it has been fetched.
-
-    `share` is the words to fetch for each row that is multiplied by a panel, and may be 0.
-    """
-
-    start: Pointer
-    fetched: Register
-    share: Expr
 
 
 @dataclass(frozen=True)
