@@ -29,7 +29,7 @@ from .runtime.table import Table
 
 # `paired_rows` where nothing can be measured. Other processors then get the plain loop.
 KNOWN = {"znver5-avx512-vnni": 4}
-# The paired loop must make up for its dearer packing. Tiles that nearly tie must not take turns.
+# The paired loop must make up for its slower packing. Of tiles that nearly tie, the first stays.
 PAIRING_GAIN, TILE_GAIN = 1.1, 1.05
 # A run takes about 0.1 ms, so most escape the system's other processes.
 ROUNDS, ROWS, VALUES, REPEATS = 60, 60, 768, 8
@@ -41,11 +41,12 @@ _FILE = "loop.json"
 
 # The seconds that each run took, for each value of `paired_rows`.
 Timings = Mapping[int, Sequence[float]]
-_measured: dict[InstructionSet, int] = {}
+# A process measures once. None stands for a machine that was busy.
+_measured: dict[InstructionSet, int | None] = {}
 
 
 class _BusyError(Exception):
-    pass
+    """Keeps the store from making an entry."""
 
 
 def choose(processor: Processor, context: Context, code_key: object) -> InstructionSet:
@@ -55,6 +56,8 @@ def choose(processor: Processor, context: Context, code_key: object) -> Instruct
     def make(folder: Path) -> None:
         if isa not in _measured:
             _measured[isa] = _fastest(measure(isa))
+        if _measured[isa] is None:
+            raise _BusyError
         (folder / _FILE).write_text(json.dumps(_measured[isa]))
 
     if processor.is_here:
@@ -64,10 +67,10 @@ def choose(processor: Processor, context: Context, code_key: object) -> Instruct
     return replace(isa, paired_rows=rows)
 
 
-def _fastest(timings: Timings) -> int:
+def _fastest(timings: Timings) -> int | None:
     best = {rows: min(times) for rows, times in timings.items()}
     if any(statistics.median(timings[rows]) > STEADY * best[rows] for rows in best):
-        raise _BusyError
+        return None
     chosen = 0
     for rows in PAIRED_ROWS:
         if best[rows] * (TILE_GAIN if chosen else PAIRING_GAIN) < best[chosen]:
