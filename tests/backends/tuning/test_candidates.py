@@ -117,7 +117,8 @@ def test_a_schedule_from_the_generated_space_is_applied(check_with, name):
 def test_a_first_releases_record_still_names_its_task(check_with):
     built = check_with(CASES["dense"](), Task.of("dense", VERDICT["shape"]), VERDICT["choice"])
     (kernel,) = (step for step in built.program.plan.steps if step.op == "kernel")
-    assert {18, 64} <= set(kernel.attrs["numbers"])
+    block = 20 if "paired_rows 4" in kernel.attrs["schedule"] else 18  # Whole tiles.
+    assert f"block {block}, strip 64" in kernel.attrs["schedule"]
 
 
 @pytest.mark.parametrize(
