@@ -1,4 +1,4 @@
-"""The paired loop gives the plain loop's very bits, and is chosen by a stored measurement."""
+"""The paired loop gives the same bits as the plain loop, and a stored measurement chooses one."""
 
 import math
 import random
@@ -231,7 +231,7 @@ def test_a_stored_choice_expires(machine: Machine, monkeypatch: pytest.MonkeyPat
 def test_another_processor_is_not_measured_here(
     machine: Machine, processor: str, rows: int
 ) -> None:
-    if processor == Processor.of(None).model:
+    if Processor.of(f"llvm -mcpu={processor}").is_here:
         assert machine.choose(steady(1, 1, 0.5), f"llvm -mcpu={processor}") == 3
     else:
         assert machine.choose(steady(1, 1, 0.5), f"llvm -mcpu={processor}") == rows

@@ -1,4 +1,4 @@
-"""The int16 product by Winograd's inner-product identity. It gives the plain loop's very bits.
+"""The int16 product by Winograd's inner-product identity. It gives the same bits as the plain loop.
 
     a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
 
@@ -9,7 +9,7 @@ products are summed beforehand, into a *term* for each row and each column.
 The sums may wrap round in int32 on the way, but the factors must fit int16. So a tile whose rows'
 and columns' *peaks* add up to more takes all its words as they are.
 
-The loop is too fast for the second-level cache, so a long sum is cut into slices. A block of rows
+The second-level cache is too slow for this loop, so a long sum is cut into slices. A block of rows
 is packed as [slice][row][word], and then [row][note].
 """
 
@@ -43,7 +43,7 @@ _LARGEST = 2**15 - 1
 
 
 def _whole_steps(words: Expr) -> Expr:
-    """The words that they take. The others are left to the plain loop."""
+    """How many of the words make whole steps. The others are left to the plain loop."""
     return let(divide(words, STEP_WORDS)[0] * STEP_WORDS)
 
 
