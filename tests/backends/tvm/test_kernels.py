@@ -8,7 +8,7 @@ from accel_backends.tvm.cpu.kernels import winograd_tiles
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import Built, Harness, Lambda, eager, error
+from tests.backends.tvm.harness import Built, Harness, Lambda, eager, error, side_by_side
 
 ARITHMETIC = {"fp32": "fp32", "auto": "int16"}
 
@@ -17,12 +17,6 @@ def randomised(norm: nn.Module) -> nn.Module:
     for weight in norm.parameters():
         nn.init.normal_(weight)
     return norm
-
-
-def side_by_side(layers: list[nn.Module]) -> Lambda:
-    """Many sizes in one graph, since capturing costs more than running."""
-    count = len(layers)
-    return Lambda(lambda *a: [f(x) for f, x in zip(a[:count], a[count:], strict=True)], *layers)
 
 
 def attention_arithmetics(built: Built) -> set[str]:
@@ -227,3 +221,15 @@ def test_results_do_not_depend_on_the_thread_count(harness: Harness, threads: in
     finally:
         torch.set_num_threads(before)
     assert error(expected, eager(module, x)[0]) < 2e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_transpositions(harness: Harness, dtype: torch.dtype) -> None:
+    def turned(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        return [x[:, 1:, 2:].mT.contiguous() for x in inputs]
+
+    shapes = (1, 17, 9001), (3, 2050, 35), (2, 300, 515), (1, 8200, 18)
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    built = harness.build(Lambda(turned), *inputs)
+    assert all(map(torch.equal, built(*inputs), turned(*inputs)))
+    assert built.steps.count("Transpose") == len(shapes)

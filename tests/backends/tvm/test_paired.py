@@ -27,8 +27,8 @@ from tests.backends.tvm.harness import (
     compiler_for,
     eager,
     error,
+    side_by_side,
 )
-from tests.backends.tvm.test_kernels import side_by_side
 from tests.backends.tvm.test_targets import innermost_loops
 
 PROCESSORS = ("haswell", "alderlake", "skylake-avx512", "cascadelake")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,16 +18,20 @@ import tvm
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Node, Shape
-from .patterns import VIEWS
+from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
+# An output of so many values is copied out at once, which frees what it is a view of.
+LARGE_OUTPUT = 2**16
+# A kernel's step for a copy of fp32 values from one view to another, if the target has one.
+LowerCopy = Callable[[View, View], Step | None]
 
 
 def _library_flops(node: Node) -> int:
     outputs = 2 * math.prod(node.shape)
     if node.op == "matmul":
         return outputs * node.args[1].shape[0]
-    if node.op == "nn.conv2d":
+    if node.op in CONVOLUTIONS:
         return outputs * math.prod(node.args[1].shape[1:])
     if node.op.startswith("nn.attention"):
         q, k, _ = (arg.shape for arg in node.args[:3])
@@ -55,6 +60,7 @@ def _viewed(view: View, node: Node) -> View | None:
 class _Planner:
     function: Function
     vector: int
+    lower_copy: LowerCopy
 
     def __post_init__(self) -> None:
         self.weights = json.loads(str(self.function.attrs["weights"]))
@@ -72,12 +78,15 @@ class _Planner:
         for node in live:
             if node.op == "concat":
                 self.reserve_parts(node)
+        layouts = json.loads(str(self.function.attrs["outputs"]))
+        results, early = self.function.outputs[: len(layouts)], {}
         for node in live:
             self.views[node] = self.place(node)
-        layouts = json.loads(str(self.function.attrs["outputs"]))
-        results = iter(self.function.outputs)
-        outputs = [self.output(next(results), **layout) for layout in layouts]
-        for kept in results:
+            if node in results and math.prod(node.shape) >= LARGE_OUTPUT:
+                at = results.index(node)
+                early[at] = self.output(node, **layouts[at])
+        outputs = [early.get(at) or self.output(x, **layouts[at]) for at, x in enumerate(results)]
+        for kept in self.function.outputs[len(layouts) :]:
             self.read(kept)  # One that depends only on weights has no step, and gets its recipe.
         share = self.flops["library"] / max(sum(self.flops.values()), 1)
         return Plan(self.buffers, self.steps, outputs, self.assign_offsets(), share)
@@ -91,7 +100,12 @@ class _Planner:
 
     def copy(self, source: View, target: View | None = None) -> View:
         target = target or self.allocate(source.shape, self.dtype(source))
-        self.steps.append(Step("copy", {}, [source], target))
+        is_live_fp32 = self.dtype(source) == "float32" and not self.buffers[source.buffer].recipe
+        step = self.lower_copy(source, target) if is_live_fp32 else None
+        if step and self.dtype(target) != "float32":  # Only an output, which is dense, is cast.
+            staged = replace(target, buffer=self.allocate(target.shape, "float32").buffer)
+            return self.copy(self.copy(source, staged), target)
+        self.steps.append(step or Step("copy", {}, [source], target))
         return target
 
     def suits_kernel(self, view: View) -> bool:
@@ -198,6 +212,6 @@ class _Planner:
         return max((stop for _, stop, _, _ in placed), default=0)
 
 
-def run(module: tvm.IRModule, vector: int = 1) -> Plan:
+def run(module: tvm.IRModule, vector: int = 1, lower_copy: LowerCopy = lambda *_: None) -> Plan:
     """Kernels may take each row as aligned to `vector` values, or to what divides its width."""
-    return _Planner(Function(module), vector).plan()
+    return _Planner(Function(module), vector, lower_copy).plan()
