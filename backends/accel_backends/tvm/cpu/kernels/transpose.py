@@ -6,26 +6,12 @@ registers. Both sides must be at least a vector long: the last tile overlaps the
 
 from dataclasses import dataclass
 
-from tvm import tirx
-
-from ...tir.builder import Expr, let, loop
+from ...tir.builder import let, loop
 from .launch import Launch
-from .thread import Worker, chunks, divide, least
+from .thread import Worker, chunks, divide, least, transposed
 
 # How far a thread goes along the longer side before it turns to the next tiles of the shorter one.
 BLOCK = 256
-
-
-def _transposed(vectors: list[Expr]) -> list[Expr]:
-    """Each round moves one bit of a value's lane number into its vector's number."""
-    lanes = len(vectors)
-    for _ in range(lanes.bit_length() - 1):
-        vectors = [
-            let(tirx.Shuffle(vectors[at : at + 2], list(range(parity, 2 * lanes, 2))))
-            for parity in (0, 1)
-            for at in range(0, lanes, 2)
-        ]
-    return vectors
 
 
 @dataclass(frozen=True)
@@ -46,7 +32,7 @@ class Transpose:
                 corner = let(least(along, long - lanes)), let(least(across, short - lanes))
                 row, column = corner if self.tall else corner[::-1]
                 tile = [let((x.row(batch, row + i) + column).load()) for i in range(lanes)]
-                for i, vector in enumerate(_transposed(tile)):
+                for i, vector in enumerate(transposed(tile)):
                     (out.row(batch, column + i) + row).store(vector)
 
 
