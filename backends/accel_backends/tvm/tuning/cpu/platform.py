@@ -26,7 +26,8 @@ class CpuPlatform(Platform):
 
     def __init__(self, compiler: CpuCompiler, workloads: Sequence[Workload]) -> None:
         super().__init__(compiler, workloads)
-        compiler.choose_loop(workloads[0].context)
+        if workloads:
+            compiler.choose_loop(workloads[0].context)
         self._isa, self._builders = compiler.isa, Children(codegen.__name__)
 
     def close(self) -> None:
