@@ -107,7 +107,7 @@ def test_a_layer_that_is_picked_out_for_an_effect():
             if self.dense in self.tapped: log.append(1)
             return self.dense(x)
     """)
-    assert record.compiled_calls == 0
+    assert record.refusals == 6
 
 
 def test_no_copy_of_a_layer_is_finalised():
