@@ -13,20 +13,20 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.cancellation import QUANTILE
-from ...tir.builder import Expr, let, loop
+from ...tir.builder import Expr, index, let, loop, when
 from ...tir.formula import LOG2_E
 from ..formats import NORM
 from .functions import exp2
 from .judge import Tally
 from .pack_keys import Layout
-from .thread import Pointer, Register, Worker, double, single
+from .thread import Pointer, Register, Worker, double, least, single
 
 # A rounded score is taken to be off by at most this many standard deviations.
 _DEVIATIONS = 3
 # A smaller share of the weight is lost when the total is rounded, so assume this much.
 _UNSEEN_SHARE = 1e-6
 # Vectors of scratch memory.
-JUDGED_ROWS = 3
+JUDGED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,13 @@ class AttentionJudge:
     def note_steps(self, sequence: Expr) -> None:
         """Store the largest quantisation step of any block, for each channel of V and for K."""
         worker, layout = self._worker, self._layout
-        with loop(0, layout.size - layout.value_scales, worker.isa.lanes) as at:
+        with loop(0, layout.value_stride + 1, worker.isa.lanes) as at:
             coarsest = Register(worker.splat(0.0))
+            place = tirx.Select(
+                at < layout.value_stride, layout.value_scales + at, index(layout.key_step)
+            )
             with loop(worker.sizes.blocks) as block:
-                steps = worker.tensors["packed"].row(sequence, block) + layout.value_scales + at
+                steps = worker.tensors["packed"].row(sequence, block) + place
                 coarsest.value = tirx.max(coarsest.value, steps.load())
             (worker.scratch["steps"] + at).store(coarsest.value)
 
@@ -86,11 +89,12 @@ class AttentionJudge:
         limits = below * worker.splat(all_steps.value)
         staged = [worker.scratch["judged"] + i * worker.isa.lanes for i in range(JUDGED_ROWS)]
         for row, vector in zip(
-            staged, (faint.value, sizes.value / total, limits / total), strict=True
+            staged, (total, faint.value, sizes.value / total, limits / total), strict=True
         ):
             row.store(vector)
-        with loop(count) as query:
-            faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged)
+        # A query with every key masked gives zeros, which are exact.
+        with loop(count) as query, when(tirx.Not((staged[0] + query).scalar() == 0.0)):
+            faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged[1:])
             self.tally.count(faint_count, live.value)
             self.tally.weigh(
                 double(limit) * double(limit), double(size_of_all) * double(size_of_all)
@@ -99,7 +103,7 @@ class AttentionJudge:
 
     def _noise(self, rounding: Rounding, step: Expr, total: Expr) -> Expr:
         worker, layout, splat = self._worker, self._layout, self._worker.splat
-        key_step = worker.scratch["steps"] + (layout.key_step - layout.value_scales)
+        key_step = worker.scratch["steps"] + layout.value_stride
         deviation = let(step * key_step.splat() * self._score_noise)
         # The weight of all keys but the best, over the best one's.
         peak = let(rounding.peak.load())
@@ -110,5 +114,5 @@ class AttentionJudge:
         is_small = deviation * splat(single(worker.sizes.margin)) < splat(QUANTILE)
         moved = let(tirx.Select(is_small, splat(0.0), tirx.min(moved, splat(1e12))))
         lost = let(rounding.lost.load())
-        squared_value = NORM**2 / layout.key_block
+        squared_value = splat(NORM**2 / single(least(layout.key_block, worker.sizes.keys)))
         return tirx.sqrt(rounding.variance.load() + (lost * lost + moved * moved) * squared_value)

@@ -9,10 +9,13 @@ from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, index, let, loop, when
-from ..formats import VALUES_PER_WORD, Arithmetic, panel_rows, scale_count
+from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
 from ..isa import InstructionSet
-from .launch import CACHE_LINE_WORDS
-from .thread import Worker, chunks, divide, least
+from .thread import CACHE_LINE_WORDS, Worker, chunks, divide, least
+
+# The paired product adds up so many words of a panel at a time, which fit the first-level cache.
+# They are whole vectors and whole steps.
+SLICE_WORDS, MAX_UNSLICED_WORDS = 96, 128
 
 
 def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
@@ -26,15 +29,22 @@ def row_stride(words: int) -> int:
 
 
 def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> dict[str, int]:
-    """The run-time sizes that a product of rows of so many values reads."""
+    """The run-time sizes that a product of rows of so many values reads.
+
+    A block has `row_stride` words for each of its rows, however it arranges them.
+    """
     words = row_words(isa, arithmetic, values)
-    stride = row_stride(words + scale_count(arithmetic, words))
-    return dict(words=words, row_stride=stride, panel_rows=panel_rows(arithmetic, words))
+    sizes = dict(words=words, panel_rows=panel_rows(arithmetic, words))
+    if not isa.pairs(arithmetic):
+        return sizes | dict(row_stride=row_stride(words + extra_words(arithmetic, words)))
+    size = round_up(words, isa.lanes) if words <= MAX_UNSLICED_WORDS else SLICE_WORDS
+    stride = round_up(words, size) + len(NOTES)
+    return sizes | dict(row_stride=stride, slice=size, paired_rows=isa.paired_rows)
 
 
-def even_block(isa: InstructionSet, rows: int, limit: int) -> int:
+def even_block(isa: InstructionSet, arithmetic: Arithmetic, rows: int, limit: int) -> int:
     """The size, near `limit` at most, that cuts `rows` into equal blocks of whole tiles."""
-    return round_up(ceil_div(rows, ceil_div(rows, limit)), isa.tile_rows)
+    return round_up(ceil_div(rows, ceil_div(rows, limit)), isa.rows_for(arithmetic))
 
 
 @contextmanager

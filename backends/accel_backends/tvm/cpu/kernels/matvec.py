@@ -1,19 +1,21 @@
 """A dense layer on a few rows, as in decoding, where reading the weights takes all the time.
 
 It shares `gemm`'s packed weights and its formulas. Each thread packs every row, and then streams
-one unbroken run of panels through a single register tile.
+one unbroken run of panels through a single register tile, in the plain loop.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...tir.builder import Expr, let, loop
 from ..isa import InstructionSet
+from .fetcher import Stream
 from .gemm import Gemm, gemm
-from .launch import CACHE_LINE_WORDS, Launch
+from .launch import Launch
 from .layer import Layer
 from .product import Product
-from .thread import Pointer, Worker, divide
+from .thread import CACHE_LINE_WORDS, Pointer, Worker, divide
 
 WORDS_AHEAD = 256
 
@@ -22,8 +24,17 @@ WORDS_AHEAD = 256
 class MatVec(Gemm):
     rows: int
 
+    def emit(self, worker: Worker) -> None:
+        super().emit(replace(worker, isa=worker.isa.plain))
+
     def _multiply(
-        self, worker: Worker, product: Product, count: Expr, start: Expr, stop: Expr
+        self,
+        worker: Worker,
+        product: Product,
+        count: Expr,
+        start: Expr,
+        stop: Expr,
+        streams: Sequence[Stream],
     ) -> None:
         n, width = worker.sizes, worker.isa.panel
         rows = [(worker.scratch["packed"] + i * n.row_stride).fixed() for i in range(self.rows)]
@@ -45,5 +56,5 @@ def suits_matvec(isa: InstructionSet, layer: Layer) -> bool:
 
 
 def matvec(isa: InstructionSet, layer: Layer) -> Launch:
-    launch = gemm(isa, layer)
+    launch = gemm(isa.plain, layer)
     return replace(launch, kernel=MatVec(**vars(launch.kernel), rows=layer.batch * layer.pixels))

@@ -19,6 +19,8 @@ from tvm.script.ir_builder import tirx as ir
 from ...tir.builder import Expr, Tensor, index, let, loop
 from ..isa import InstructionSet
 
+CACHE_LINE_WORDS = 16
+
 
 def least(a: Expr, b: Expr) -> Expr:
     return tirx.min(index(a), index(b))
@@ -26,12 +28,12 @@ def least(a: Expr, b: Expr) -> Expr:
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """The quotient and remainder of non-negative integers."""
-    quotient = let(tirx.truncdiv(index(a), index(b)))
-    return quotient, let(a - quotient * b)
+    quotient = opaque(tirx.truncdiv(index(a), index(b)))
+    return quotient, opaque(a - quotient * b)
 
 
 def chunks(count: Expr, size: Expr) -> Expr:
-    return let(tirx.truncdiv(index(count + size - 1), index(size)))
+    return opaque(tirx.truncdiv(index(count + size - 1), index(size)))
 
 
 def lanes_of(value: Expr) -> int:
@@ -98,6 +100,19 @@ def lane_sums(vectors: Sequence[Expr]) -> Expr:
     return vectors[0]
 
 
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
+    """As many vectors as there are lanes. Each round swaps the corners of smaller squares."""
+    vectors, lanes = [let(vector) for vector in vectors], len(vectors)
+    half = lanes
+    while half := half // 2:
+        low = [at + (lanes - half) * bool(at & half) for at in range(lanes)]
+        for i in (i for i in range(lanes) if not i & half):
+            pair = [vectors[i], vectors[i + half]]
+            vectors[i] = let(tirx.Shuffle(pair, low))
+            vectors[i + half] = let(tirx.Shuffle(pair, [at + half for at in low]))
+    return vectors
+
+
 class Register:
     """A variable. Each has a buffer of its own, or LLVM would store every update to memory."""
 
@@ -114,6 +129,11 @@ class Register:
         ir.buffer_store(self._cell, value, [0])
 
 
+def opaque(value: Expr) -> Expr:
+    """TVM takes seconds to reason about long chains of indices, which LLVM does again anyway."""
+    return let(Register(value).value)
+
+
 @dataclass(frozen=True)
 class Pointer:
     """A position in a buffer. A `mask` limits an access to the lanes inside a row."""
@@ -127,7 +147,20 @@ class Pointer:
 
     def fixed(self) -> Pointer:
         """The same position, worked out here and not again at each use."""
-        return Pointer(self.buffer, let(self.offset), self.lanes)
+        return Pointer(self.buffer, opaque(self.offset), self.lanes)
+
+    def take(self, cursor: Register, count: Expr) -> Pointer:
+        """The position in this buffer that `cursor` holds, which then moves on by `count`."""
+        taken = Pointer(self.buffer, let(cursor.value), self.lanes)
+        cursor.value = taken.offset + count
+        return taken
+
+    def offset_in(self, other: Pointer) -> Expr:
+        """This position as an offset in another's buffer, which is good only for fetching."""
+        here, there = (
+            tirx.reinterpret("int64", tirx.address_of(x.buffer[0])) for x in (self, other)
+        )
+        return ((here - there) >> index(2)) + self.offset
 
     def scalar(self) -> Expr:
         return self.buffer[self.offset]
@@ -152,6 +185,11 @@ class Pointer:
     def prefetch(self, level: int = 2) -> None:
         """Start fetching into the first- or second-level cache. Any address is safe."""
         ir.evaluate(self._call("void", "llvm.prefetch", None, 0, 4 - level, 1))
+
+    def prefetch_run(self, words: int) -> None:
+        """Start fetching every cache line that so many words touch."""
+        for at in (*range(0, words, CACHE_LINE_WORDS), words - 1):
+            (self + at).prefetch()
 
     def _call(self, dtype: str, name: str, *args: Expr | None) -> Expr:
         """Call an intrinsic with this address in the place of None."""

@@ -32,6 +32,7 @@ RING = 8
 STRIP = 64
 PIXELS_AHEAD = 2
 # Each block reads all the weights, so blocks are larger where those outgrow the last-level cache.
+# They are also larger for the paired loop, which gets through the weights sooner.
 BLOCK, LARGE_BLOCK = 48, 96
 CACHED_WEIGHT_BYTES = 24 * 2**20
 
@@ -136,11 +137,8 @@ class Winograd:
                 value = worker.mix(scheme.input_transform[point], row)
                 (staged[point] + channel).store(value)
                 squares[point].value = value * value + squares[point].value
-        packed = [
-            (self._packed(worker, point_y * scheme.points + point) + tile * n.row_stride).fixed()
-            for point in points
-        ]
-        steps = product.pack_rows(staged, [total.value for total in squares], packed, n.words)
+        blocks = [self._packed(worker, point_y * scheme.points + point) for point in points]
+        steps = product.pack_into(blocks, tile, staged, [total.value for total in squares])
         shares = [double(share) for share in scheme.noise_shares.tolist()]
         along_y = shares[0]
         for point in points[1:]:
@@ -216,8 +214,8 @@ def winograd(
     tiles = layer.batch * layer.frames.out_size * tiles_y * tiles_x
     packed = packed_sizes(isa, layer.arithmetic, layer.channels)
     cached = 4 * scheme.points**2 * packed["words"] * layer.columns <= CACHED_WEIGHT_BYTES
-    block = block or (BLOCK if cached else LARGE_BLOCK)
-    block = even_block(isa, tiles, block)
+    block = block or (BLOCK if cached and not isa.pairs(layer.arithmetic) else LARGE_BLOCK)
+    block = even_block(isa, layer.arithmetic, tiles, block)
     ring_stride = row_stride(round_up(layer.channels, isa.lanes))
     point_stride = row_stride(block * packed["row_stride"])
     kernel = Winograd(
