@@ -40,7 +40,8 @@ def first_steps(model: Any, request: Request) -> list[tuple[Entry, dict[str, Any
 def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> Any:
     """What `forward` would return. The cache is changed last, once nothing can fail."""
     like, leaders = _embeddings(model), request.leaders()
-    rows, order = np.unique(leaders, return_inverse=True)
+    # Only prompts share their work. This is asked for every token, and `unique` is slow.
+    rows, order = (leaders, leaders) if request.past else np.unique(leaders, return_inverse=True)
     sequences = _sequences(request, order, like).extended(request.count, leaders)
     _fill_mask(sequences, request.seen)
 
@@ -54,7 +55,7 @@ def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> 
 
     def joined(parts: Sequence[Tensor], count: int = request.count - first) -> Tensor:
         flat = (torch.cat(list(parts), 1) if parts[1:] else parts[0])[0]
-        whole = flat[: len(rows) * count].unflatten(0, (len(rows), count))
+        whole = flat[: len(rows) * count].view(len(rows), count, *flat.shape[1:])
         return whole if len(rows) == request.rows else whole[order.tolist()]
 
     outputs = [result.output for result in results]
@@ -118,8 +119,8 @@ def _run_phase(
     if phase.start == phase.stop:
         return []
     slots = sequences.slots[rows, request.past + phase.start : request.past + phase.stop]
-    owners = np.repeat(rows, slots.shape[1])
-    places = np.stack([sequences.families[owners], owners, slots.ravel()], axis=1)
+    owners = rows.repeat(slots.shape[1])
+    places = np.array([sequences.families[owners], owners, slots.ravel()]).T
     results = []
     for number, inputs in enumerate(_inputs(request, rows, phase)):
         sequences.pool.place(places[number * phase.width : (number + 1) * phase.width])
@@ -133,10 +134,14 @@ def _inputs(request: Request, rows: np.ndarray, phase: _Phase) -> Iterator[dict[
     """Lay the tokens of the distinct `rows` end to end, and cut them into steps."""
     length, width = phase.stop - phase.start, phase.width
     count = len(rows) * length
-    # The last token fills the last step, since it is one that the model accepts.
-    row, column = np.divmod(np.arange(count + -count % width).clip(max=count - 1), length)
-    index = torch.from_numpy(rows[row]), torch.from_numpy(phase.start + column)
-    tokens, positions = request.tokens[index][None], request.positions[index][None]
+    if length == 1 and len(rows) == request.rows and not count % width:  # As in most decoding.
+        sources = request.tokens, request.positions
+        tokens, positions = (each[None, :, phase.start].contiguous() for each in sources)
+    else:
+        # The last token fills the last step, since it is one that the model accepts.
+        row, column = np.divmod(np.arange(count + -count % width).clip(max=count - 1), length)
+        index = torch.from_numpy(rows[row]), torch.from_numpy(phase.start + column)
+        tokens, positions = request.tokens[index][None], request.positions[index][None]
     for at in range(0, count, width):
         yield {
             request.source: tokens[:, at : at + width],

@@ -73,15 +73,17 @@ class Sequences:
 
     def extended(self, count: int, leaders: np.ndarray) -> Sequences:
         """Give each sequence `count` more slots: new ones, or those of its leader, an equal one."""
-        free = np.zeros(self.pool.families, np.int64)
-        if self.length:
-            np.maximum.at(free, self.families, self.slots[:, -1] + 1)
-        starts = np.zeros(len(leaders), np.int64)
-        for row in sorted(set(leaders.tolist())):
-            starts[row] = free[self.families[row]]
-            free[self.families[row]] += count
-        slots = np.hstack([self.slots, starts[leaders, None] + np.arange(count)])
-        return replace(self, pool=self._with_capacity(int(free.max())), slots=slots)
+        # Plain lists, since NumPy takes longer to start than these loops take for each token.
+        families, free = self.families.tolist(), [0] * self.pool.families
+        lasts = self.slots[:, -1].tolist() if self.length else []
+        for family, last in zip(families, lasts, strict=False):
+            free[family] = max(free[family], last + 1)
+        rows, new = leaders.tolist(), {}
+        for row in sorted(set(rows)):
+            start = free[families[row]]
+            new[row], free[families[row]] = range(start, start + count), start + count
+        slots = np.concatenate([self.slots, [new[row] for row in rows]], axis=1)
+        return replace(self, pool=self._with_capacity(max(free)), slots=slots)
 
     def _with_capacity(self, slots: int) -> Pool:
         old = self.pool
