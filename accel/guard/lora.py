@@ -123,8 +123,5 @@ def has_unapplied_scale(arguments: tuple[Any, ...]) -> bool:
 
 @functools.cache
 def _scale_argument(forward: Any) -> str | None:
-    while inspect.isfunction(forward):
-        if forward.__code__.co_qualname.startswith("apply_lora_scale."):
-            return inspect.getclosurevars(forward).nonlocals["kwargs_name"]
-        forward = getattr(forward, "__wrapped__", None)
-    return None
+    wrapper = origins.wrapper_from("apply_lora_scale", forward)
+    return inspect.getclosurevars(wrapper).nonlocals["kwargs_name"] if wrapper else None

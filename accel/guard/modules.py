@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from accel.errors import UnsupportedError
+from accel.guard import origins
 from accel.guard.watch import Watch
 from accel.model import swap
 
@@ -55,12 +55,7 @@ def gathering_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
 
 def installs_gathering_hooks(module: nn.Module) -> bool:
     """Whether its `forward` puts them on its layers when first asked, and collects from them."""
-    forward: Any = type(module).forward
-    while inspect.isfunction(forward):
-        if forward.__code__.co_qualname.startswith("capture_outputs."):
-            return True
-        forward = getattr(forward, "__wrapped__", None)
-    return False
+    return origins.wrapper_from("capture_outputs", type(module).forward) is not None
 
 
 def _gathers_outputs(hook: Callable[..., Any]) -> bool:

@@ -6,9 +6,11 @@ The platform is the standard library and the packages in `_PLATFORM`.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import sysconfig
 from pathlib import Path
+from types import FunctionType
 
 # Their code is left out of keys, so that a work folder serves under other versions of them.
 _PLATFORM = frozenset({"accel", "numpy", "sympy", "torch", "typing_extensions"})
@@ -40,3 +42,12 @@ def is_platform(module_name: str) -> bool:
 def is_library(module_name: str) -> bool:
     """The platform, or one of the libraries of models that accel is written for."""
     return is_platform(module_name) or module_name.partition(".")[0] in _MODEL_LIBRARIES
+
+
+def wrapper_from(decorator: str, function: object) -> FunctionType | None:
+    """The wrapper that the named decorator has put round a function, if it has."""
+    while inspect.isfunction(function):
+        if function.__code__.co_qualname.startswith(f"{decorator}."):
+            return function
+        function = getattr(function, "__wrapped__", None)
+    return None
