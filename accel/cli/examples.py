@@ -104,15 +104,16 @@ def _for_pipeline(pipe: Any, request: Request) -> dict[str, Any]:
     }
     _allow_only([*parameters, *["width", "height"] * bool(request.image)], pipe, request)
     settings, most_steps = request.settings(), pipe.scheduler.config.get("num_train_timesteps")
-    if request.image:
-        image = load_picture(request.image)
+    pictures = {
+        name: load_picture(settings[name]) for name in ("image", "mask") if settings.get(name)
+    }
+    if image := pictures.get("image"):
         size = request.width or image.width // 8 * 8, request.height or image.height // 8 * 8
         settings |= {"width": size[0], "height": size[1]}
     call = {parameters.get(name, name): value for name, value in settings.items()}
     validation.require_sensible(pipe, call, most_steps)
-    for name, file in (("image", request.image), ("mask", request.mask)):
-        if file:
-            call[parameters[name]] = load_picture(file).resize(size, Image.Resampling.LANCZOS)
+    for name, picture in pictures.items():
+        call[parameters[name]] = picture.resize(size, Image.Resampling.LANCZOS)
     # Some pipelines take their size from the picture alone.
     return {name: value for name, value in call.items() if name in parameters.values()}
 
