@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,14 @@ _PACKAGES = (
     *("apache-tvm", "intel_extension_for_pytorch", "torchao", "triton"),
 )
 _NOTABLE_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16")
+# Patterns, since parsing all the source would add half a second to every start.
+_LONG = r'"""(?:[^"\\]|\\.|"(?!""))*+"""'
+_STRING = "|".join([_LONG, _LONG.replace('"', "'"), r'"(?:[^"\\]|\\.)*+"', r"'(?:[^'\\]|\\.)*+'"])
+_GAP = r"(?: *+(?:#[^\n]*+)?\n)++"
+_PROSE = re.compile(
+    rf"(?=[\"'#:\n ])(?:(:|\A){_GAP} *{_LONG}(?=\n){_GAP}|({_STRING})|{_GAP})", re.DOTALL
+)
+_IMPORT = re.compile(r"^ *from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def has_bf16() -> bool:
@@ -56,19 +65,39 @@ def versions(*others: str) -> dict[str, str]:
 
 
 @functools.cache
-def source_digest(*packages: Path) -> str:
-    """Names the code in these folders, or else accel's own, for the keys of what it stores."""
+def source_digest(*sources: Path) -> str:
+    """Names the code in these files and folders, or else accel's own, for the keys of what it
+    stores. Comments, docstrings and blank lines do not count."""
     hashed = hashlib.sha256()
-    for package in packages or [Path(__file__).parent]:
-        for path in sorted(package.rglob("*.py")):
-            hashed.update(path.read_bytes())
+    for source in sources or [Path(__file__).parent]:
+        for path in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
+            hashed.update(_code(path).encode())
     return hashed.hexdigest()
+
+
+@functools.cache
+def with_imports(*files: Path) -> list[Path]:
+    """These files, and all the modules that their relative imports lead to."""
+    found = list(files)
+    for file in found:
+        for dots, module, names in _IMPORT.findall(_code(file)):
+            base = file.parents[len(dots) - 1].joinpath(*module.split("."))
+            for stem in (base, *(base / name for name in re.findall(r"\w+", names))):
+                if (path := stem.with_suffix(".py")) not in found and path.is_file():
+                    found.append(path)
+    return sorted(found)
 
 
 def instructions() -> list[str]:
     """The processor's features, by Linux's names."""
     info = _cpuinfo()
     return sorted(info.get("flags", info.get("Features", "")).split())
+
+
+@functools.cache
+def _code(path: Path) -> str:
+    text = "\n" + path.read_text(encoding="utf-8")
+    return _PROSE.sub(lambda match: match[2] or f"{match[1] or ''}\n", text)
 
 
 def _has_any(*flags: str) -> bool:

@@ -1,7 +1,9 @@
 """What every target's compiler does: check the options, run the passes, compile the kernels."""
 
 import abc
+import dataclasses
 import functools
+import inspect
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +15,7 @@ from typing import Any, ClassVar, Protocol
 import tvm
 
 from accel.errors import AccelError
-from accel.machine import source_digest
+from accel.machine import source_digest, with_imports
 from accel.protocol import Budget, Context, Executable, Settings, Workload
 
 from .graph.frontend import export_module, module_of
@@ -63,12 +65,9 @@ class TvmCompiler(abc.ABC):
         self.missing_hardware = hardware.missing() if hardware else None
         place = (settings.tuning_dir, hardware.records_name) if hardware else (None, "")
         self._tuned, here = TunedChoices(*place), Path(__file__).parent
-        self._code_key = {
-            "tvm": [version("apache-tvm"), version("apache-tvm-ffi")],
-            "source": source_digest(here, here.with_name("shared")),
-            **code,
-        }
+        self._code_key = {"tvm": [version("apache-tvm"), version("apache-tvm-ffi")], **code}
         self.key = self._code_key | {
+            "source": source_digest(here, here.with_name("shared")),
             "precision": settings.precision,
             "dump_ir": self._dump,
             "tuning": self._tuned.key,
@@ -102,7 +101,9 @@ class TvmCompiler(abc.ABC):
 
     def kernel(self, context: Context, launch: Any) -> Path:
         """The store's folder with a kernel's machine code, which builds and tuning share."""
-        key = self._code_key | {"kernel": launch.symbol}
+        codegen = Path(inspect.getfile(type(self))).with_name("codegen.py")
+        source = source_digest(*with_imports(codegen, *sorted(_files(launch.kernel))))
+        key = self._code_key | {"kernel": launch.symbol, "source": source}
         return context.cached("kernels", key, functools.partial(self._compile, launch))
 
     @abc.abstractmethod
@@ -146,3 +147,11 @@ class TvmCompiler(abc.ABC):
                 f"Cannot write the IR to {self._dump}: {error.strerror}. Give the option "
                 '"dump_ir" a folder that you can write to.'
             ) from error
+
+
+def _files(value: Any) -> set[Path]:
+    """Where a kernel's class is defined, and the classes of its fields."""
+    if dataclasses.is_dataclass(value):
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return {Path(inspect.getfile(type(value))), *_files(fields)}
+    return {file for each in value for file in _files(each)} if isinstance(value, tuple) else set()

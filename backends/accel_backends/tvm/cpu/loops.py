@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from accel.machine import source_digest, with_imports
 from accel.protocol import Context
 
 from ..runtime.memory import Memory
@@ -61,7 +62,8 @@ def choose(processor: Processor, context: Context, code_key: object) -> Instruct
         (folder / _FILE).write_text(json.dumps(_measured[isa]))
 
     if processor.is_here:
-        key = [code_key, processor.records_name, time.time() // KEPT_SECONDS]
+        source = source_digest(*with_imports(Path(__file__)))
+        key = [code_key, source, processor.records_name, time.time() // KEPT_SECONDS]
         with contextlib.suppress(_BusyError):
             rows = json.loads((context.cached("loops", key, make) / _FILE).read_text())
     return replace(isa, paired_rows=rows)
