@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 from typing import TYPE_CHECKING, Any
 
 from accel.protocol import Availability, Compiler, Settings
@@ -18,14 +17,12 @@ class TvmBackend:
     """The entry point. TVM itself is imported only once something is compiled."""
 
     def availability(self) -> Availability:
-        if importlib.util.find_spec("tvm") is None:
+        if not all(map(importlib.util.find_spec, ("tvm", "tvm_ffi_orcjit"))):
             return Availability(
                 False,
-                'TVM is not installed; install the "tvm" extra: `pip install ".[tvm]"` in '
-                "accel's source folder",
+                'TVM is not installed, or lacks its loader; install the "tvm" extra: `pip install '
+                '".[tvm]"` in accel\'s source folder',
             )
-        if shutil.which("cc") is None:
-            return Availability(False, "no `cc` on PATH to link kernels with; install gcc or clang")
         return Availability(True)
 
     def rank(self, device: torch.device) -> int | None:

@@ -114,7 +114,7 @@ def test_each_instruction_set(harness: Harness, processor: str, dot: str) -> Non
     compiler = compiler_for("int8", f"llvm -mcpu={processor}")
     linear, x = nn.Linear(128, 128), torch.randn(9, 128)
     built = harness.build(linear, x, compiler=compiler)
-    loops = innermost_loops(built.folder / "kernels.so")
+    loops = innermost_loops(built.folder / "kernels.tar")
     tile = max(loops, key=lambda loop: sum(bool(re.search(dot, line)) for line in loop))
     assert sum(bool(re.search(dot, line)) for line in tile) >= 12
     assert not [line for line in tile if re.search(r"[yz]mm\d+,.*\(%r[sb]p\)$", line)]

@@ -113,7 +113,7 @@ def test_each_instruction_set(build_with: BuildWith, processor: str, rows: int) 
     """Its paired loops have no spills. Where it can run, they give the same bits."""
     module, inputs = products()
     paired = build_with(rows, processor, module, *inputs)
-    assembly = innermost_loops(paired.folder / "kernels.so")
+    assembly = innermost_loops(paired.folder / "kernels.tar")
     steps = [loop for loop in assembly if sum("vpaddw" in i for i in loop) >= 4]
     assert len(steps) >= 8  # GEMM's and Winograd's tiles and tails, and each attention's products.
     assert not [i for loop in steps for i in loop if re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm", i)]

@@ -2,11 +2,13 @@
 
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from accel_backends.tvm import TvmBackend
+from accel_backends.tvm.tir import objects
 
 from accel.errors import AccelError
 from accel.protocol import Settings
@@ -85,8 +87,12 @@ def test_the_other_vector_width(harness: Harness, other_width: int, precision: s
 
 def innermost_loops(library: Path) -> list[list[str]]:
     """The instructions of each loop that has no branch inside."""
-    command = ["objdump", "--disassemble", "--no-show-raw-insn", str(library)]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["objdump", "--disassemble", "--no-show-raw-insn"]
+        for number, code in enumerate(objects.read(library)):
+            command.append(str(path := Path(folder, f"{number}.o")))
+            path.write_bytes(code)
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     loops, run = [], []
     for address, instruction in re.findall(r"^ *([0-9a-f]+):\t(.*)$", listing, re.MULTILINE):
         run.append((address, instruction))
@@ -111,7 +117,7 @@ def test_each_instruction_set(harness: Harness, processor: str, dot: str, regist
     """Its products use its dot product and keep their sums in registers. It runs where it can."""
     compiler, module, x = compiler_for(target=f"llvm -mcpu={processor}"), Block(), picture()
     built = harness.build(module, x, compiler=compiler)
-    loops = innermost_loops(built.folder / "kernels.so")
+    loops = innermost_loops(built.folder / "kernels.tar")
     products = [loop for loop in loops if any("vpmaddwd" in i or "vpdpwssd" in i for i in loop)]
     assert len(products) >= built.steps.count("Gemm") + built.steps.count("Winograd")
     for loop in products:

@@ -1,13 +1,9 @@
 """From kernels to machine code."""
 
 import json
-import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
-
-from accel.errors import AccelError
 
 from ..tir import traces
 from ..tir.native import Library
@@ -33,14 +29,3 @@ def compile_kernel(launch: Launch, isa: InstructionSet, path: Path) -> None:
         library = Library(llvm_target(isa))
         launch.emit(library, isa)
         library.write(path)
-
-
-def link(objects: Sequence[Path], library: Path) -> None:
-    paths = [str(path.absolute()) for path in (library, *objects)]
-    command = ["cc", "-shared", "-fPIC", "-o", *paths]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise AccelError(
-            f"Linking the kernels failed: {result.stderr.strip()} Check that `cc` works and that "
-            f"there is room in {library.parent}."
-        )

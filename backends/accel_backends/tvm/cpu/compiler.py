@@ -21,6 +21,7 @@ from ..graph.state import BuildState
 from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
 from ..runtime.weights import PreparedWeights
+from ..tir import objects
 from . import codegen, dispatcher, loops
 from .hardware import Processor
 from .kernels.generated import Generated
@@ -30,7 +31,7 @@ from .runtime.movable import MovableProgram
 from .runtime.program import Program
 from .state import CpuState
 
-LIBRARY, OBJECT = "kernels.so", "kernel.o"
+LIBRARY, OBJECT = "kernels" + objects.SUFFIX, "kernel.o"
 # The module before `passes`, which run on it again when a layer moves to a more exact form.
 FUSED = "fused.json.zlib"
 
@@ -95,7 +96,9 @@ class CpuCompiler(TvmCompiler):
             templates = [x for x, _ in kernels if not isinstance(x.kernel, Generated)]
             with tempfile.TemporaryDirectory() as staging:
                 entry = dispatcher.write(templates, Path(staging, OBJECT))
-                codegen.link([*(built / OBJECT for _, built in kernels), entry], folder / LIBRARY)
+                objects.archive(
+                    [*(built / OBJECT for _, built in kernels), entry], folder / LIBRARY
+                )
 
     def _write(self, context: Context, fused: tvm.IRModule, state: Any, folder: Path) -> Plan:
         plan = super()._write(context, fused, state, folder)

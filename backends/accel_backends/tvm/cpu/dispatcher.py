@@ -40,4 +40,5 @@ def write(launches: Iterable[Launch], path: Path) -> Path:
                     tensors = (row[column] for column in range(FIXED_COLUMNS, stop))
                     numbers = native.address_of(row, stop)
                     native.call(launch.symbol, *tensors, scratch, numbers, thread, workers)
+    library.export_address(ENTRY)
     return library.write(path)

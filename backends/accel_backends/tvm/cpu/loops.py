@@ -17,6 +17,7 @@ from accel.machine import source_digest, with_imports
 from accel.protocol import Context
 
 from ..runtime.memory import Memory
+from ..tir import objects
 from ..tir.builder import loop
 from . import codegen, dispatcher
 from .hardware import Processor
@@ -105,12 +106,11 @@ def measure(isa: InstructionSet) -> Timings:
     variants = [replace(isa, paired_rows=rows) for rows in (0, *PAIRED_ROWS)]
     launches = [_probe(variant) for variant in variants]
     with tempfile.TemporaryDirectory() as folder:
-        objects = [Path(folder, f"{launch.symbol}.o") for launch in launches]
-        for launch, variant, path in zip(launches, variants, objects, strict=True):
+        files = [Path(folder, f"{launch.symbol}.o") for launch in launches]
+        for launch, variant, path in zip(launches, variants, files, strict=True):
             codegen.compile_kernel(launch, variant, path)
-        objects.append(dispatcher.write(launches, Path(folder, "entry.o")))
-        codegen.link(objects, library := Path(folder, "probes.so"))
-        kernels = Kernels(library)
+        files.append(dispatcher.write(launches, Path(folder, "entry.o")))
+        kernels = Kernels(objects.archive(files, Path(folder, "probes")))
     scratch = Memory(4 * max(launch.scratch_bounds[-1] for launch in launches)).bytes.zero_()
     out = Memory(4 * ROWS * isa.panel).bytes
     table = Table(kernels.entry, [(launch.attrs | {"parallel": False}, 1) for launch in launches])

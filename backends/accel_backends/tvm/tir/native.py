@@ -16,6 +16,14 @@ from tvm.tirx import transform
 from .builder import Expr, let
 
 ANY_X86 = {"kind": "llvm", "mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64"}
+# TVM's calling convention: a value is two words, which are its type and its contents.
+PREFIX, INTEGER, FLOAT = "__tvm_ffi_", 1, 3
+PACKED = {"handle": "int64", "arguments": "int64", "count": "int32", "result": "int64"}
+# TensorIR cannot take a function's address.
+_ADDRESS = """
+declare i32 @{0}()
+define i64 @address_of_{0}() {{ ret i64 ptrtoint (ptr @{0} to i64) }}
+"""
 
 
 def call(name: str, *args: Expr) -> Expr:
@@ -38,6 +46,13 @@ def memory_at(address: Expr, count: int, dtype: str = "int64") -> Any:
 
 def address_of(memory: Any, at: Expr = 0) -> Expr:
     return tirx.reinterpret("int64", tirx.address_of(memory[at]))
+
+
+def give(result: Expr, kind: int, bits: Expr) -> None:
+    """Set the result of a function that has TVM's calling convention."""
+    value = memory_at(result, 2)
+    ir.buffer_store(value, tirx.const(kind, "int64"), [0])
+    ir.buffer_store(value, bits, [1])
 
 
 def lower(
@@ -70,6 +85,14 @@ class Library:
             ]
             ir.Return(tirx.const(0, "int32"))
         self._functions[symbol] = builder.get()
+
+    def export_address(self, symbol: str) -> None:
+        """Have `module[symbol]()` return a plain function's address, which the loader hides."""
+        with (
+            self.function(PREFIX + symbol, PACKED) as (*_, result),
+            ir.attr(0, "pragma_import_llvm", _ADDRESS.format(symbol)),
+        ):
+            give(result, INTEGER, tirx.call_extern("int64", f"address_of_{symbol}"))
 
     def write(self, path: Path) -> Path:
         lower(self._functions, self._target).write_to_file(str(path), "o")

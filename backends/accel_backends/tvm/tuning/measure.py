@@ -15,6 +15,7 @@ import numpy as np
 import tvm
 from tvm import rpc
 
+from ..tir import objects
 from .interface import Call, Machine, Tensor, Trial
 
 # A prime, so that the values do not repeat along any axis of a tensor.
@@ -22,6 +23,7 @@ NOISE_VALUES = 262_139
 MAX_SAMPLES = 60
 # A candidate this much slower than the default gets no second run.
 HOPELESS = 2.5
+_LOADER = "accel.load_objects"
 
 
 @dataclass(frozen=True)
@@ -109,13 +111,21 @@ def _values(tensor: Tensor, threads: int) -> np.ndarray:
     return np.ascontiguousarray(values, dtype).reshape(shape)
 
 
+def _load(library: Path, session: rpc.RPCSession) -> Any:
+    if library.suffix == objects.SUFFIX and isinstance(session, rpc.LocalSession):
+        # Through the session, whose tensors are handles that only its own modules take.
+        tvm.register_global_func(_LOADER, lambda path: objects.load(Path(path)), override=True)
+        return session.get_function(_LOADER)(str(library))
+    name = secrets.token_hex(8) + library.suffix
+    session.upload(str(library), name)
+    return session.load_module(name)
+
+
 class _Loaded:
     """A trial with its code and its tensors on the device."""
 
     def __init__(self, trial: Trial, session: rpc.RPCSession, device: Any, threads: int) -> None:
-        name = secrets.token_hex(8) + Path(trial["library"]).suffix
-        session.upload(trial["library"], name)
-        module = session.load_module(name)
+        module = _load(Path(trial["library"]), session)
         tensors = [tvm.runtime.tensor(_values(t, threads), device) for t in trial["tensors"]]
 
         def arguments(call: Call) -> list[Any]:

@@ -16,8 +16,7 @@ from tvm.script.ir_builder import tirx as ir
 from ..tir import native
 from ..tir.builder import Expr, let
 
-# TVM's calling convention: a value is two words, which are its type and its contents.
-PREFIX, FLOAT = "__tvm_ffi_", 3
+PREFIX = native.PREFIX
 CLOCK_MONOTONIC = 1
 
 
@@ -42,13 +41,10 @@ class Frame:
     result: Expr
 
     def give(self, seconds: Expr) -> None:
-        result = native.memory_at(self.result, 2)
-        ir.buffer_store(result, tirx.const(FLOAT, "int64"), [0])
-        ir.buffer_store(result, tirx.reinterpret("int64", seconds), [1])
+        native.give(self.result, native.FLOAT, tirx.reinterpret("int64", seconds))
 
 
 @contextlib.contextmanager
 def timed(library: native.Library, symbol: str) -> Iterator[Frame]:
-    parameters = {"handle": "int64", "arguments": "int64", "count": "int32", "result": "int64"}
-    with library.function(f"{PREFIX}timed_{symbol}", parameters) as values:
+    with library.function(f"{PREFIX}timed_{symbol}", native.PACKED) as values:
         yield Frame(*values)

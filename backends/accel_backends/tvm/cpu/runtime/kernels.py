@@ -1,10 +1,6 @@
 """A build's machine code, and TVM's thread pool, on which its generated kernels run."""
 
-import _ctypes
-import ctypes
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +9,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
+from ...tir import objects
 from .table import ENTRY
 
 # How often an idle worker yields before it sleeps. TVM's 300,000 would take a core from PyTorch
@@ -26,13 +23,8 @@ _pool = threading.local()
 
 class Kernels:
     def __init__(self, library: Path) -> None:
-        # Load a private copy: a library that changes on disk while mapped crashes the process.
-        with tempfile.TemporaryDirectory() as folder:
-            copy = shutil.copy(library, folder)
-            self._module = tvm_ffi.load_module(copy, keep_module_alive=False)
-            same = ctypes.CDLL(copy)
-        self.entry: int = ctypes.cast(same[ENTRY], ctypes.c_void_p).value or 0
-        _ctypes.dlclose(same._handle)  # The module keeps it loaded.
+        self._module = objects.load(library)
+        self.entry: int = self._module[ENTRY]()
 
     def run_generated(self, launch: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> None:
         """A kernel that meta-schedule wrote has its own parallel loops, on TVM's threads."""

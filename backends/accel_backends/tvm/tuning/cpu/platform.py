@@ -13,6 +13,7 @@ from ...cpu.kernels.generated import Generated
 from ...cpu.kernels.launch import Launch
 from ...cpu.sites import AttentionSite, LayerSite
 from ...records import Choice
+from ...tir import objects
 from ..child import Children
 from ..interface import Platform, Trial
 from . import timer
@@ -38,12 +39,12 @@ class CpuPlatform(Platform):
         trial = describe(site.node, state)
         # Candidates that differ only in run-time sizes share a library.
         name = hashlib.sha256(" ".join(state.launches).encode()).hexdigest()[:16]
-        library = folder / f"{name}.so"
+        library = folder / f"{name}{objects.SUFFIX}"
         with self._locks.setdefault(name, threading.Lock()):
             if not library.exists():
-                objects = [self._object(launch, folder) for launch in state.launches.values()]
+                files = [self._object(launch, folder) for launch in state.launches.values()]
                 timers = timer.write(state.launches.values(), library.with_suffix(".o"))
-                codegen.link([*objects, *timers], library)
+                objects.archive([*files, *timers], library)
         trial["library"] = str(library)
         return trial
 
