@@ -19,6 +19,7 @@ from accel.machine import source_digest, with_imports
 from accel.protocol import Budget, Context, Executable, Settings, Workload
 
 from .graph.frontend import export_module, module_of
+from .graph.ir import Module
 from .graph.pipeline import Passes, optimise, run_passes
 from .graph.state import BuildState
 from .runtime.plan import PLAN, Plan
@@ -107,7 +108,7 @@ class TvmCompiler(abc.ABC):
         return context.cached("kernels", key, functools.partial(self._compile, launch))
 
     @abc.abstractmethod
-    def _plan(self, module: tvm.IRModule, state: BuildState) -> Plan: ...
+    def _plan(self, module: Module, state: BuildState) -> Plan: ...
 
     @abc.abstractmethod
     def _compile(self, launch: Any, folder: Path) -> None: ...
@@ -116,13 +117,13 @@ class TvmCompiler(abc.ABC):
     def _link(self, kernels: Sequence[tuple[Any, Path]], folder: Path) -> None:
         """Put each launch's machine code, from its folder in the store, into a build."""
 
-    def _fuse(self, context: Context, state: BuildState) -> tvm.IRModule:
+    def _fuse(self, context: Context, state: BuildState) -> Module:
         return optimise(module_of(context, state.has_kernels), state)
 
-    def _lower(self, fused: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+    def _lower(self, fused: Module, state: BuildState) -> Module:
         return run_passes(self.passes, fused, state) if state.has_kernels else fused
 
-    def _write(self, context: Context, fused: tvm.IRModule, state: Any, folder: Path) -> Plan:
+    def _write(self, context: Context, fused: Module, state: Any, folder: Path) -> Plan:
         plan = self._plan(self._lower(fused, state), state)
         for place in filter(None, (folder, state.dump)):
             plan.save(place / PLAN)

@@ -10,12 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
-
 from accel.errors import AccelError
 from accel.protocol import Context, Settings
 
 from ..compiler import Tune, TvmCompiler
+from ..graph.ir import Module
 from ..graph.passes import plan_memory
 from ..graph.state import BuildState
 from ..runtime.memory import ArenaCache
@@ -79,7 +78,7 @@ class CpuCompiler(TvmCompiler):
             return super().state(**fields)
         return CpuState(self.settings.precision, isa=self.isa, **fields)
 
-    def _plan(self, module: tvm.IRModule, state: BuildState) -> Plan:
+    def _plan(self, module: Module, state: BuildState) -> Plan:
         if not isinstance(state, CpuState):
             return plan_memory.run(module)
         return plan_memory.run(module, lower_copy=functools.partial(lower_copies.lowered, state))
@@ -100,10 +99,10 @@ class CpuCompiler(TvmCompiler):
                     [*(built / OBJECT for _, built in kernels), entry], folder / LIBRARY
                 )
 
-    def _write(self, context: Context, fused: tvm.IRModule, state: Any, folder: Path) -> Plan:
+    def _write(self, context: Context, fused: Module, state: Any, folder: Path) -> Plan:
         plan = super()._write(context, fused, state, folder)
         if plan.movable and not state.moved:
-            (folder / FUSED).write_bytes(zlib.compress(tvm.ir.save_json(fused).encode(), 1))
+            (folder / FUSED).write_bytes(zlib.compress(fused.to_json().encode(), 1))
         return plan
 
     def _program(self, folder: Path) -> Program:
@@ -112,7 +111,7 @@ class CpuCompiler(TvmCompiler):
     def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
         def make(folder: Path) -> None:
             self.choose_loop(context)
-            module = tvm.ir.load_json(zlib.decompress(fused).decode())
+            module = Module.from_json(zlib.decompress(fused))
             self._write(context, module, self.state(tuned=self._tuned.choose, moved=moved), folder)
 
         key = [self.key, hashlib.sha256(fused).hexdigest(), dict(moved)]

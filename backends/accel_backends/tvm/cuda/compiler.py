@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import tvm
-
 from accel.errors import AccelError
 from accel.protocol import Context, Settings
 
 from ..compiler import Tune, TvmCompiler
+from ..graph.ir import Module
 from ..graph.passes import plan_memory
 from ..graph.state import BuildState
 from ..runtime.plan import PLAN, Plan
@@ -52,7 +51,7 @@ class CudaCompiler(TvmCompiler):
     def load(self, context: Context, folder: Path) -> CudaProgram:
         return CudaProgram(Plan.load(folder / PLAN), folder, self._session)
 
-    def _plan(self, module: tvm.IRModule, state: BuildState) -> Plan:
+    def _plan(self, module: Module, state: BuildState) -> Plan:
         return lower_copies.run(plan_memory.run(module, VECTOR), state)
 
     def _compile(self, launch: Launch, folder: Path) -> None:

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-import tvm
-
 from ..tir.launch import BaseLaunch
-from .ir import Emitter, Function, Node, rewrite
+from .ir import Emitter, Function, Module, Node, rewrite
 from .passes.patterns import PRODUCTS, STATISTICS, to_rows
 from .state import BuildState
 
@@ -26,7 +24,7 @@ class Chooser(Generic[State]):
     operators: ClassVar[Sequence[str]] = (*PRODUCTS, *STATISTICS, "pointwise")
 
     @classmethod
-    def run(cls, module: tvm.IRModule, state: State) -> tvm.IRModule:
+    def run(cls, module: Module, state: State) -> Module:
         def rule(emit: Emitter, node: Node) -> Node | None:
             chooser, args = cls(emit, state, node), [emit[arg] for arg in node.args]
             if node.op not in cls.operators:

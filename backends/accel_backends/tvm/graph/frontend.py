@@ -1,7 +1,7 @@
-"""From a graph of ATen operators to Relax, after the rewrites that all backends share.
+"""From a graph of ATen operators to our own, after the rewrites that all backends share.
 
-Operators that our passes and kernels know become Relax's own. Every other one becomes a call back
-into PyTorch, so any graph can be imported. 16-bit floats are widened to fp32 on the way in.
+Operators that our passes and kernels know become those of `operators.py`. Every other one becomes
+a call back into PyTorch, so any graph can be imported. 16-bit floats are widened to fp32.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import tvm
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
-from tvm import relax
 
 from accel import flops
 from accel.errors import UnsupportedError
@@ -29,8 +28,9 @@ from ..runtime.dtypes import dtype_name, torch_dtype, widened
 from ..runtime.library import OPERATORS, encode_argument
 from . import ir
 from .converters import CONVERTERS, Call
-from .ir import Emitter, Node
+from .ir import Emitter, Module, Node
 from .pairs import rewrite_pairs
+from .relax_form import from_relax, to_relax
 
 # Merged weights exist in fp32 while they are packed, so their number is bounded.
 MAX_MERGED_WEIGHTS = 32 * 2**20
@@ -44,17 +44,19 @@ _TRACED: dict[str, Any] = {op: inspect.unwrap(each) for op, each in OPERATORS.it
 }
 
 
-def module_of(context: Context, for_kernels: bool = True) -> tvm.IRModule:
+def module_of(context: Context, for_kernels: bool = True) -> Module:
     """An export is turned back into a graph, so that it gets the same rewrites as its model."""
     if context.exported is None:
         return import_graph(context.graph(), for_kernels)
-    function = ir.Function(tvm.ir.load_json(context.exported.read_text(encoding="utf-8")))
+    function = ir.Function(
+        from_relax(tvm.ir.load_json(context.exported.read_text(encoding="utf-8")))
+    )
     return import_graph(_trace(function), for_kernels, str(function.attrs["outputs"]))
 
 
 def export_module(context: Context, file: Path) -> None:
     """Write the module while it still suits every target, with each layer on its own."""
-    file.write_text(tvm.ir.save_json(module_of(context, False)), encoding="utf-8")
+    file.write_text(tvm.ir.save_json(to_relax(module_of(context, False))), encoding="utf-8")
 
 
 def _trace(function: ir.Function) -> Graph:
@@ -74,7 +76,7 @@ def _trace(function: ir.Function) -> Graph:
     return Graph(module, tuple(json.loads(str(function.attrs["weights"]))))
 
 
-def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> tvm.IRModule:
+def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> Module:
     """The parameters of "main" are the inputs and then the weights.
 
     `layouts` has the results' dtypes and strides as JSON, if they are not the graph's own.
@@ -106,9 +108,7 @@ def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> t
 
 
 def _parameter(node: fx.Node) -> Node:
-    value, is_weight = val(node), node.meta["fixed"]
-    var = relax.Var(node.name, relax.TensorType(tuple(value.shape), dtype_name(value.dtype)))
-    return Node("weight" if is_weight else "input", (), {}, var, is_weight)
+    return ir.parameter(val(node).shape, dtype_name(val(node).dtype), node.meta["fixed"])
 
 
 def _type(value: torch.Tensor) -> tuple[ir.Shape, str]:

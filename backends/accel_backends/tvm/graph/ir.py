@@ -1,70 +1,33 @@
-"""Reading and rewriting a straight-line Relax function as plain Python nodes.
+"""A straight-line function of tensors, as plain Python nodes, and rewriting it.
 
-Relax's own operators keep their names, without "relax.". Anything else is a packed call whose
-first argument holds its attributes as JSON.
+The passes run for each size that a model is called with, so they must be quick.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
-import tvm
-from tvm import relax
+import numpy as np
 
-from ..tir.formula import OPERATORS
-
-Shape = tuple[int, ...]
-
-# The Relax operators in use, each with the attributes that matter.
-STANDARD: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(OPERATORS, ()),
-    "astype": ("dtype",),
-    "broadcast_to": ("shape",),
-    "concat": ("axis",),
-    "image.resize2d": (
-        "size",
-        "layout",
-        "method",
-        "coordinate_transformation_mode",
-        "rounding_method",
-    ),
-    "matmul": (),
-    "nn.attention": ("scale",),
-    "nn.attention_bias": ("scale",),
-    "nn.conv2d": ("strides", "padding", "dilation", "data_layout"),
-    "nn.conv3d": ("strides", "padding", "dilation", "data_layout"),
-    "nn.group_norm": ("num_groups", "channel_axis", "axes", "epsilon"),
-    "nn.layer_norm": ("axes", "epsilon"),
-    "nn.pad": ("pad_width",),
-    "nn.rms_norm": ("axes", "epsilon"),
-    "permute_dims": ("axes",),
-    "reshape": ("shape",),
-    "strided_slice": ("axes", "begin", "end"),
-}
+from .operators import STANDARD, Shape, result_shape, with_defaults
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """A value. It is `fixed` if it depends on no input, and so is worked out once per weights."""
 
     op: str
     args: Sequence[Node]
     attrs: dict[str, Any]
-    expr: Any
+    shape: Shape
+    dtype: str
     fixed: bool
     # None stands for the function's result.
     users: list[Node | None] = field(default_factory=list)
-    shape: Shape = field(init=False)
-    dtype: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.shape = tuple(int(size) for size in self.expr.ty.shape.values)
-        self.dtype = str(self.expr.ty.dtype)
 
     @property
     def target(self) -> str:
@@ -76,73 +39,77 @@ class Node:
         return self.users[0] if len(self.users) == 1 else None
 
 
-class Function:
-    """The live part of a module's "main", whose first `num_input` parameters are not weights."""
+@dataclass(frozen=True)
+class Module:
+    """What a pass takes and returns. The first `num_input` parameters are not weights."""
 
-    def __init__(self, module: tvm.IRModule) -> None:
-        main = module["main"]
-        self.attrs = dict(main.attrs)
-        inputs = int(self.attrs["num_input"])
-        self.params = [
-            Node("input" if i < inputs else "weight", (), {"index": i}, var, i >= inputs)
-            for i, var in enumerate(main.params)
+    params: Sequence[Node]
+    nodes: Sequence[Node]
+    outputs: Sequence[Node]
+    attrs: dict[str, Any]
+
+    def to_json(self) -> str:
+        function = Function(self)
+        constants = [x for node in function.nodes for x in node.args if x.op == "constant"]
+        numbers = {x: n for n, x in enumerate((*function.params, *constants, *function.nodes))}
+        rows = [
+            [x.op, [numbers[arg] for arg in x.args], x.attrs, x.shape, x.dtype, x.fixed]
+            for x in numbers
         ]
-        self._known = {node.expr: node for node in self.params}
-        *bindings, result = (b for block in main.body.blocks for b in block.bindings)
-        for binding in bindings:
-            self._known[binding.var] = self._read(binding.var, binding.value)
-        self.outputs = [self._known[var] for var in result.value.fields]
+        return json.dumps(
+            [len(self.params), rows, [numbers[x] for x in function.outputs], self.attrs]
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Module:
+        count, rows, outputs, function_attrs = json.loads(text)
+        made: list[Node] = []
+        for op, args, attrs, shape, dtype, fixed in rows:
+            made.append(Node(op, [made[n] for n in args], attrs, tuple(shape), dtype, fixed))
+        nodes = [node for node in made[count:] if node.op != "constant"]
+        return cls(made[:count], nodes, [made[n] for n in outputs], function_attrs)
+
+
+class Function:
+    """A copy of the live part of a module, in which each node knows its users."""
+
+    def __init__(self, module: Module) -> None:
+        self.attrs, inputs = dict(module.attrs), module.attrs["num_input"]
+        copies = {
+            x: parameter(x.shape, x.dtype, is_weight=index >= inputs, index=index)
+            for index, x in enumerate(module.params)
+        }
+        self.params = list(copies.values())
+        live = set(module.outputs)
+        for node in reversed(module.nodes):
+            if node in live:
+                live.update(node.args)
+        self.nodes: list[Node] = []
+        for node in filter(live.__contains__, module.nodes):
+            args = [copies.get(x) or _constant(x.attrs["value"]) for x in node.args]
+            copy = copies[node] = Node(node.op, args, node.attrs, node.shape, node.dtype, True)
+            self.nodes.append(copy)
+            for arg in args:
+                arg.users.append(copy)
+                copy.fixed &= arg.fixed
+        self.outputs = [copies[output] for output in module.outputs]
         for output in self.outputs:
             output.users.append(None)
-        self.nodes: list[Node] = []
-        for node in (self._known[binding.var] for binding in reversed(bindings)):
-            if node.users:
-                self.nodes.append(node)
-                for arg in node.args:
-                    arg.users.insert(0, node)
-        self.nodes.reverse()
-
-    def _read(self, var: Any, call: Any) -> Node:
-        op, args = call.op.name.removeprefix("relax."), list(call.args)
-        if op == "call_pure_packed":
-            op, attrs, args = args[0].global_symbol, json.loads(args[1].value), args[2:]
-        elif op in ("reshape", "broadcast_to", "strided_slice"):
-            attrs = {name: _plain(arg) for name, arg in zip(STANDARD[op], args[1:], strict=False)}
-            args = args[:1]
-        else:
-            given = {"size": args.pop()} if op == "image.resize2d" else {}
-            attrs = {
-                name: _plain(given[name] if name in given else getattr(call.attrs, name))
-                for name in STANDARD[op]
-            }
-            args = list(args[0].fields) if op == "concat" else args
-        nodes = [self._known.get(arg) or _constant(arg.value.numpy().item()) for arg in args]
-        return Node(op, nodes, attrs, var, all(node.fixed for node in nodes))
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, relax.ShapeExpr):
-        return _plain(value.values)
-    if isinstance(value, relax.Tuple):
-        return _plain(value.fields)
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, Iterable) and not isinstance(value, tvm.ir.Expr):
-        return [_plain(item) for item in value]
-    return getattr(value, "value", value)
+def parameter(shape: Shape, dtype: str, is_weight: bool = False, **attrs: Any) -> Node:
+    return Node("weight" if is_weight else "input", (), attrs, tuple(shape), dtype, is_weight)
 
 
 def _constant(value: float) -> Node:
-    return Node("constant", (), {"value": value}, relax.const(value, "float32"), True)
+    return Node("constant", (), {"value": value}, (), "float32", True)
 
 
 class Emitter:
     """Appends to a new function. `emitter[node]` is the new form of a node of the old one."""
 
-    constant = staticmethod(_constant)
-
-    def __init__(self, builder: relax.BlockBuilder) -> None:
-        self._builder = builder
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
         self.renewed: dict[Node, Node] = {}
         # What nothing reads, but must be computed. These follow the function's own outputs.
         self.kept: list[Node] = []
@@ -151,12 +118,15 @@ class Emitter:
         return self.renewed.get(node, node)
 
     def __call__(self, op: str, *args: Node, **attrs: Any) -> Node:
-        exprs: list[Any] = [arg.expr for arg in args]
-        typed = dict(attrs)
-        if "scale" in attrs:
-            typed["scale"] = tvm.tirx.FloatImm("float32", attrs["scale"])
-        call = attrgetter(op)(relax.op)(*([exprs] if op == "concat" else exprs), **typed)
-        return self._bind(op, args, attrs, call)
+        """Emit one of the `STANDARD` operators."""
+        attrs = with_defaults(op, attrs)
+        shape = result_shape(op, [arg.shape for arg in args], attrs)
+        return self._bind(op, args, attrs, shape, attrs.get("dtype", args[0].dtype))
+
+    @staticmethod
+    def constant(value: float) -> Node:
+        with np.errstate(over="ignore"):
+            return _constant(float(np.float32(value)))
 
     def packed(
         self,
@@ -166,17 +136,16 @@ class Emitter:
         shape: Shape,
         dtype: str = "float32",
     ) -> Node:
-        call = relax.call_pure_packed(
-            op,
-            tvm.ir.StringImm(json.dumps(attrs)),
-            *(arg.expr for arg in args),
-            ty_args=relax.TensorType(shape, dtype),
-        )
-        return self._bind(op, args, attrs, call)
+        """Emit any other operator. Its attributes become what a stored plan would give back."""
+        return self._bind(op, args, json.loads(json.dumps(attrs)), tuple(shape), dtype)
 
     def like(self, node: Node, args: Sequence[Node] | None = None, **changes: Any) -> Node:
         """Emit an old node again, perhaps with other arguments or attributes."""
-        args = [self[arg] for arg in node.args] if args is None else args
+        args = [self.renewed.get(arg, arg) for arg in node.args] if args is None else args
+        if not changes and [(x.shape, x.dtype) for x in args] == [
+            (x.shape, x.dtype) for x in node.args
+        ]:
+            return self._bind(node.op, args, node.attrs, node.shape, node.dtype)
         if node.op in STANDARD:
             return self(node.op, *args, **node.attrs | changes)
         return self.packed(node.op, args, node.attrs | changes, node.shape, node.dtype)
@@ -202,24 +171,23 @@ class Emitter:
     def cast(self, x: Node, dtype: str) -> Node:
         return x if x.dtype == dtype else self("astype", x, dtype=dtype)
 
-    def _bind(self, op: str, args: Sequence[Node], attrs: dict[str, Any], call: Any) -> Node:
-        return Node(op, args, attrs, self._builder.emit(call), all(arg.fixed for arg in args))
+    def _bind(
+        self, op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Shape, dtype: str
+    ) -> Node:
+        self.nodes.append(Node(op, args, attrs, shape, dtype, all([arg.fixed for arg in args])))
+        return self.nodes[-1]
 
 
 def write(
     params: Sequence[Node], attrs: dict[str, Any], body: Callable[[Emitter], list[Node]]
-) -> tvm.IRModule:
-    """Make a module whose "main" returns what `body` emits."""
-    builder = relax.BlockBuilder()
-    with builder.function("main", [param.expr for param in params], attrs=attrs):
-        with builder.dataflow():
-            outputs = body(Emitter(builder))
-            result = builder.emit_output(relax.Tuple([output.expr for output in outputs]))
-        builder.emit_func_output(result)
-    return builder.get()
+) -> Module:
+    """Make a module that returns what `body` emits."""
+    emit = Emitter()
+    outputs = body(emit)
+    return Module(params, emit.nodes, outputs, attrs)
 
 
-def rewrite(function: Function, rule: Callable[[Emitter, Node], Node | None]) -> tvm.IRModule:
+def rewrite(function: Function, rule: Callable[[Emitter, Node], Node | None]) -> Module:
     """Replace each node by what `rule` emits for it. None keeps the node."""
 
     def body(emit: Emitter) -> list[Node]:
@@ -227,4 +195,4 @@ def rewrite(function: Function, rule: Callable[[Emitter, Node], Node | None]) ->
             emit.renewed[node] = rule(emit, node) or emit.like(node)
         return [*(emit[output] for output in function.outputs), *emit.kept]
 
-    return relax.transform.DeadCodeElimination()(write(function.params, function.attrs, body))
+    return write(function.params, function.attrs, body)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import tvm
-
+from .ir import Module
 from .passes import common_subexpressions, find_decisions, fuse, group_by_token, nhwc, split_norms
+from .relax_form import to_relax
 from .state import BuildState
 
 # A pass takes the module and its target's state.
-Pass = Callable[[tvm.IRModule, Any], tvm.IRModule]
+Pass = Callable[[Module, Any], Module]
 Passes = tuple[tuple[str, Pass], ...]
 
 GRAPH_PASSES: Passes = (
@@ -24,15 +24,17 @@ FUSION_PASSES: Passes = (
 )
 
 
-def optimise(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def optimise(module: Module, state: BuildState) -> Module:
     passes = GRAPH_PASSES + FUSION_PASSES if state.has_kernels else GRAPH_PASSES
     return run_passes((("imported", lambda module, _: module), *passes), module, state)
 
 
-def run_passes(passes: Passes, module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run_passes(passes: Passes, module: Module, state: BuildState) -> Module:
     for name, run in passes:
         module = run(module, state)
         if state.dump:
             number = len(list(state.dump.iterdir()))
-            (state.dump / f"{number}_{name}.py").write_text(module.script(), encoding="utf-8")
+            (state.dump / f"{number}_{name}.py").write_text(
+                to_relax(module).script(), encoding="utf-8"
+            )
     return module

@@ -2,9 +2,7 @@
 
 import math
 
-import tvm
-
-from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.ir import Emitter, Function, Module, Node, rewrite
 from ...graph.passes.patterns import suits_winograd
 from ..bound import FORMS, Form
 from ..formats import GROUP_WORDS, VALUES_PER_WORD
@@ -38,7 +36,7 @@ def _first_form(node: Node, state: CpuState) -> Form:
     return "int8" if state.precision == "int8" and _suits_int8(node) else "int16"
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: Module, state: CpuState) -> Module:
     function = Function(module)
     names = name_products(function)
 

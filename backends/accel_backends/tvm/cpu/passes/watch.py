@@ -12,10 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import tvm
-
 from ....shared.matching import match
-from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.ir import Emitter, Function, Module, Node, rewrite
 from ...graph.passes.patterns import (
     PRODUCTS,
     STATISTICS,
@@ -120,7 +118,7 @@ def _to_blame(values: Sequence[Node], covered: set[Node]) -> list[Node]:
     return [node for node in found if node.attrs["form"] == FORMS[least]]
 
 
-def run(module: tvm.IRModule, state: CpuState) -> tvm.IRModule:
+def run(module: Module, state: CpuState) -> Module:
     function = Function(module)
     cancellations = {x: list(_cancellations(x)) for x in function.nodes if not x.fixed}
     covered: dict[str, set[Node]] = defaultdict(set)

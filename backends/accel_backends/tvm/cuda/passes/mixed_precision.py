@@ -9,9 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import tvm
-
-from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.ir import Emitter, Function, Module, Node, rewrite
 from ...graph.passes.patterns import PRODUCTS, STATISTICS, VIEWS, origin
 from ...graph.state import BuildState
 from ..kernels.tensor_cores import Arithmetic
@@ -68,7 +66,7 @@ class _Policy:
         return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *STATISTICS)
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     function = Function(module)
     policy = _Policy(function, state)
 

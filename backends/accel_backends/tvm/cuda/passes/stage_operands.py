@@ -6,9 +6,7 @@ kernel of its own. That kernel also pads the channels to whole chunks.
 
 import math
 
-import tvm
-
-from ...graph.ir import Emitter, Function, Node, rewrite
+from ...graph.ir import Emitter, Function, Module, Node, rewrite
 from ...graph.state import BuildState
 from ...runtime.layout import round_up
 from ...tir.formula import Formula
@@ -44,5 +42,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return None
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     return rewrite(Function(module), _rule)

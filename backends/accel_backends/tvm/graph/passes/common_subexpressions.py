@@ -1,11 +1,19 @@
 """Compute once what the converters write for each layer, such as an attention mask's bias."""
 
-import tvm
-from tvm import relax
+from typing import Any
 
+from ..ir import Emitter, Function, Module, Node, rewrite
 from ..state import BuildState
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
-    module = relax.transform.EliminateCommonSubexpr(call_only=True)(module)
-    return relax.transform.CanonicalizeBindings()(module)
+def run(module: Module, state: BuildState) -> Module:
+    seen: dict[Any, Node] = {}
+
+    def rule(emit: Emitter, node: Node) -> Node | None:
+        if node.op == "attend":  # It writes to the KV cache.
+            return None
+        args = [repr(x.attrs) if x.op == "constant" else emit[x] for x in node.args]
+        key = node.op, repr(node.attrs), node.shape, node.dtype, *args
+        return seen.get(key) or seen.setdefault(key, emit.like(node))
+
+    return rewrite(Function(module), rule)

@@ -4,11 +4,9 @@ Whole numbers and zeros then come out as in eager. Zeros also pass through a lay
 bias, so the marks go on through a chain of those.
 """
 
-import tvm
-
 from ....shared.decisions import is_decision
 from ...runtime.dtypes import COMPLEX
-from ..ir import Function, Node, rewrite
+from ..ir import Function, Module, Node, rewrite
 from ..state import BuildState
 from .patterns import PRODUCTS, STATISTICS, formula_operands, origin, sources
 
@@ -53,7 +51,7 @@ def _deciding(function: Function) -> set[Node]:
     return found
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     function = Function(module)
     if not (found := _deciding(function)):
         return module

@@ -9,9 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import tvm
-
-from ..ir import Emitter, Function, Node, rewrite
+from ..ir import Emitter, Function, Module, Node, rewrite
 from ..state import BuildState
 from .patterns import CONVOLUTIONS, as_rows, bias_addition, is_dense
 from .pointwise_groups import FormulaWriter, grow_backward, grow_forward, is_pointwise
@@ -107,7 +105,7 @@ def _find_layers(
     return layers
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     function = Function(module)
     position = {node: i for i, node in enumerate(function.nodes)}
     taken: set[Node] = set()

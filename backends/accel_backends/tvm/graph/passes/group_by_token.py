@@ -6,10 +6,8 @@ part of a wider product, and could not broadcast a rotary table over the heads.
 
 import math
 
-import tvm
-
 from ...tir.formula import OPERATORS, SWAP_PAIRS
-from ..ir import Emitter, Function, Node, rewrite
+from ..ir import Emitter, Function, Module, Node, rewrite
 from ..state import BuildState
 from .patterns import with_rank
 from .pointwise_groups import is_pointwise
@@ -31,7 +29,7 @@ def _by_token(emit: Emitter, x: Node, batch: int, tokens: int) -> Node:
     return emit.reshape(x, (math.prod(with_rank(x.shape, 4)[:2]), *shape[2:]))
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     grouped: set[Node] = set()
 
     def is_wanted(node: Node) -> bool:

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
-import tvm
 
 from ...runtime.layout import dense_strides, reshaped_strides
 from ...tir.formula import OPERATORS, SWAP_PAIRS
-from ..ir import Emitter, Function, Node, rewrite
+from ..ir import Emitter, Function, Module, Node, rewrite
 from ..state import BuildState
 from .patterns import CONVOLUTIONS, with_rank
 
@@ -137,5 +136,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return _sink(emit, node, args, order) if order else None
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     return rewrite(Function(module), _rule)

@@ -13,11 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
-
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
-from ..ir import Function, Node, Shape
+from ..ir import Function, Module, Node, Shape
 from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
@@ -212,6 +210,6 @@ class _Planner:
         return max((stop for _, stop, _, _ in placed), default=0)
 
 
-def run(module: tvm.IRModule, vector: int = 1, lower_copy: LowerCopy = lambda *_: None) -> Plan:
+def run(module: Module, vector: int = 1, lower_copy: LowerCopy = lambda *_: None) -> Plan:
     """Kernels may take each row as aligned to `vector` values, or to what divides its width."""
     return _Planner(Function(module), vector, lower_copy).plan()

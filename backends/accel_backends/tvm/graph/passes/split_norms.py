@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable
 
-import tvm
-
-from ..ir import Emitter, Function, Node, rewrite
+from ..ir import Emitter, Function, Module, Node, rewrite
 from ..state import BuildState
 
 
@@ -50,5 +48,5 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     return _SPLITS[node.op](emit, node, *(emit[arg] for arg in node.args))
 
 
-def run(module: tvm.IRModule, state: BuildState) -> tvm.IRModule:
+def run(module: Module, state: BuildState) -> Module:
     return rewrite(Function(module), _rule)

@@ -6,11 +6,8 @@ The site goes alone through the pass that builds use, so what is measured is wha
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
-
-from tvm import relax
 
 from ...cpu.bound import TALLY_SIZE
 from ...cpu.passes import choose_kernels
@@ -19,23 +16,16 @@ from ...graph.ir import Function, Node
 from ...runtime.layout import broadcast_strides
 from ..interface import Call, Noise, Tensor, Trial
 
-# Relax keeps its builders on one stack for all threads.
-_RELAX = threading.Lock()
-
 
 def _alone(node: Node, state: Any) -> Function:
-    params = [
-        Node("input", (), {}, relax.Var(f"arg{i}", relax.TensorType(arg.shape, "float32")), False)
-        for i, arg in enumerate(node.args)
-    ]
+    params = [ir.parameter(arg.shape, "float32") for arg in node.args]
     module = ir.write(params, {"num_input": len(params)}, lambda emit: [emit.like(node, params)])
     return Function(choose_kernels.run(module, state))
 
 
 def describe(node: Node, state: Any) -> Trial:
     """The trial but for its library, whose kernels are left in `state.launches`."""
-    with _RELAX:
-        function = _alone(node, state)
+    function = _alone(node, state)
     tensors: list[Tensor] = []
     setup: list[Call] = []
     calls: list[Call] = []
