@@ -78,7 +78,7 @@ def compile(
                 "`example` with the keyword arguments of one call."
             )
         examples = [{}]
-    store.require_writable()
+    store.require_usable()
     weights = sum(each.numel() for module in runners for each in module.parameters())
     if weights > _LARGE_MODEL_WEIGHTS:
         gc.collect()  # A compiled model refers to itself, so a deleted one waits for this.

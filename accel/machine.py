@@ -30,6 +30,11 @@ _PROSE = re.compile(
 _IMPORT = re.compile(r"^ *from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
+def system() -> str:
+    """Such as "Linux on x86_64"."""
+    return f"{platform.system().replace('Darwin', 'macOS')} on {platform.machine()}"
+
+
 def has_bf16() -> bool:
     """Without these instructions, PyTorch's bf16 convolutions are hundreds of times slower."""
     return _has_any("avx512_bf16", "bf16")

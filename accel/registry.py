@@ -8,6 +8,10 @@ from accel.errors import AccelError, summarise
 from accel.protocol import Availability, Backend, Compiler, Settings
 
 
+class NoBackendError(AccelError):
+    """Nothing that is installed speeds up a model on the device."""
+
+
 def backends() -> dict[str, Availability]:
     """Map each registered backend's name to whether it is `available`, and if not the `reason`."""
     return {name: _availability(entry) for name, entry in _registered().items()}
@@ -58,5 +62,8 @@ def _best(registered: dict[str, EntryPoint], settings: Settings) -> tuple[str, B
     if refusals:
         reasons = " ".join(refusals + absences)
         raise AccelError(f"No installed backend accepts these settings. {reasons}")
-    remedy = " ".join(absences) or 'Move it with `.to("cpu")`.'
-    raise AccelError(f"No installed backend speeds up a model on {settings.device}. {remedy}")
+    is_served = settings.device.type in ("cpu", "cuda")
+    remedy = " ".join(absences) if is_served else "The backends run on CPUs and NVIDIA GPUs."
+    raise NoBackendError(
+        f"No installed backend speeds up a model on {settings.device}. {remedy}".strip()
+    )

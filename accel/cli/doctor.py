@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     }
     for name, fact in facts.items():
         print(f"{name:18} {fact}")
-    Store(work_dir).require_writable()
+    Store(work_dir).require_usable()
 
 
 def _tvm_facts() -> dict[str, object]:

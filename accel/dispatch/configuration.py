@@ -29,6 +29,7 @@ class Configuration:
     _unused: list[Compiler] = field(compare=False)  # From `choose`, for `compiler` to reuse.
     region: str = ""  # A submodule's path within the component.
     shared: dict[str, Any] | None = field(default=None, compare=False)  # Among its regions.
+    refusal: str | None = None  # Why every call runs eagerly, if no backend serves the device.
 
     @property
     def label(self) -> str:
@@ -78,8 +79,19 @@ def choose(
     require_precision(precision)
     require_options(options)
     settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir, name)
-    backend_name, chosen, compiler = registry.choose(backend, settings)
+    refusal = None
+    try:
+        backend_name, chosen, compiler = registry.choose(backend, settings)
+    except registry.NoBackendError as error:
+        if strict or target is not None:
+            raise
+        refusal = f"n{str(error)[1:]}"  # A program written for another machine still runs here.
+        backend_name, chosen, compiler = registry.choose(
+            "eager", Settings(None, device, "auto", {})
+        )
+        precision, settings = "auto", replace(settings, options={})
     return Configuration(
         *(name, backend_name, backend == "auto", target, precision, settings.options),
         *(store, strict, chosen, device, [compiler]),
+        refusal=refusal,
     )

@@ -54,6 +54,8 @@ class ModuleRunner:
         self, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any], rehearsing: bool
     ) -> Any:
         """Return the call's result, or `Refused`."""
+        if self.config.refusal:
+            return Refused(self.config.refusal.rstrip("."), lambda: None, is_divisible=False)
         snapshot, start = None, time.perf_counter()
         with self._lock:
             try:

@@ -1,11 +1,15 @@
 """The work folder: immutable entries, each made under a lock and verified before use.
 
-An entry is the folder `<kind>/<hash of its key>`, with a manifest of its files' hashes.
+An entry is the folder `<kind>/<hash of its key>`, with a manifest of its files' hashes. A folder
+that cannot be written still serves, and what it lacks goes to a temporary one.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import errno
+import functools
 import hashlib
 import json
 import os
@@ -13,6 +17,7 @@ import re
 import shutil
 import stat
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +30,12 @@ from accel.errors import AccelError
 
 _CACHE, _MANIFEST, _PARTIAL, _VALUE = "cache", "manifest.json", ".partial", "value.json"
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(_PARTIAL)})?")
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
+# For each read-only cache, this process's temporary one and the entries that it has discarded.
+_spares: dict[Path, Path] = {}
+_discarded: set[Path] = set()
+_sparing = threading.Lock()
 
 
 def default_work_dir() -> Path:
@@ -57,17 +68,38 @@ class Store:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Store) and other.work_dir == self.work_dir
 
-    def require_writable(self) -> None:
+    def require_usable(self) -> None:
         try:
             self._create()
-            tempfile.TemporaryFile(dir=self._cache).close()
+            if not self.is_read_only:
+                tempfile.TemporaryFile(dir=self._cache).close()
         except OSError as error:
             raise AccelError(self.cannot_write(error)) from error
+        if not os.access(self._cache, os.R_OK | os.X_OK):
+            raise AccelError(
+                f"Cannot read {self._cache}, which another user has made. As that user, run "
+                "`chmod -R a+rX` on the work folder."
+            )
+
+    @functools.cached_property
+    def is_read_only(self) -> bool:
+        try:
+            tempfile.TemporaryFile(dir=self._cache).close()
+        except OSError as error:
+            return error.errno in _READ_ONLY and os.path.isdir(self._cache)
+        return False
 
     def cannot_write(self, error: OSError) -> str:
+        cause = error.strerror or error
+        if self.is_read_only:
+            return (
+                f"The work folder {self.work_dir} is read-only and lacks a build, and no temporary "
+                f"folder can take it: {cause}. Set TMPDIR to one that has room."
+            )
+        remedy = "Make room with `accel cache prune`, or c" if error.errno in _FULL else "C"
         return (
-            f"Cannot write to the work folder {self.work_dir}: {error.strerror or error}. Make "
-            "room with `accel cache prune`, or choose another with work_dir or ACCEL_WORK_DIR."
+            f"Cannot write to the work folder {self.work_dir}: {cause}. {remedy}hoose another with "
+            "work_dir or ACCEL_WORK_DIR."
         )
 
     @contextlib.contextmanager
@@ -75,9 +107,11 @@ class Store:
         self, kind: str, key: object, make: Callable[[Path], None], description: str = ""
     ) -> Iterator[Path]:
         """Hold an entry, which `make` writes first if it is missing or damaged."""
-        folder = self._folder(kind, key)
         self._create()
-        folder.parent.mkdir(exist_ok=True)
+        if self.is_read_only and (shipped := self._shipped(kind, key)):
+            yield shipped
+            return
+        folder = self._writable(kind, key)
         with _lock(folder):
             if not _is_intact(folder):
                 _write(folder, make, description)
@@ -86,8 +120,10 @@ class Store:
             yield folder
 
     def find(self, kind: str, key: object) -> Path | None:
-        folder = self._folder(kind, key)
-        return folder if _is_intact(folder) else None
+        found = self._shipped(kind, key)
+        if not found and (spare := _spares.get(self._cache)):
+            return folder if _is_intact(folder := spare / kind / digest(key)) else None
+        return found
 
     def remember(
         self,
@@ -103,9 +139,13 @@ class Store:
             (folder / _VALUE).write_text(json.dumps(make()), encoding="utf-8")
 
         with self.open(kind, [_VALUE, key], write, description) as folder:
-            if is_stale(json.loads((folder / _VALUE).read_bytes())):
+            if not is_stale(value := json.loads((folder / _VALUE).read_bytes())):
+                return value
+            if not self.is_read_only:
                 _write(folder, write, description)
-            return json.loads((folder / _VALUE).read_bytes())
+                return json.loads((folder / _VALUE).read_bytes())
+        self.discard(kind, [_VALUE, key])
+        return self.remember(kind, key, make, description)
 
     def recall(self, kind: str, key: object) -> Any:
         """What `remember` stored, or None."""
@@ -115,8 +155,10 @@ class Store:
         return None
 
     def discard(self, kind: str, key: object) -> None:
-        folder = self._folder(kind, key)
-        with _lock(folder):
+        self._create()
+        if self.is_read_only:
+            _discarded.add(self._folder(kind, key))
+        with _lock(folder := self._writable(kind, key)):
             shutil.rmtree(folder, ignore_errors=True)
 
     def entries(self) -> list[Entry]:
@@ -154,6 +196,15 @@ class Store:
     def _folder(self, kind: str, key: object) -> Path:
         return self._cache / kind / digest(key)
 
+    def _shipped(self, kind: str, key: object) -> Path | None:
+        folder = self._folder(kind, key)
+        return folder if folder not in _discarded and _is_intact(folder) else None
+
+    def _writable(self, kind: str, key: object) -> Path:
+        parent = (_spare(self._cache) if self.is_read_only else self._cache) / kind
+        parent.mkdir(exist_ok=True)
+        return parent / digest(key)
+
     def _create(self) -> None:
         # Private, because whoever can write here chooses the machine code that we run.
         for folder in (self.work_dir, self._cache):
@@ -163,6 +214,18 @@ class Store:
                 f"Anyone can write to {self._cache}, so its builds cannot be trusted. Delete it, "
                 "or run `chmod o-w` on it if you trust what is there."
             )
+
+
+def _spare(cache: Path) -> Path:
+    def remove(folder: Path, maker: int) -> None:
+        if os.getpid() == maker:  # A forked child leaves it to its parent.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    with _sparing:
+        if cache not in _spares or not _spares[cache].is_dir():
+            _spares[cache] = Path(tempfile.mkdtemp(prefix="accel-"))
+            atexit.register(remove, _spares[cache], os.getpid())
+        return _spares[cache]
 
 
 def _lock(folder: Path, timeout: float = -1) -> FileLock:

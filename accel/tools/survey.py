@@ -35,7 +35,7 @@ def survey(
     examples = required_examples(model, example)
     if is_language_model(model):
         examples = [_without_cache(modules["model"], each) for each in examples]
-    store.require_writable()
+    store.require_usable()
     recorders = {
         name: _CallRecorder(name, module, store, name in wanted, check)
         for name, module in modules.items()

@@ -165,7 +165,7 @@ def test_16_bits_run_eagerly_only_where_the_processor_has_them():
 def in_this_process(model, example, contender, vary=None):
     """Return a contender's copy of the model, prepared, and the preparation."""
     store, worker = Store(), Worker()
-    store.require_writable()
+    store.require_usable()
     with transfer.save(model, find_cases(model, example, None, None), CPU, store, vary) as saved:
         own = replace(saved, descriptor=os.dup(saved.descriptor))
         worker.load(own, contender, Method(1, 1, False, 0))

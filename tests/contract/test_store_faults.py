@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -98,6 +99,38 @@ def test_a_copied_folder_serves_and_a_deleted_one_comes_back(fresh, tmp_path):
     assert (models.count("builds"), models.count("cache_hits")) == (0, 1)
     shutil.rmtree(tmp_path / "there")
     models.agree(rows=41)
+
+
+@row("Interrupt a build, share a work folder between processes, or damage it")
+def test_a_read_only_folder_serves_with_no_compiler(backend, tmp_path):
+    folder, spare = tmp_path / "work", tmp_path / "spare"
+    spare.mkdir()
+    assert finish(start(backend, folder)) == [1, 0, 1]
+    # Without these capabilities, permissions bind root too.
+    bound = [shutil.which("setpriv"), "--bounding-set=-dac_override,-dac_read_search"]
+    command = [
+        *(bound if os.getuid() == 0 else ()),
+        sys.executable,
+        small.__file__,
+        backend,
+        folder,
+    ]
+    settings = {"TMPDIR": str(spare)} | ({"PATH": ""} if backend == "tvm" else {})
+
+    def serve():
+        subprocess.run(["chmod", "-R", "a-w", folder], check=True)
+        before = sorted(folder.rglob("*"))
+        try:
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | settings)
+            return finish(process)
+        finally:
+            subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+            assert sorted(folder.rglob("*")) == before and not list(spare.glob("accel-*"))
+
+    assert serve() == [0, 1, 1]
+    if backend == "tvm":
+        shutil.rmtree(folder / "cache" / "builds")
+        assert serve() == [1, 0, 1]
 
 
 @row("Fill the disk")

@@ -1,3 +1,4 @@
+import errno
 import os
 import stat
 
@@ -33,7 +34,7 @@ def test_builds_are_private_even_in_an_open_folder(tmp_path):
 def test_a_cache_that_anyone_can_write_to_is_refused(tmp_path):
     put(Store(tmp_path), "a").parents[1].chmod(0o777)
     with pytest.raises(AccelError, match=r"Anyone can write.*chmod"):
-        Store(tmp_path).require_writable()
+        Store(tmp_path).require_usable()
 
 
 def test_an_entry_under_another_name_is_not_trusted(tmp_path):
@@ -78,3 +79,20 @@ def test_the_first_value_to_be_remembered_stays_until_it_is_pruned(tmp_path):
     assert store.recall("checks", "a") == 0
     store.prune(0)
     assert store.recall("checks", "a") is None
+
+
+def test_a_read_only_folder_is_overlaid_and_never_changed(tmp_path):
+    Store(tmp_path).remember("checks", "a", lambda: "old", "")
+    before, store = sorted(tmp_path.rglob("*")), Store(tmp_path)
+    store.is_read_only = True
+    assert store.remember("checks", "a", pytest.fail, "") == "old"
+    assert store.remember("checks", "a", lambda: "new", "", "old".__eq__) == "new"
+    assert store.recall("checks", "a") == "new"
+    assert tmp_path not in put(store, "b").parents and store.find("builds", "b")
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_only_a_full_disk_is_told_to_prune(tmp_path):
+    advice = Store(tmp_path).cannot_write
+    assert "prune" in advice(OSError(errno.ENOSPC, "No space left on device"))
+    assert "prune" not in advice(OSError(errno.EACCES, "Permission denied"))

@@ -85,7 +85,7 @@ def benchmark(
     )
     compared = contenders.resolve(modules, device, backends, ablation, shared)
     store = Store(work_dir)
-    store.require_writable()
+    store.require_usable()
 
     with transfer.save(model, cases, device, store, vary, reload) as saved:
         measurements, notes = schedule.run(saved, compared, cases, method, timeout)

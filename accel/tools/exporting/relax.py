@@ -108,7 +108,7 @@ def read(
         raise relax_files.unreadable(folder, error) from error
     if not calls:
         raise AccelError(f"{folder / INDEX} does not list {given.name}. Export it again.")
-    store.require_writable()
+    store.require_usable()
     return calls
 
 

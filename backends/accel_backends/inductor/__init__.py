@@ -8,6 +8,7 @@ import shutil
 import sys
 from typing import TYPE_CHECKING
 
+from accel import machine
 from accel.protocol import Availability, Compiler, Settings
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ class InductorBackend:
     """The entry point. Inductor itself is imported only once something is compiled."""
 
     def availability(self) -> Availability:
+        if machine.system().startswith("Windows"):
+            return Availability(False, "it needs gcc's or clang's shared libraries; use WSL")
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if shutil.which(compiler) is None:
             return Availability(

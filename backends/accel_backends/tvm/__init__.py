@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from accel import machine
 from accel.protocol import Availability, Compiler, Settings
 
 from .cuda.nvcc import find_nvcc
@@ -12,11 +13,20 @@ from .cuda.nvcc import find_nvcc
 if TYPE_CHECKING:
     import torch
 
+X86_LINUX = "Linux on x86_64"
+
 
 class TvmBackend:
     """The entry point. TVM itself is imported only once something is compiled."""
 
     def availability(self) -> Availability:
+        system = machine.system()
+        if system != X86_LINUX and not (system.startswith("Linux") and find_nvcc()):
+            return Availability(
+                False,
+                f"its CPU kernels need {X86_LINUX} and its GPU kernels Linux with nvcc, and this "
+                f"is {system}; use another backend",
+            )
         if not all(map(importlib.util.find_spec, ("tvm", "tvm_ffi_orcjit"))):
             return Availability(
                 False,
@@ -28,7 +38,7 @@ class TvmBackend:
     def rank(self, device: torch.device) -> int | None:
         if device.type == "cuda" and find_nvcc():
             return 10  # Low, until it has been measured on a GPU.
-        return 100 if device.type == "cpu" else None
+        return 100 if device.type == "cpu" and machine.system() == X86_LINUX else None
 
     def compiler(self, settings: Settings) -> Compiler:
         from .target import kind_of
