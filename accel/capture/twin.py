@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.guard import modules
+from accel.guard import modules, weight_norm
 from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Layer, Snapshot
 from accel.model import swap
@@ -45,6 +45,8 @@ class Twin:
             state.pop(modules.HAS_GATHERING_HOOKS, None)
             for number in modules.gathering_hooks(module):
                 del module._forward_hooks[number]
+        for attribute in layer.normed:  # Until its hook has run, it holds an earlier call's values.
+            state.pop(attribute, None)
         for attribute, name in layer.weights.items():
             tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, state)
             next(table for table in tables if attribute in table)[attribute] = self._weights[name]
@@ -81,4 +83,4 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 def _state(module: nn.Module) -> dict[str, Any]:
     hooks = {f"hook {n}": hook for n, hook in modules.hooks(module).items()}
     tables = module._parameters | module._buffers | module._modules
-    return modules.attributes(module) | tables | hooks
+    return modules.attributes(module, weight_norm.results(module)) | tables | hooks

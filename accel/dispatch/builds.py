@@ -20,6 +20,7 @@ from accel.capture.trace import ChangedMeanwhileError
 from accel.dispatch.contexts import CallContext, StaleCaptureError, StoreContext
 from accel.dispatch.lookup import Captures
 from accel.dispatch.records import Record
+from accel.dispatch.refusals import GraphRefusedError
 from accel.errors import AccelError, UnsupportedError, summarise
 from accel.protocol import Compiler, Executable, Item
 from accel.support.lru import LruCache
@@ -34,6 +35,7 @@ _RETRY_SECONDS = 300
 class _FailedBuild:
     reason: str
     until: float
+    kind: type[UnsupportedError] = UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _fetch_or_raise(
         del cache[key]
         found = cache.fetch(key, _make_or_fail, make, context, *arguments)
     if isinstance(found, _FailedBuild):
-        raise UnsupportedError(found.reason)
+        raise found.kind(found.reason)
     return found
 
 
@@ -129,6 +131,8 @@ def _make_or_fail(
         return make(context, *arguments)
     except (StaleCaptureError, ChangedMeanwhileError):
         raise
+    except UnsupportedError as error:
+        return _FailedBuild(str(error), math.inf, GraphRefusedError)
     except AccelError as error:
         return _FailedBuild(str(error), math.inf)
     except OSError as error:

@@ -17,15 +17,11 @@ from accel.dispatch.input_statistics import InputStatistics, is_flat, statistics
 from accel.dispatch.moves import Moves, MovesByCheckpoint, is_movable
 from accel.dispatch.race import Races
 from accel.dispatch.records import Record
+from accel.dispatch.refusals import BuildRejectedError, GraphRefusedError, SlowerError
 from accel.errors import AccelError, UnsupportedError, summarise
 from accel.protocol import Compiler, Executable, Precision
 
 RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
-SLOWER = "PyTorch is faster than its"
-
-
-class BuildRejectedError(UnsupportedError):
-    """The call was captured, but no build may answer it. Smaller builds would do no better."""
 
 
 class Executor:
@@ -52,6 +48,8 @@ class Executor:
             return self._outputs(context, rehearsing)
         except UnsupportedError as error:
             admission.require_to_fall_back(context)  # The cause may be the call's size.
+            if isinstance(error, BuildRejectedError | GraphRefusedError):
+                raise
             raise BuildRejectedError(str(error)) from error
 
     def _outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
@@ -111,7 +109,9 @@ class Executor:
                 return outputs
             self._builds.unload(compiler, context.fingerprint)
         name = self._config.backend_name
-        raise UnsupportedError(f'{SLOWER} {name} build; backend="{name}" would use that anyway')
+        raise SlowerError(
+            f'PyTorch is faster than its {name} build; backend="{name}" would use that anyway'
+        )
 
 
 @dataclass

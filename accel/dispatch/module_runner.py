@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -14,25 +13,15 @@ from accel.dispatch.budgets import Idleness
 from accel.dispatch.builds import Builds
 from accel.dispatch.configuration import Configuration
 from accel.dispatch.contexts import CallContext, open_context, require_capturable
-from accel.dispatch.executor import BuildRejectedError, Executor
+from accel.dispatch.executor import Executor
 from accel.dispatch.forking import CallLock
 from accel.dispatch.lookup import Captures
 from accel.dispatch.records import Record
+from accel.dispatch.refusals import Refused
 from accel.errors import UnsupportedError
 from accel.guard.current import Guard
 from accel.guard.side_effects import SideEffects
 from accel.guard.snapshot import Snapshot
-
-
-@dataclass(frozen=True)
-class Refused:
-    """The module's own Python must make this call, and `after` must be called when it has."""
-
-    reason: str
-    after: Callable[[], None]
-    is_divisible: bool  # Whether its submodules might be compiled.
-    is_lasting: bool = False  # Whether the cause is in the module, and so holds for any arguments.
-    error: UnsupportedError | None = None  # Only with `strict`, since it keeps tensors alive.
 
 
 class ModuleRunner:
@@ -64,12 +53,14 @@ class ModuleRunner:
                 self._idleness.note_use()
                 self._side_effects.require_ended(snapshot)
                 self.record.guard_seconds += time.perf_counter() - start
-                return self._answer(snapshot, args, kwargs, rehearsing)
+                result = self._answer(snapshot, args, kwargs, rehearsing)
+                self._guard.note_compiled_call()
+                return result
             except UnsupportedError as error:
                 return Refused(
                     reason=str(error).rstrip("."),
                     after=self._side_effects.before_eager_call(error, snapshot),
-                    is_divisible=not isinstance(error, BuildRejectedError),
+                    kind=type(error),
                     is_lasting=snapshot is None,
                     error=error if self.config.strict else None,
                 )

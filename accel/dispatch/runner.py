@@ -15,7 +15,8 @@ from accel.dispatch.contexts import inside_accel
 from accel.dispatch.flop_counter import uncounted
 from accel.dispatch.forking import CallLock
 from accel.dispatch.lookup import Captures
-from accel.dispatch.module_runner import ModuleRunner, Refused
+from accel.dispatch.module_runner import ModuleRunner
+from accel.dispatch.refusals import Refused
 from accel.dispatch.regions import RegionHandler, Regions, attach
 from accel.errors import AccelError, FallbackWarning, UnsupportedError
 from accel.model import swap

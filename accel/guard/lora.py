@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import origins
+from accel.guard import origins, weight_norm
 
 _FOLDABLE = (nn.Linear, nn.Conv1d, nn.Conv2d)
 
@@ -50,6 +50,8 @@ def foldable_adapters(layer: Any) -> list[Adapter] | None:
         return None  # It has been patched.
     base = layer.base_layer
     if type(base) not in _FOLDABLE or getattr(base, "groups", 1) != 1:
+        return None
+    if any(map(weight_norm.hooks, layer.modules())):
         return None
     if layer.disable_adapters and layer.merged:
         raise UnsupportedError("its LoRA is fused and disabled, so PEFT is about to unfuse it")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import origins
+from accel.guard import origins, weight_norm
 from accel.guard.watch import Watch
 from accel.model import swap
 
@@ -25,22 +25,27 @@ _IGNORED = frozenset(
 )
 
 
-def attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in sorted(vars(module).items()) if name not in _IGNORED}
+def attributes(module: nn.Module, apart_from: Collection[str] = ()) -> dict[str, Any]:
+    items = sorted(vars(module).items())
+    return {name: value for name, value in items if name not in _IGNORED and name not in apart_from}
 
 
-def watch_module(watch: Watch, module: nn.Module) -> None:
+def watch_module(watch: Watch, module: nn.Module, apart_from: Collection[str] = ()) -> None:
     watch.type_of(module)
-    for table in (vars(module), *(vars(module)[name] for name in TABLES)):
-        watch.container(table)
+    if apart_from:
+        watch.all_but(vars(module), apart_from)
+    else:
+        watch.container(vars(module))
+    for name in TABLES:
+        watch.container(vars(module)[name])
 
 
-def require_unhooked(module: nn.Module, name: str) -> None:
+def require_unhooked(module: nn.Module, name: str, may_be_normed: bool = False) -> None:
     """A hook must run on every call, so no graph can stand in for it."""
     if not swap.is_unpatched(module, vars(module).get("forward")):
         cause = "offloaded" if "_hf_hook" in vars(module) else "given another `forward`"
         raise UnsupportedError(f"{name} has been {cause}")
-    if hooks(module):
+    if len(hooks(module)) > (len(weight_norm.hooks(module)) if may_be_normed else 0):
         raise UnsupportedError(f"{name} has a forward hook")
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import lora, modules
+from accel.guard import lora, modules, weight_norm
 from accel.guard.footprint import Footprint
 from accel.guard.state import Describer
 from accel.guard.versions import require_plain
@@ -37,6 +37,7 @@ class Layer:
     # Whether a trace starts without transformers' hooks for hidden states, and installs its own.
     # So a model that has been asked for those before shares its captures with one that has not.
     sheds_hooks: bool = False
+    normed: set[str] = field(default_factory=set)  # The attributes that `weight_norm` sets.
 
 
 class Snapshot:
@@ -45,11 +46,12 @@ class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         # Done first, so that a hooked model is refused quickly. The root's hooks run outside accel.
         for path, layer in itertools.islice(module.named_modules(), 1, None):
-            modules.require_unhooked(layer, f"the layer {path}")
+            modules.require_unhooked(layer, f"the layer {path}", may_be_normed=True)
         self.describer = Describer()
         self.watch = self.describer.watch
         self.sources: dict[str, Source] = {}
         self.scaled_layers: list[Layer] = []
+        self.normed_layers: list[nn.Module] = []
         self.folds_adapters = False
         # By `Premises`. They refer to these layers, so they are kept here and freed with them.
         self.footprints: WeakKeyDictionary[Any, Footprint] = WeakKeyDictionary()
@@ -85,12 +87,16 @@ class Snapshot:
         layer = Layer(module, scale_attribute=lora.scale_attribute(module))
         if not adapters:
             self._layers[id(module)] = path, layer
-        modules.watch_module(self.watch, module)
+        if path and (norms := weight_norm.hooks(module)):
+            layer.normed = weight_norm.results(module)
+            self.normed_layers.append(module)
+            self._note(self.describer.describe(tuple(norms.values())))
+        modules.watch_module(self.watch, module, layer.normed)
         self._note(path, self.describer.describe(type(module)))
         if hasattr(type(module), "__del__"):  # A trace makes no copy of a layer that is described.
             self._note(self.describer.describe(module))
 
-        members = modules.attributes(module) | module._parameters | module._buffers
+        members = modules.attributes(module, layer.normed) | module._parameters | module._buffers
         for name, value in members.items():
             if isinstance(value, torch.Tensor):
                 folded = adapters if name == "weight" else ()

@@ -92,11 +92,20 @@ class _Container(_Place):
 
 
 class _Namespace(_Place):
-    """Some of the names in a dict, or with None all of them. A class's is written through it."""
+    """Some of the names in a dict, or with None all but the `ignored`.
+
+    A class's is written through it.
+    """
 
     def __init__(
-        self, table: dict[str, Any], names: set[str] | None, cls: type | None, undoable: bool
+        self,
+        table: dict[str, Any],
+        names: set[str] | None,
+        cls: type | None,
+        undoable: bool,
+        ignored: Collection[str] = _CLASS_CACHES,
     ) -> None:
+        self._ignored = ignored
         self.stamped, self._names, self._table, self._cls = table, names, table, cls
         self.before, self._undoable = self._entries(), undoable
 
@@ -120,7 +129,7 @@ class _Namespace(_Place):
 
     def _entries(self) -> dict[str, Any]:
         keys = self._table.keys()
-        names = keys - _CLASS_CACHES if self._names is None else keys & self._names
+        names = keys - self._ignored if self._names is None else keys & self._names
         return {name: self._table[name] for name in names}
 
     def _set(self, name: str, value: object) -> None:
@@ -152,6 +161,9 @@ class Watch:
             place.add(names)
         else:
             self._places[key] = _Namespace(table, set(names), None, undoable)
+
+    def all_but(self, table: dict[str, Any], ignored: Collection[str]) -> None:
+        self._places[id(table), None] = _Namespace(table, None, None, True, ignored)
 
     def members(self, owner: type | ModuleType, undoable: bool = True) -> None:
         if id(owner) not in self._places:

@@ -206,6 +206,13 @@ def intercept(module: nn.Module, handler: Handler | None) -> None:
             state[slot] = interceptor.__wrapped__
 
 
+def release(root: nn.Module, kind: type) -> None:
+    """Put back each module in the tree whose handler is of that kind."""
+    for module in root.modules():
+        if isinstance(handler_of(module), kind):
+            intercept(module, None)
+
+
 @contextlib.contextmanager
 def intercepting(handlers: Mapping[nn.Module, Handler], keep: bool) -> Iterator[None]:
     """Put the earlier handlers back after an error and, unless `keep`, after success too."""

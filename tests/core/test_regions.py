@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import accel
-from accel.dispatch import budgets, lookup, race, regions
+from accel.dispatch import budgets, lookup, race, region_layers, region_runner
 from accel.model import swap
 from accel.support import memory
 from tests.contract.pairs import distance
@@ -319,9 +319,11 @@ def test_layers_with_nothing_to_gain_are_not_tried_on_every_call(monkeypatch):
         block[1].register_forward_hook(lambda *_: None)
     with pytest.warns(accel.FallbackWarning):
         model(x)
-    attempt = regions._Region.attempt
-    monkeypatch.setattr(regions._Region, "attempt", lambda *x: tried.append(1) or attempt(*x))
-    for _ in range(regions.RETRY_CALLS):
+    attempt = region_runner.RegionRunner.attempt
+    monkeypatch.setattr(
+        region_runner.RegionRunner, "attempt", lambda *x: tried.append(1) or attempt(*x)
+    )
+    for _ in range(region_layers.RETRY_CALLS):
         model(x)
     assert len(tried) == len(model.blocks)
 
@@ -335,7 +337,7 @@ class Caching(Stack):
 
 
 def test_a_layer_that_skips_its_work_on_some_calls_keeps_its_regions(monkeypatch):
-    monkeypatch.setattr(regions, "LEAST_FLOPS", 0)
+    monkeypatch.setattr(region_runner, "LEAST_FLOPS", 0)
     monkeypatch.setattr(race, "MARGIN_SECONDS", 60)
     model, x = accel.compile(nn.Sequential(Caching(1), nn.Linear(16, 16))), torch.randn(4, 16)
     for _ in range(3):
