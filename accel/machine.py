@@ -20,10 +20,12 @@ _PACKAGES = (
     *("apache-tvm", "intel_extension_for_pytorch", "torchao", "triton"),
 )
 _NOTABLE_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16")
-# Patterns, since parsing all the source would add half a second to every start.
-_LONG = r'"""(?:[^"\\]|\\.|"(?!""))*+"""'
-_STRING = "|".join([_LONG, _LONG.replace('"', "'"), r'"(?:[^"\\]|\\.)*+"', r"'(?:[^'\\]|\\.)*+'"])
-_GAP = r"(?: *+(?:#[^\n]*+)?\n)++"
+# Patterns, since parsing all the source would add half a second to every start. They have no
+# possessive quantifiers, which Python gets wrong before 3.11.5.
+_LONG = r'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""'
+_SHORT = r'"[^"\\]*(?:\\.[^"\\]*)*"'
+_STRING = "|".join(each.replace('"', quote) for each in (_LONG, _SHORT) for quote in "\"'")
+_GAP = r"(?: *(?:#[^\n]*)?\n)+"
 _PROSE = re.compile(
     rf"(?=[\"'#:\n ])(?:(:|\A){_GAP} *{_LONG}(?=\n){_GAP}|({_STRING})|{_GAP})", re.DOTALL
 )
