@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,18 +84,30 @@ def test_sizes_share_packed_weights(harness: Harness) -> None:
     assert (first.weights["conv.weight"].reads, second.weights["conv.weight"].reads) == (1, 0)
 
 
-def test_only_the_last_size_keeps_its_arena_and_only_if_it_is_modest(
+def test_only_the_last_size_keeps_its_arena(
     harness: Harness, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     module, compiler = Block(), compiler_for("fp32")
     inputs = [torch.randn(1, 3, 8, width) for width in (11, 22, 44)]
     builds = [harness.build(module, x, compiler=compiler) for x in inputs]
     monkeypatch.setattr(memory, "SMALL_BYTES", 0)
-    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", builds[1].program.plan.arena_bytes)
-    for size, keeping in ((0, [0]), (1, [1]), (1, [1]), (2, []), (0, [0])):
+    for size, keeping in ((0, [0]), (1, [1]), (1, [1]), (2, [2]), (0, [0])):
         assert error(builds[size](inputs[size])[0], eager(module, inputs[size])[0]) < 1e-5
         arenas = (each.program._places.arena.bytes for each in builds)
         assert [number for number, arena in enumerate(arenas) if arena.any()] == keeping
+
+
+def test_a_large_arena_is_lent_to_the_system_between_calls(monkeypatch) -> None:
+    def lent_bytes() -> int:
+        fields = Path("/proc/self/smaps_rollup").read_text().split()
+        return int(fields[fields.index("LazyFree:") + 1]) * 1024
+
+    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", 0)
+    arenas, arena, scratch = memory.ArenaCache(), memory.Memory(2**25), memory.Memory(0)
+    arena.bytes.fill_(1)
+    before = lent_bytes()
+    arenas.after_call(arena, scratch)
+    assert lent_bytes() - before > arena.size / 2
 
 
 def test_many_small_sizes_keep_a_bounded_amount_of_memory(monkeypatch) -> None:

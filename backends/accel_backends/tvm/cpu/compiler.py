@@ -17,6 +17,7 @@ from ..compiler import Tune, TvmCompiler
 from ..graph.ir import Module
 from ..graph.passes import plan_memory
 from ..graph.state import BuildState
+from ..runtime.kept import RecentBuilds
 from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
 from ..runtime.weights import PreparedWeights
@@ -51,7 +52,7 @@ class CpuCompiler(TvmCompiler):
         processor = Processor.of(settings.target)
         self.isa = processor.isa if processor else None
         super().__init__(settings, tune, processor, {"isa": self.isa and self.isa.name})
-        self._weights = PreparedWeights()
+        self._weights, self._recent = PreparedWeights(), RecentBuilds()
         self._arenas = settings.shared.setdefault("arenas", ArenaCache())
         self._undecided = processor if settings.precision != "fp32" else None
         self._deciding = threading.Lock()
@@ -80,8 +81,9 @@ class CpuCompiler(TvmCompiler):
 
     def _plan(self, module: Module, state: BuildState) -> Plan:
         if not isinstance(state, CpuState):
-            return plan_memory.run(module)
-        return plan_memory.run(module, lower_copy=functools.partial(lower_copies.lowered, state))
+            return plan_memory.run(module, spares_work=True)
+        lower_copy = functools.partial(lower_copies.lowered, state)
+        return plan_memory.run(module, lower_copy=lower_copy, spares_work=True)
 
     def _compile(self, launch: Launch, folder: Path) -> None:
         assert self.isa
@@ -106,7 +108,8 @@ class CpuCompiler(TvmCompiler):
         return plan
 
     def _program(self, folder: Path) -> Program:
-        return Program(Plan.load(folder / PLAN), folder / LIBRARY, self._weights, self._arenas)
+        plan = Plan.load(folder / PLAN)
+        return Program(plan, folder / LIBRARY, self._weights, self._arenas, self._recent)
 
     def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
         def make(folder: Path) -> None:

@@ -7,7 +7,8 @@ import weakref
 import torch
 
 HUGE_PAGE = 2 * 2**20
-# One arena over SMALL_BYTES is kept, up to MOST_KEPT_BYTES. Smaller ones share as much again.
+# One arena over SMALL_BYTES is kept, and lent if it is over MOST_KEPT_BYTES. Smaller ones share
+# that much again.
 SMALL_BYTES, MOST_KEPT_BYTES = 32 * 2**20, 256 * 2**20
 
 
@@ -24,9 +25,16 @@ class Memory:
     def release(self) -> None:
         self._advise("MADV_DONTNEED")
 
-    def _advise(self, advice: str) -> None:
+    def lend(self) -> None:
+        """The system may take the pages until they are next written, but only if it runs short."""
+        if not self._advise("MADV_FREE"):
+            self.release()
+
+    def _advise(self, advice: str) -> bool:
         with contextlib.suppress(AttributeError, OSError):
             self._mapping.madvise(getattr(mmap, advice))
+            return True
+        return False
 
 
 class ArenaCache:
@@ -59,5 +67,5 @@ class ArenaCache:
 
     def after_call(self, arena: Memory, scratch: Memory) -> None:
         if arena.size > MOST_KEPT_BYTES:
-            arena.release()
-            scratch.release()
+            arena.lend()
+            scratch.lend()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -29,6 +30,7 @@ class Buffer:
 
     input:   the caller's tensor number `at`
     output:  made afresh for each call
+    kept:    a stage's result, which later calls may use again
     arena:   `at` bytes into the arena
     packed:  made from weights by `recipe`, in memory of our own, for a kernel
     fixed:   made from weights by `recipe`, for PyTorch
@@ -74,12 +76,28 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """`steps` that depend only on the buffers `inputs`. Other steps read their buffers `kept`."""
+
+    inputs: list[int]
+    steps: list[int]
+    kept: list[int]
+
+
+@dataclass(frozen=True)
 class Plan:
     buffers: list[Buffer]
     steps: list[Step]
     outputs: list[View]
     arena_bytes: int
     library_share: float
+    stages: list[Stage] = field(default_factory=list)
+
+    @functools.cached_property
+    def stage_of(self) -> list[int | None]:
+        """For each step."""
+        found = {step: at for at, stage in enumerate(self.stages) for step in stage.steps}
+        return [found.get(step) for step in range(len(self.steps))]
 
     @property
     def kernel_names(self) -> frozenset[str]:
@@ -114,4 +132,5 @@ class Plan:
             for step in plan["steps"]
         ]
         outputs = [View(**view) for view in plan["outputs"]]
-        return cls(buffers, steps, outputs, plan["arena_bytes"], plan["library_share"])
+        stages = [Stage(**stage) for stage in plan["stages"]]
+        return cls(buffers, steps, outputs, plan["arena_bytes"], plan["library_share"], stages)

@@ -370,6 +370,7 @@ def attention(
         (batch * heads, blocks, layout.size),
         sizes,
         dict(rows=isa.rows_for(kernel.arithmetic) * padded, centre=padded),
+        batched=("batch",),
     )
     mask_heads, mask_queries = mask_rows
     inputs = ("packed", "q", "mask") if kernel.masked else ("packed", "q")
@@ -388,5 +389,6 @@ def attention(
         ),
         attention_scratch(isa, kernel, query_block),
         flops=2 * batch * heads * queries * keys * (kernel.key_size + kernel.value_size),
+        batched=("batch",),
     )
     return pack, attend

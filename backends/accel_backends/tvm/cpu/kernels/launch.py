@@ -38,11 +38,14 @@ class Launch(BaseLaunch):
     sizes: dict[str, int]
     scratch: dict[str, int] = field(default_factory=dict)
     flops: int = 0
+    # Halving these sizes gives the first half of the batch.
+    batched: tuple[str, ...] = ()
 
     @property
     def attrs(self) -> dict[str, Any]:
         chosen = vars(self.kernel) | self.sizes
         return super().attrs | {
+            "batched": [list(self.sizes).index(name) for name in self.batched],
             "scratch": self.scratch_bounds[-1],
             "arithmetic": chosen.get("arithmetic", "fp32"),
             "schedule": ", ".join(f"{name} {chosen[name]}" for name in _SCHEDULE if name in chosen),

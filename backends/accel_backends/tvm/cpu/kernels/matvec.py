@@ -57,4 +57,5 @@ def suits_matvec(isa: InstructionSet, layer: Layer) -> bool:
 
 def matvec(isa: InstructionSet, layer: Layer) -> Launch:
     launch = gemm(isa.plain, layer)
-    return replace(launch, kernel=MatVec(**vars(launch.kernel), rows=layer.batch * layer.pixels))
+    kernel = MatVec(**vars(launch.kernel), rows=layer.batch * layer.pixels)
+    return replace(launch, kernel=kernel, batched=())

@@ -248,4 +248,5 @@ def winograd(
         tile=scheme.outputs**2 * strip,
     )
     scratch |= judge_scratch(block, strip)
-    return Launch(kernel, (TALLY, *layer.inputs), layer.shape, sizes, scratch, layer.flops)
+    inputs = TALLY, *layer.inputs
+    return Launch(kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("tiles",))

@@ -16,7 +16,7 @@ from ...runtime.weights import Prepared
 
 
 class Places:
-    """`per_call` has the inputs and outputs of the call under way, by their buffers' numbers."""
+    """`per_call` has the inputs, outputs and kept values of a call, by their buffers' numbers."""
 
     def __init__(self, plan: Plan, prepared: Mapping[int, Prepared], arena: Memory) -> None:
         self.arena = arena
@@ -37,10 +37,10 @@ class Places:
         return [self.per_call[number] for number in self._outputs]
 
     def is_per_call(self, view: View) -> bool:
-        return view.buffer in self._inputs or view.buffer in self._outputs
+        return self._buffers[view.buffer].kind in ("input", "output", "kept")
 
     def address(self, view: View) -> int:
-        """0 for an input or output, since each call brings another."""
+        """0 for a value that each call may have in another place."""
         if self.is_per_call(view):
             return 0
         buffer = self._buffers[view.buffer]

@@ -13,32 +13,43 @@ import torch
 from accel.protocol import Weight
 
 from ...runtime.dtypes import torch_dtype
+from ...runtime.kept import KeptResults, RecentBuilds
 from ...runtime.library import OPERATORS
 from ...runtime.memory import ArenaCache, Memory
 from ...runtime.notes import note
 from ...runtime.plan import Plan, Step
 from ...runtime.weights import Prepared, PreparedWeights
+from .halves import halving
 from .kernels import Kernels
 from .packing import Packer
 from .places import Places
 from .tallies import MOST_THREADS, Tallies
 from .templates import Templates, is_template, runs
 
+# One step or a run of them, with the stage that it belongs to.
+_Call = tuple[int | None, Callable[[], object] | Step]
+
 
 class Program:
     def __init__(
-        self, plan: Plan, library: Path, shared: PreparedWeights, arenas: ArenaCache
+        self,
+        plan: Plan,
+        library: Path,
+        shared: PreparedWeights,
+        arenas: ArenaCache,
+        recent: RecentBuilds,
     ) -> None:
         self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
         self._shared, self._arenas = shared, arenas
+        self._kept, self._recent = KeptResults(plan), recent
         self._library = Kernels(library) if library.exists() else None
         self._call_bytes = _call_bytes(plan)
         self._scratch_bytes = 4 * max((x.attrs.get("scratch", 0) for x in plan.steps), default=0)
         self._scratch, self._workers = Memory(0), 0
         self._aliases: list[Prepared] = []
         self._generation: int | None = None
-        self._calls: list[Callable[[], object] | Step] = []
-        self._single_calls: list[Callable[[], object] | Step] = []
+        self._calls: list[_Call] = []
+        self._single_calls: list[_Call] = []
         self._templates: Templates | None = None
         with shared.lock, torch.inference_mode(False):
             self._prepared = shared.of(plan)
@@ -78,21 +89,29 @@ class Program:
         self._arenas.before_call(self._places.arena, self._scratch)
         try:
             outputs = self._places.begin_call(inputs)
+            skipped = self._recall() if self.plan.stages else ()
             self._tallies.clear()
             if self._templates:
                 self._templates.set_addresses()
             if torch.autograd._profiler_enabled():
-                for call, mark in zip(self._one_by_one(), self._marks, strict=True):
-                    with mark:
-                        call() if callable(call) else self._run_alone(call)
+                for (stage, call), mark in zip(self._one_by_one(), self._marks, strict=True):
+                    if stage not in skipped:
+                        with mark:
+                            call() if callable(call) else self._run_alone(call)
             else:
-                for call in self._calls:
-                    call() if callable(call) else self._run_alone(call)
+                for stage, call in self._calls:
+                    if stage not in skipped:
+                        call() if callable(call) else self._run_alone(call)
             self._tallies.enforce(outputs)
+            self._kept.end_call()
             return outputs
         finally:
             self._places.per_call.clear()
             self._arenas.after_call(self._places.arena, self._scratch)
+
+    def _recall(self) -> set[int]:
+        self._recent.use(self._kept)
+        return self._kept.begin_call(self._places.per_call)
 
     @functools.cached_property
     def _marks(self) -> list[AbstractContextManager[None]]:
@@ -101,6 +120,7 @@ class Program:
     def _refresh(self, weights: Mapping[str, Weight], workers: int) -> None:
         generation = self._shared.generation_of(weights)
         if generation != self._generation:
+            self._kept.clear()
             packer = Packer(self._library, workers) if self._library else None
             self._shared.refresh(list(self._prepared.values()), weights, packer)
             self._aliases = [value for value in self._prepared.values() if value.is_alias]
@@ -116,17 +136,20 @@ class Program:
         self._tallies.prepare(workers)
         self._single_calls, self._workers = [], workers
 
-    def _one_by_one(self) -> list[Callable[[], object] | Step]:
+    def _one_by_one(self) -> list[_Call]:
         if not self._single_calls:
             steps = range(len(self.plan.steps))
             self._single_calls = [self._call(range(n, n + 1), self._workers) for n in steps]
         return self._single_calls
 
-    def _call(self, steps: range, workers: int) -> Callable[[], object] | Step:
-        first = self.plan.steps[steps.start]
+    def _call(self, steps: range, workers: int) -> _Call:
+        first, stage = self.plan.steps[steps.start], self.plan.stage_of[steps.start]
         if not (self._templates and is_template(first)):
-            return first
-        return self._templates.bind(steps, self._scratch.bytes.data_ptr(), workers)
+            return stage, first
+        call = self._templates.bind(steps, self._scratch.bytes.data_ptr(), workers)
+        if "halvable" in first.attrs:
+            call = halving(self.plan, steps.start, self._places, self._templates, call)
+        return stage, call
 
     def _run_alone(self, step: Step) -> None:
         *args, out = map(self._places.tensor, (*step.args, step.out))
@@ -141,5 +164,5 @@ def _call_bytes(plan: Plan) -> int:
     """PyTorch's operators compute a result elsewhere, and it is then copied into its place."""
     outs = (step.out for step in plan.steps if step.op not in ("kernel", "copy"))
     copied = (math.prod(x.shape) * torch_dtype(plan.buffers[x.buffer].dtype).itemsize for x in outs)
-    outputs = sum(buffer.bytes for buffer in plan.buffers if buffer.kind == "output")
+    outputs = sum(buffer.bytes for buffer in plan.buffers if buffer.kind in ("output", "kept"))
     return plan.arena_bytes + outputs + max(copied, default=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from accel import kv_cache
 
@@ -24,13 +25,28 @@ class Templates:
         self._rows = {number: row for row, number in enumerate(numbers)}
         self._cache_steps = [number for number in numbers if "cache" in plan.steps[number].attrs]
         self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
-        # An input's or output's buffer number, the table's cell for it, and an offset into it.
+        # A per-call buffer's number, the table's cell for it, and an offset into it.
         self._patches: list[tuple[int, int, int]] = []
         self._fill_table(entry)
 
     def bind(self, steps: range, scratch: int, workers: int) -> Callable[[], None]:
         first = self._rows[steps.start]
         return self._table.bind(range(first, first + len(steps)), scratch, workers)
+
+    @contextmanager
+    def first_half(self, number: int) -> Iterator[None]:
+        """Within this, a halvable step does half of its batch."""
+        step, row = self._steps[number], self._rows[number]
+        tensors = len(self._tallies.operands(step)) + len(step.args) + 1
+        numbers = step.attrs["numbers"]
+        cells = {self._table.cell(row, tensors + at): numbers[at] for at in step.attrs["batched"]}
+        try:
+            for cell, whole in cells.items():
+                self._table.cells[cell] = whole // 2
+            yield
+        finally:
+            for cell, whole in cells.items():
+                self._table.cells[cell] = whole
 
     def set_addresses(self) -> None:
         """Point the kernels at this call's tensors."""
@@ -72,11 +88,12 @@ def is_template(step: Step) -> bool:
 
 
 def runs(plan: Plan) -> Iterator[range]:
-    """The steps in order, with templates that follow each other together."""
+    """The steps in order, with templates together if they follow each other in one stage."""
     start = flops = 0
     for stop, step in enumerate(plan.steps, 1):
         flops += step.attrs.get("flops", 0)
         pair = plan.steps[stop - 1 : stop + 1]
-        if len(pair) < 2 or not all(map(is_template, pair)) or flops > FLOPS_PER_CALL:
+        joins = len(pair) == 2 and all(is_template(x) and "halvable" not in x.attrs for x in pair)
+        if not joins or plan.stage_of[stop - 1] != plan.stage_of[stop] or flops > FLOPS_PER_CALL:
             yield range(start, stop)
             start, flops = stop, 0

@@ -16,6 +16,7 @@ from typing import Any
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Module, Node, Shape
+from . import work_done_once
 from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
@@ -59,6 +60,7 @@ class _Planner:
     function: Function
     vector: int
     lower_copy: LowerCopy
+    spares_work: bool
 
     def __post_init__(self) -> None:
         self.weights = json.loads(str(self.function.attrs["weights"]))
@@ -87,7 +89,8 @@ class _Planner:
         for kept in self.function.outputs[len(layouts) :]:
             self.read(kept)  # One that depends only on weights has no step, and gets its recipe.
         share = self.flops["library"] / max(sum(self.flops.values()), 1)
-        return Plan(self.buffers, self.steps, outputs, self.assign_offsets(), share)
+        stages = work_done_once.run(self.buffers, self.steps) if self.spares_work else []
+        return Plan(self.buffers, self.steps, outputs, self.assign_offsets(), share, stages)
 
     def allocate(self, shape: Shape, dtype: str, kind: str = "arena", **fields: Any) -> View:
         self.buffers.append(Buffer(kind, dtype, math.prod(shape), **fields))
@@ -210,6 +213,14 @@ class _Planner:
         return max((stop for _, stop, _, _ in placed), default=0)
 
 
-def run(module: Module, vector: int = 1, lower_copy: LowerCopy = lambda *_: None) -> Plan:
-    """Kernels may take each row as aligned to `vector` values, or to what divides its width."""
-    return _Planner(Function(module), vector, lower_copy).plan()
+def run(
+    module: Module,
+    vector: int = 1,
+    lower_copy: LowerCopy = lambda *_: None,
+    spares_work: bool = False,
+) -> Plan:
+    """Kernels may take each row as aligned to `vector` values, or to what divides its width.
+
+    `spares_work` is for a runtime that can follow `work_done_once`.
+    """
+    return _Planner(Function(module), vector, lower_copy, spares_work).plan()

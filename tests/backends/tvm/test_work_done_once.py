@@ -1,0 +1,116 @@
+"""What depends on unchanged inputs is kept, and equal halves of a batch are computed once."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from accel_backends.tvm.cpu.runtime.templates import Templates
+from torch import nn
+from torch.nn import functional
+
+from tests.backends.tvm.harness import NO_TEMPLATES, Built, Lambda, compiler_for, eager, error
+
+WIDTH = 512
+
+
+def denoiser() -> Lambda:
+    def forward(queries, keys, x, text, angles):
+        q = (queries(x) * angles.cos())[:, None]
+        k, v = keys(text)[:, None].chunk(2, -1)
+        return functional.scaled_dot_product_attention(q, k, v)
+
+    return Lambda(forward, nn.Linear(32, 64), nn.Sequential(*wide(), nn.Linear(WIDTH, 128)))
+
+
+def wide() -> list[nn.Module]:
+    return [nn.Linear(WIDTH, WIDTH), nn.SiLU()]
+
+
+def arguments(tokens: int = 12) -> list[torch.Tensor]:
+    return [torch.randn(2, 10, 32), torch.randn(2, tokens, WIDTH), torch.randn(10, 64)]
+
+
+def projects_text(built: Built, module: nn.Module, *inputs: torch.Tensor) -> bool:
+    """Make one call, which must be right."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        (result,) = built(*inputs)
+    assert error(result, eager(module, *inputs)[0]) < 2e-3
+    return any("part1.0" in (x.kwinputs or {}).get("weights", "") for x in profile.events())
+
+
+@pytest.mark.parametrize("target", [None, NO_TEMPLATES])
+def test_a_prompt_is_projected_again_only_when_it_changes(harness, target):
+    module, (x, text, angles) = denoiser(), arguments()
+    built = harness.build(module, x, text, angles, precision="auto", target=target)
+    assert projects_text(built, module, x, text, angles)
+    assert not projects_text(built, module, x + 1, text.clone(), angles + 1)
+    for edit in (text.numpy(), text.data, text):  # The first two leave its version as it was.
+        edit[-1, -1, -1] += 9
+        assert projects_text(built, module, x, text, angles)
+        assert not projects_text(built, module, x, text, angles)
+    module.part1[0].weight.data *= 2
+    built.weights = {name: replace(each, version=1) for name, each in built.weights.items()}
+    assert projects_text(built, module, x, text, angles)
+
+
+def test_two_prompts_may_take_turns_and_older_ones_are_dropped(harness):
+    module, compiler = denoiser(), compiler_for("auto")
+    calls = [arguments(tokens) for tokens in (12, 12, 12, 13, 14)]
+    builds = [harness.build(module, *each, compiler=compiler) for each in calls[2:]]
+    for built in builds:
+        built.weights = builds[0].weights
+    order = [0, 1, 0, 1, 2, 1, 0, 3, 0, 3, 4, 0]
+    found = [projects_text(builds[max(at - 2, 0)], module, *calls[at]) for at in order]
+    assert list(map(int, found)) == [1, 1, 0, 0, 1, 0, 1, 1, 0, 0, 1, 1]
+
+
+def test_a_result_that_was_in_doubt_is_not_kept(harness):
+    x, text, angles = arguments()
+    built = harness.check(denoiser(), x, text, angles, precision="auto")
+    for _ in range(2):
+        built(x, text * torch.inf, angles)
+        assert built.doubted
+
+
+def test_threads_with_prompts_of_their_own(harness):
+    module, calls = denoiser(), [arguments() for _ in range(3)] * 6
+    built = harness.build(module, *calls[0], precision="auto")
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda each: built(*each)[0], calls))
+    assert all(error(y, eager(module, *x)[0]) < 2e-3 for x, y in zip(calls, results, strict=True))
+
+
+def test_a_concatenation_of_prompt_and_latents_is_filled_on_every_call(harness):
+    def forward(first, second, x, text):
+        early = first(text)
+        return torch.cat([early, second(early), x], 1).sigmoid()
+
+    module = Lambda(forward, nn.Sequential(*wide(), *wide()), nn.Sequential(*wide()))
+    text = torch.randn(1, 12, WIDTH)
+    built = harness.check(module, torch.randn(1, 7, WIDTH), text, precision="auto")
+    assert built.program.plan.stages
+    x = torch.randn(1, 7, WIDTH)
+    assert error(built(x, text)[0], eager(module, x, text)[0]) < 2e-3
+
+
+def test_equal_halves_of_a_batch_are_computed_once(harness, monkeypatch):
+    def forward(conv, dense, x, shift, text):
+        x = dense((conv(x) + shift).flatten(2).mT).unflatten(-1, (-1, 64)).transpose(1, 2)
+        return functional.scaled_dot_product_attention(x, x, x) + text
+
+    halved, first_half = [], Templates.first_half
+    monkeypatch.setattr(Templates, "first_half", lambda *a: halved.append(a[1]) or first_half(*a))
+    module = Lambda(forward, nn.Conv2d(128, 1024, 3, padding=1), nn.Linear(1024, 512))
+    x, shift = (torch.randn(2, *size).repeat(2, 1, 1, 1) for size in ((128, 25, 23), (1024, 1, 1)))
+    text = torch.randn(4, 1, 1, 64)
+    built = harness.check(module, x, shift, text, precision="auto")
+    assert {built.steps[at] for at in halved} == {"Winograd", "Gemm", "PackKeys", "Attention"}
+    (shared,) = built(x, shift, text)
+    for changed in (x, shift):
+        saved, halved[:] = changed.clone(), []
+        changed.numpy()[-1, -1, -1, -1] += 1
+        (result,) = built(x, shift, text)
+        assert not halved and torch.equal(result[:3], shared[:3])
+        assert error(result, eager(module, x, shift, text)[0]) < 2e-3
+        changed.copy_(saved)
