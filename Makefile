@@ -48,7 +48,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[tvm,onnx,quantization,bench,dev]"
+	$(INSTALL) ".[tvm,cuda,onnx,quantization,bench,dev]"
 	touch $@ .venv/installed-tvm
 
 .venv-ipex/installed: pyproject.toml constraints.txt

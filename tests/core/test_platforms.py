@@ -16,7 +16,7 @@ def pretend(monkeypatch):
     def be(system, processor):
         monkeypatch.setattr(platform, "system", lambda: system)
         monkeypatch.setattr(platform, "machine", lambda: processor)
-        monkeypatch.setattr(tvm, "find_nvcc", lambda: None)
+        monkeypatch.setattr(tvm.nvrtc, "version", lambda: None)
 
     return be
 

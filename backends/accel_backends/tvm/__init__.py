@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from accel import machine
 from accel.protocol import Availability, Compiler, Settings
 
-from .cuda.nvcc import find_nvcc
+from .cuda import nvrtc
 
 if TYPE_CHECKING:
     import torch
@@ -21,10 +21,10 @@ class TvmBackend:
 
     def availability(self) -> Availability:
         system = machine.system()
-        if system != X86_LINUX and not (system.startswith("Linux") and find_nvcc()):
+        if system != X86_LINUX and not (system.startswith("Linux") and nvrtc.version()):
             return Availability(
                 False,
-                f"its CPU kernels need {X86_LINUX} and its GPU kernels Linux with nvcc, and this "
+                f"its CPU kernels need {X86_LINUX} and its GPU kernels Linux with NVRTC, and this "
                 f"is {system}; use another backend",
             )
         if not all(map(importlib.util.find_spec, ("tvm", "tvm_ffi_orcjit"))):
@@ -36,7 +36,7 @@ class TvmBackend:
         return Availability(True)
 
     def rank(self, device: torch.device) -> int | None:
-        if device.type == "cuda" and find_nvcc():
+        if device.type == "cuda" and nvrtc.version():
             return 10  # Low, until it has been measured on a GPU.
         return 100 if device.type == "cpu" and machine.system() == X86_LINUX else None
 

@@ -1,13 +1,15 @@
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 
 import pytest
 import torch
-from accel_backends.tvm.cuda import compiler
-from accel_backends.tvm.cuda.nvcc import find_nvcc
+from accel_backends.tvm.cuda import compiler, nvrtc
 from accel_backends.tvm.cuda.runtime import driver
 from accel_backends.tvm.cuda.runtime.bare_device import BareDevice
 
-from tests.backends.cuda.simulator.driver import Driver
+from tests.backends.cuda.simulator import stub
+from tests.backends.cuda.simulator.devices import SharedDevice
+from tests.backends.cuda.simulator.driver import Driver, install
 from tests.backends.tvm.harness import Harness
 
 
@@ -18,9 +20,10 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-@pytest.fixture
-def nvcc() -> str:
-    return find_nvcc() or pytest.skip("building for a GPU needs nvcc")
+@pytest.fixture(scope="session")
+def can_build() -> None:
+    if not nvrtc.version():
+        pytest.skip("building for a GPU needs NVRTC")
 
 
 @pytest.fixture(scope="session")
@@ -29,23 +32,25 @@ def planner(tmp_path_factory: pytest.TempPathFactory, shared_work_dir) -> Harnes
     return Harness(tmp_path_factory.mktemp("cuda"))
 
 
-@pytest.fixture
-def no_gpu(monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.fixture(scope="session")
+def no_gpu(can_build, tmp_path_factory: pytest.TempPathFactory) -> None:
+    """The simulated driver, which a process cannot unload, with nothing plugged in."""
     try:
-        driver.library()
-    except driver.DriverError:
-        return
-    pytest.skip("this machine has NVIDIA's driver")
+        ctypes.CDLL(stub.NAME)
+    except OSError:
+        install(stub.write(tmp_path_factory.mktemp("driver")))
+    else:
+        pytest.skip("this machine has NVIDIA's driver")
 
 
 @pytest.fixture
-def plug_in(monkeypatch: pytest.MonkeyPatch) -> Iterator:
+def plug_in(no_gpu, monkeypatch: pytest.MonkeyPatch) -> Iterator:
     """A function that gives this machine a simulated GPU, and a PyTorch that cannot see it."""
     gpus = []
 
-    def plug(capability: int = 86) -> Driver:
-        gpus.append(gpu := Driver(capability))
-        monkeypatch.setattr(driver, "library", lambda: gpu.library)
+    def plug(*description: int) -> Driver:
+        gpus.append(gpu := Driver(*description))
+        monkeypatch.setattr(Driver, "current", gpu)
         monkeypatch.setattr(compiler, "open_device", BareDevice)
         driver.context.cache_clear()
         return gpu
@@ -58,5 +63,13 @@ def plug_in(monkeypatch: pytest.MonkeyPatch) -> Iterator:
 
 
 @pytest.fixture
-def gpu(plug_in, nvcc: str) -> Driver:
+def gpu(plug_in) -> Driver:
     return plug_in()
+
+
+@pytest.fixture
+def share_memory(monkeypatch: pytest.MonkeyPatch) -> Callable[[], None]:
+    """A function that lets PyTorch see the simulated GPU's memory."""
+    return lambda: monkeypatch.setattr(
+        compiler, "open_device", lambda _: SharedDevice(Driver.current)
+    )

@@ -18,11 +18,13 @@ from tests.backends.tvm.harness import (
     error,
 )
 
-RTX_3070 = "nvidia/geforce-rtx-3070"
+RTX_3070, T4, H100 = "nvidia/geforce-rtx-3070", "nvidia/nvidia-t4", "nvidia/nvidia-h100"
+# bf16 keeps three bits fewer than fp16.
+BF16_TOLERANCE = 8 * TOLERANCE["auto"]
 
 
-def gpu_compiler(precision: str = "auto", **options: Any) -> Any:
-    return compiler_for(precision, RTX_3070, **options)
+def gpu_compiler(precision: str = "auto", target: str = RTX_3070, **options: Any) -> Any:
+    return compiler_for(precision, target, **options)
 
 
 def in_fp32(module: nn.Module, *inputs: Tensor) -> list[Tensor]:
@@ -37,13 +39,15 @@ def check(
     built = harness.build(module, *inputs, compiler=gpu_compiler(precision, **options))
     for actual, expected in zip(built(*inputs), in_fp32(module, *inputs), strict=True):
         assert actual.shape == expected.shape
-        assert error(actual, expected) <= TOLERANCE[precision]
+        assert error(actual, expected) <= (
+            BF16_TOLERANCE if actual.dtype == torch.bfloat16 else TOLERANCE[precision]
+        )
     return built
 
 
-def plan_of(module: nn.Module, *inputs: Tensor, precision: str = "auto") -> tuple[Plan, Any]:
-    """The plan and its state. This needs no nvcc."""
-    return gpu_compiler(precision).plan(BuildContext(capture(module, inputs)[0], None))
+def plan_of(module: nn.Module, *inputs: Tensor, **settings: Any) -> tuple[Plan, Any]:
+    """The plan and its state. This needs no NVRTC."""
+    return gpu_compiler(**settings).plan(BuildContext(capture(module, inputs)[0], None))
 
 
 def randn_fp16(*shape: int) -> Tensor:

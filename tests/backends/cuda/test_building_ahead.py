@@ -1,4 +1,4 @@
-"""A small fp16 UNet, built with no GPU and then run on a simulated one that has no nvcc."""
+"""A small fp16 UNet, built with no GPU and then run on a simulated one without compiling."""
 
 import json
 import shutil
@@ -8,11 +8,11 @@ import pytest
 import torch
 from accel_backends.tvm.cuda import codegen
 from accel_backends.tvm.cuda.compiler import RESOURCES
+from accel_backends.tvm.cuda.runtime.image import SUFFIX, ptx_of
 
 import accel
 from tests import models
 from tests.backends.cuda.harness import RTX_3070
-from tests.backends.cuda.simulator import ptx
 from tests.backends.tvm.harness import TOLERANCE, error
 from tests.contract.pairs import unet_inputs
 
@@ -30,15 +30,16 @@ def arguments(dtype=torch.half, timestep=981):
 
 
 @torch.no_grad()
-def test_build_here_and_run_there(nvcc, no_gpu, plug_in, tmp_path, monkeypatch):
+def test_build_here_and_run_there(plug_in, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # No nvcc, and no C compiler.
     here, there = tmp_path / "here", tmp_path / "there"
     model = accel.compile(unet(), "tvm", RTX_3070, example=arguments(), work_dir=here, strict=True)
     [folder] = accel.report(model)["model"].artifacts
     for symbol, used in json.loads((folder / RESOURCES).read_bytes()).items():
-        image = (folder / f"{symbol}.fatbin").read_bytes()
-        assert struct.unpack_from("<H", image, image.index(b"\x7fELF") + 18)[0] == ELF_MACHINE_CUDA
-        assert ".target sm_86" in ptx.text_of(image)
-        assert ("mma.sync" in ptx.text_of(image)) == symbol.startswith(("Gemm", "Attention"))
+        image = (folder / f"{symbol}{SUFFIX}").read_bytes()
+        assert struct.unpack_from("<H", image, 18)[0] == ELF_MACHINE_CUDA
+        assert b".target sm_86" in ptx_of(image)
+        assert (b"mma.sync" in ptx_of(image)) == symbol.startswith(("Gemm", "Attention"))
         assert 0 < used["registers"] * used["threads"] <= 2**16 and not used["spilled_bytes"]
     with pytest.raises(accel.AccelError, match=r"needs an NVIDIA GPU of compute capability 8\.6"):
         model(**arguments())
@@ -46,7 +47,7 @@ def test_build_here_and_run_there(nvcc, no_gpu, plug_in, tmp_path, monkeypatch):
 
     shutil.move(here, there)
     gpu = plug_in(89)
-    monkeypatch.setattr(codegen, "find_nvcc", lambda: None)
+    monkeypatch.delattr(codegen, "compile_kernel")
     model = accel.compile(unet(), "tvm", RTX_3070, work_dir=there, strict=True)
     for timestep in (981, 20):
         result = model(**arguments(timestep=timestep)).sample

@@ -1,17 +1,18 @@
 """Each template's real PTX, run on the simulator against eager fp32.
 
-nvcc takes most of the time, so cases share kernels where they can.
+Compiling takes most of the time, so cases share kernels where they can.
 """
 
 import pytest
 import torch
-from accel_backends.tvm.cuda import compiler
-from accel_backends.tvm.cuda.kernels.gemm import Product, Tile
+from accel_backends.tvm.cuda.kernels import gemm
+from accel_backends.tvm.cuda.passes import fuse_norms
+from accel_backends.tvm.cuda.runtime.device import COUNTERS
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.cuda.harness import check, gpu_compiler, in_fp32, randn_fp16
-from tests.backends.cuda.simulator.devices import SharedDevice
+from accel.errors import UnsupportedError
+from tests.backends.cuda.harness import T4, check, gpu_compiler, in_fp32, randn_fp16
 from tests.backends.tvm.harness import TOLERANCE, Lambda, error
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -57,14 +58,30 @@ def test_a_gated_layer_of_odd_width_reads_and_writes_the_callers_tensors(planner
     assert check(planner, gated(), randn_fp16(3, 5, 40)).steps == ["Gemm"]
 
 
-@pytest.mark.parametrize("tile", [Tile(128, 128, 2, 4, 16, 3), Tile(128, 64, 2, 2, 16, 3)], ids=str)
+@pytest.mark.parametrize("tile", [*gemm._LARGEST, gemm._LARGE], ids=str)
 def test_the_tiles_of_large_layers(planner, monkeypatch, tile):
-    monkeypatch.setattr(Product, "default_tile", tile)
+    monkeypatch.setattr(gemm.Product, "default_tile", lambda *_: tile)
     check(
         planner,
         Lambda(lambda f, x: f(x), nn.Conv2d(40, 150, 3, 1, 1)).half(),
         randn_fp16(2, 40, 9, 9),
     )
+
+
+def test_a_split_sum_gives_the_same_bits_whichever_block_ends_last(planner):
+    module, x = convolution("padded"), randn_fp16(1, 6, 8, 72)
+    built = check(planner, module, x)
+    [step] = built.program.plan.steps
+    assert step.attrs["scratch_bytes"] > 4 * COUNTERS and step.attrs["blocks"] > 2
+    assert all(torch.equal(built(x)[0], built(x)[0]) for _ in range(2))
+
+
+def test_bf16_is_multiplied_and_stored_as_it_is(planner):
+    module = Lambda(_self_attention, nn.Linear(40, 240)).bfloat16()
+    module.part0.weight.data[:160] *= 1e-6
+    built = check(planner, module, torch.randn(2, 9, 40).bfloat16() * 1e6)  # Far beyond fp16.
+    assert built.steps == ["Gemm", "Attention"]
+    assert {b.dtype for b in built.program.plan.buffers if b.size > 240} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(
@@ -102,12 +119,56 @@ def test_a_product_that_feeds_a_decision_is_exact(planner):
     assert torch.equal(built(x)[0], module(x))
 
 
-def test_statistics_hold_when_the_mean_dwarfs_the_spread(planner):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_statistics_hold_when_the_mean_dwarfs_the_spread(planner, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr(fuse_norms, "fits_a_block", lambda *_: False)
     groups, rows, rms = nn.GroupNorm(3, 12), nn.LayerNorm(12), nn.RMSNorm(12, eps=1e-6)
     for parameter in (*groups.parameters(), *rows.parameters()):
         nn.init.normal_(parameter)
     module = Lambda(lambda g, r, s, x: (g(x.mT).mT, r(x) + s(x)), groups, rows, rms)
-    check(planner, module, torch.randn(2, 75, 12) + 30, precision="fp32")
+    built = check(planner, module, torch.randn(2, 75, 12) + 30, precision="fp32")
+    assert ("GroupAffine" if is_large else "GroupNorm") in built.steps
+    assert {"RowNorm", "RowStatistics"} <= set(built.steps)
+
+
+@pytest.mark.parametrize("shape", [(2, 700, 20), (1, 3, 300)], ids=str)
+def test_a_norm_and_its_activation_are_one_launch(planner, shape):
+    def function(groups, rows, x):
+        return functional.silu(groups(x.mT)).mT, functional.gelu(rows(x))
+
+    module = Lambda(function, nn.GroupNorm(2, shape[2]), nn.LayerNorm(shape[2])).half()
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    x = randn_fp16(*shape)
+    x[0, 0, 0] = 3000
+    steps = check(planner, module, x).steps
+    assert [step for step in steps if step != "Copy"] == ["GroupNorm", "RowNorm"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_t4_has_pytorchs_products_and_our_other_kernels(planner, plug_in, share_memory, dtype):
+    def function(norm, linear, x, mask):
+        q, k, v = linear(norm(x)).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return attend(q, k, v, mask).transpose(1, 2).flatten(2)
+
+    plug_in(75)
+    module = Lambda(function, nn.LayerNorm(40), nn.Linear(40, 240)).to(dtype)
+    inputs = torch.randn(2, 9, 40).to(dtype), torch.rand(2, 1, 9, 9) > 0.3
+    with pytest.raises(UnsupportedError, match="need a PyTorch with CUDA"):
+        check(planner, module, *inputs, target=T4)
+    share_memory()
+    built = check(planner, module, *inputs, target=T4, library_kernels=False)
+    kernels = {path.name.partition("_")[0] for path in built.folder.glob("*.kernel")}
+    assert built.program.library_share == 1 and kernels - {"Copy"} == {"RowNorm", "Pointwise"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_t4_rounds_as_pytorch_does(planner, dtype):
+    x = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 3.4e38, -torch.inf, torch.nan, -0.3])
+    built = planner.build(Lambda(lambda x: x.to(dtype)), x, compiler=gpu_compiler(target=T4))
+    assert built.steps == ["Copy"]
+    torch.testing.assert_close(built(x)[0], x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_activations_keep_nan_and_survive_extremes(planner):
@@ -147,9 +208,9 @@ def test_a_residual_stream_beyond_fp16_stays_finite(planner):
 
 
 @pytest.mark.parametrize("case", [*CONVOLUTIONS, "gated", "attention"])
-def test_pytorchs_kernels_take_over_where_they_are_faster(planner, gpu, monkeypatch, case):
+def test_pytorchs_kernels_take_over_where_they_are_faster(planner, gpu, share_memory, case):
     """On a simulated GPU they always are."""
-    monkeypatch.setattr(compiler, "open_device", lambda _: SharedDevice(gpu))
+    share_memory()
     if case in CONVOLUTIONS:
         module, x = convolution(case), randn_fp16(2, 6, 8, 72)
     elif case == "gated":

@@ -1,4 +1,4 @@
-"""What the passes decide for a GPU. None of this needs nvcc."""
+"""What the passes decide for a GPU. None of this needs NVRTC."""
 
 import pytest
 import torch

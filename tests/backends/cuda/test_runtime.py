@@ -1,19 +1,17 @@
-"""Graphs, weights and memory on the simulated GPU, and the driver's declarations."""
+"""Graphs, weights and memory on the simulated GPU."""
 
-import ctypes
 import gc
-import re
-from pathlib import Path
 
 import pytest
 import torch
-from accel_backends.tvm.cuda import compiler
-from accel_backends.tvm.cuda.runtime import driver
+from accel_backends.tvm.cuda import nvrtc
+from accel_backends.tvm.cuda.runtime import driver, races
+from accel_backends.tvm.cuda.runtime.weights import is_verbatim
 from torch import nn
 
-from tests.backends.cuda.harness import check, gpu_compiler, in_fp32, randn_fp16
-from tests.backends.cuda.simulator.devices import SharedDevice
-from tests.backends.tvm.harness import TOLERANCE, Lambda, error
+from accel.errors import AccelError
+from tests.backends.cuda.harness import check, gpu_compiler, in_fp32, plan_of, randn_fp16
+from tests.backends.tvm.harness import TOLERANCE, Lambda, StoredWeight, error
 
 
 def layers() -> nn.Module:
@@ -44,7 +42,7 @@ def test_changed_weights_reach_a_recorded_graph(planner, gpu):
     built.weights = dict(built.weights)
     gpu.calls.clear()
     assert agrees(built, module, x)
-    assert (gpu.calls["cuMemcpyHtoD_v2"], gpu.calls["cuStreamBeginCapture_v2"]) == (2, 0)
+    assert (gpu.calls["cuMemcpyHtoD"], gpu.calls["cuStreamBeginCapture"]) == (2, 0)
 
 
 def test_sizes_share_weights_and_an_arena_and_all_is_freed(planner, gpu):
@@ -53,7 +51,7 @@ def test_sizes_share_weights_and_an_arena_and_all_is_freed(planner, gpu):
     second.weights = first.weights
     assert agrees(first, module, small) and agrees(second, module, large)
     assert agrees(first, module, small) and agrees(first, module, -small)
-    assert len(gpu.allocations) == len(list(module.parameters())) + 1
+    assert len(gpu.allocations) == len(list(module.parameters())) + 2
     gc.disable()
     try:
         del first, second, shared
@@ -64,21 +62,21 @@ def test_sizes_share_weights_and_an_arena_and_all_is_freed(planner, gpu):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_other_operators_run_in_pytorch_between_kernels(planner, gpu, monkeypatch, shared):
+def test_other_operators_run_in_pytorch_between_kernels(planner, gpu, share_memory, shared):
     def function(table, linear, tokens):
         hidden = linear(table(tokens))
         return linear(hidden[:, 1:].cumsum(1)), tokens[:, ::2] + 1, hidden[:, :0]
 
     if shared:
-        monkeypatch.setattr(compiler, "open_device", lambda _: SharedDevice(gpu))
+        share_memory()
     module = Lambda(function, nn.Embedding(9, 24), nn.Linear(24, 24)).half()
     built = check(planner, module, torch.randint(9, (2, 5)), library_kernels=False)
     assert {"aten.embedding.default", "aten.cumsum.default", "Gemm"} <= set(built.steps)
     assert built.program.library_share == 0
 
 
-def test_an_input_that_is_not_aligned_is_copied(planner, gpu, monkeypatch):
-    monkeypatch.setattr(compiler, "open_device", lambda _: SharedDevice(gpu))
+def test_an_input_that_is_not_aligned_is_copied(planner, gpu, share_memory):
+    share_memory()
     check(planner, layers(), randn_fp16(121)[1:].view(5, 24), library_kernels=False)
 
 
@@ -92,21 +90,59 @@ def test_a_full_gpu_is_an_error_that_passes(planner, gpu):
     assert agrees(built, module, x)
 
 
-def test_the_declarations_are_those_of_cuda_h(nvcc):
-    folders = Path(nvcc).resolve().parents[1], Path("/usr/local/cuda")
-    paths = [path for folder in folders if (path := folder / "include" / "cuda.h").exists()]
-    header = paths[0].read_text() if paths else pytest.skip("cuda.h is not beside nvcc")
-    narrow = r"(unsigned )?int|CUdevice|CUdevice_attribute|CUresult|CUstreamCaptureMode"
-    for name, declared in driver.SIGNATURES.items():
-        base = name.removesuffix("_v2")
-        renamed = re.search(rf"#define {base} +\S*{base}_v2\b", header)
-        assert bool(renamed) == (name != base), name
-        alias = re.search(rf"#define (\w+) +{name}\b", header)
-        base = alias[1] if alias else base
-        parameters = re.search(rf"CUresult CUDAAPI {base} ?\((.*?)\);", header, re.DOTALL)[1]
-        kinds = [re.sub(r"\w+$", "", each.strip()).strip() for each in parameters.split(",")]
-        sizes = [4 if re.fullmatch(narrow, kind) else 8 for kind in kinds]
-        assert [ctypes.sizeof(kind) for kind in declared] == sizes, name
-    for name, value in vars(driver).items():
-        if name.isupper() and isinstance(value, int):
-            assert int(re.search(rf"\bCU_{name} += (\w+)", header)[1], 0) == value
+def test_large_weights_are_read_where_they_lie(planner, gpu, share_memory):
+    share_memory()
+    module, x = nn.Linear(264, 256).half(), randn_fp16(3, 264)
+    built = check(planner, module, x, library_kernels=False)
+
+    def borrowed():
+        return [each.is_borrowed for each in built.program._prepared.values()]
+
+    assert borrowed() == [True, False]
+    # An equal tensor takes its place, and the old one is overwritten.
+    old, module.weight.data = module.weight.data, module.weight.data.clone()
+    built.weights = built.weights | {"weight": StoredWeight(module.weight)}
+    old.zero_()
+    assert agrees(built, module, x) and borrowed() == [True, False]
+    # As with a LoRA, which widens it, and then as without.
+    for version, dtype in enumerate((torch.float32, torch.float16), 1):
+        module.weight.data = -module.weight.data
+        built.weights = built.weights | {"weight": StoredWeight(module.weight.to(dtype), version)}
+        assert agrees(built, module, x) and borrowed() == [dtype == torch.float16, False]
+
+
+def test_only_a_weights_own_bytes_are_borrowed():
+    def verdicts(layer, x):
+        plan, _ = plan_of(layer.half(), x)
+        return [is_verbatim(buffer, layer.weight) for buffer in plan.buffers if buffer.recipe]
+
+    x, last = randn_fp16(1, 8, 4, 4), torch.channels_last
+    assert verdicts(nn.Conv2d(8, 8, 1, bias=False), x) == [True]
+    assert verdicts(nn.Conv2d(8, 8, 3, bias=False), x) == [False]
+    assert verdicts(nn.Conv2d(8, 8, 3, bias=False).to(memory_format=last), x) == [True]
+    assert verdicts(nn.Linear(4, 8, bias=False), x) == [False]  # Its rows are padded.
+
+
+def test_the_winners_of_races_are_stored(planner, gpu, share_memory, monkeypatch):
+    share_memory()
+    module, x = layers(), randn_fp16(5, 24)
+    first = check(planner, module, x)
+    monkeypatch.setattr(races, "_seconds", lambda *_: pytest.fail("it raced again"))
+    state = torch.get_rng_state()
+    second = check(planner, module, x)
+    assert second.program.library_share == first.program.library_share == 1
+    assert torch.equal(first(x)[0], second(x)[0]) and torch.equal(state, torch.get_rng_state())
+
+
+def test_a_driver_that_is_too_old(planner, plug_in):
+    built_by = int(nvrtc.version().partition(".")[0])
+    plug_in().version = 1000 * (built_by - 1) + 40
+    with pytest.raises(
+        AccelError, match=rf"supports CUDA {built_by - 1}\.4.*need {built_by}.*Update"
+    ):
+        check(planner, layers(), randn_fp16(5, 24))
+
+
+def test_a_later_generation_runs_the_ptx(planner, plug_in):
+    plug_in(90)
+    check(planner, layers(), randn_fp16(5, 24))

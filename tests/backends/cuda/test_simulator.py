@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from accel_backends.tvm.cuda.kernels import gemm
+from accel_backends.tvm.cuda.kernels import gemm, split_sums
 from torch import nn
 
 from accel.errors import AccelError
@@ -22,6 +22,14 @@ def test_a_kernel_that_does_not_wait(gpu, tmp_path, monkeypatch, left_out, fault
     with pytest.raises(AccelError, match="CUDA_ERROR_LAUNCH_FAILED"):
         built(x)
     assert fault in str(gpu.faults.pop())
+
+
+def test_a_split_sum_that_is_not_published(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(split_sums, "ptx", lambda *_: None)
+    layer, x = nn.Linear(600, 24, dtype=torch.half), randn_fp16(5, 600)
+    with pytest.raises(AccelError, match="CUDA_ERROR_LAUNCH_FAILED"):
+        Harness(tmp_path).build(layer, x, compiler=gpu_compiler())(x)
+    assert "a ticket before a fence" in str(gpu.faults.pop())
 
 
 @pytest.mark.parametrize(

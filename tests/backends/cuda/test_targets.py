@@ -3,7 +3,7 @@
 import pytest
 import torch
 from accel_backends.tvm import TvmBackend
-from accel_backends.tvm.cuda import codegen
+from accel_backends.tvm.cuda import nvrtc
 
 from accel.errors import AccelError
 from accel.protocol import Settings
@@ -16,23 +16,28 @@ def on_gpu(target=None, index=0):
 
 
 @pytest.mark.parametrize(
-    ("target", "name"),
+    ("target", "name", "multiprocessors"),
     [
-        (RTX_3070, "sm_86"),
-        ("nvidia/nvidia-h100", "sm_90"),
-        ("cuda", "sm_80"),
-        ("cuda -arch=sm_120", "sm_120"),
-        ({"kind": "cuda", "arch": "sm_89"}, "sm_89"),
+        (RTX_3070, "sm_86", 46),
+        ("nvidia/geforce-rtx-3090", "sm_86", 82),
+        ("nvidia/nvidia-t4", "sm_75", 40),
+        ("nvidia/nvidia-h100", "sm_90", 132),
+        ("cuda", "sm_80", 108),
+        ("cuda -arch=sm_120 -multiprocessors=170", "sm_120", 170),
+        ({"kind": "cuda", "arch": "sm_89"}, "sm_89", 58),
     ],
 )
-def test_a_target_names_a_generation(target, name):
-    assert compiler_for(target=target).key["gpu"] == name
+def test_a_target_names_a_generation_and_a_size(target, name, multiprocessors):
+    key = compiler_for(target=target).key
+    assert (key["gpu"], key["multiprocessors"]) == (name, multiprocessors)
+    assert key["nvrtc"] == nvrtc.version()
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"target": "nvidia/nvidia-t4"}, r"8.0 or later.*has 7.5. Choose another backend"),
+        ({"target": "nvidia/nvidia-v100"}, r"7.5 or later.*has 7.0. Choose another backend"),
+        ({"target": "cuda -multiprocessors=many"}, "whole number of multiprocessors"),
         ({"target": "cuda -arch=ampere"}, "Unknown architecture 'ampere'.*-arch=sm_86"),
         ({"target": "cuda -colour=red"}, "rejects target.*colour"),
         ({"target": "vulkan"}, "only for CPUs and NVIDIA GPUs"),
@@ -47,8 +52,10 @@ def test_bad_settings_name_the_cause(settings, message):
         compiler_for(**settings)
 
 
-def test_without_a_driver(no_gpu):
-    assert "capability 8.6 or later (NVIDIA's driver" in gpu_compiler().missing_hardware
+def test_without_a_gpu(no_gpu):
+    assert (
+        "8.6 or later (cuInit failed with CUDA_ERROR_NO_DEVICE" in gpu_compiler().missing_hardware
+    )
 
 
 def test_an_older_gpu_or_an_absent_one(plug_in):
@@ -65,16 +72,14 @@ def test_the_key_does_not_depend_on_the_machine_or_on_how_builds_are_run(plug_in
     assert (on_gpu(RTX_3070).key, on_gpu(RTX_3070).missing_hardware) == (ahead, None)
 
 
-def test_without_nvcc(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert codegen.find_nvcc() is None
+def test_without_nvrtc(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_library", lambda: None)
     assert TvmBackend().rank(torch.device("cuda")) is None
-    with pytest.raises(AccelError, match=r"needs nvcc.*copy the work folder"):
+    with pytest.raises(AccelError, match=r'needs NVRTC.*the "cuda" extra'):
         Harness(tmp_path).build(torch.nn.ReLU(), torch.randn(3), compiler=gpu_compiler())
 
 
-def test_a_generation_that_nvcc_does_not_know(nvcc, tmp_path):
+def test_a_generation_that_nvrtc_does_not_know(can_build, tmp_path):
     compiler = compiler_for(target="cuda -arch=sm_99")
-    with pytest.raises(AccelError, match=r"(?s)nvcc failed.*lists sm_99"):
+    with pytest.raises(AccelError, match=r"cannot build for sm_99. Upgrade"):
         Harness(tmp_path).build(torch.nn.ReLU(), torch.randn(3), compiler=compiler)

@@ -10,8 +10,7 @@ import pytest
 import torch
 import tvm
 from accel_backends.tvm import TvmBackend, records
-from accel_backends.tvm.cpu.codegen import link
-from accel_backends.tvm.cuda.codegen import find_nvcc
+from accel_backends.tvm.cuda import nvrtc
 from accel_backends.tvm.tir import native
 from accel_backends.tvm.tir.builder import loop, when
 from accel_backends.tvm.tuning import timers
@@ -21,6 +20,7 @@ from accel_backends.tvm.tuning.history import History
 from accel_backends.tvm.tuning.template_search import TemplateSearch
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
+from tvm.support import cc
 
 import accel
 from accel.protocol import Settings, Workload
@@ -29,7 +29,7 @@ from tests.backends.tvm.harness import BuildContext, capture
 from tests.backends.tvm.models import Block, picture
 
 TARGET = "nvidia/geforce-rtx-3070"
-needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="building for a GPU needs nvcc")
+needs_nvrtc = pytest.mark.skipif(not nvrtc.version(), reason="building for a GPU needs NVRTC")
 
 LAUNCH = """
 import json, sys, numpy, pytest, tvm
@@ -81,7 +81,7 @@ def write_driver(folder, tensors, count, image_bytes):
         show(native.memory_at(image, image_bytes, "uint8")[at])
     with function("cuModuleGetFunction", 3) as (_, _, name):
         native.call("puts", name)
-    with function("cuLaunchKernel", 11) as (_, *shape, _, _, parameters, _):
+    with function("cuLaunchKernel", 11) as (_, *shape, _, parameters, _):
         with when(tirx.EQ(tirx.Cast("int32", shape[0]), 0)):
             timers.fail()
         show(*(tirx.Cast("int32", size) for size in shape))
@@ -94,13 +94,14 @@ def write_driver(folder, tensors, count, image_bytes):
     with function("cuGetErrorName", 2) as (_, text):
         name = native.memory_at(tvm.ir.StringImm("REFUSED"), 1, "uint8")
         ir.buffer_store(native.memory_at(text, 1), native.address_of(name), [0])
-    for name in ("cuStreamSynchronize", "cuModuleUnload"):
+    for name in ("cuFuncSetAttribute", "cuStreamSynchronize", "cuModuleUnload"):
         with function(name, 1):
             pass
-    link([library.write(folder / "driver.o")], folder / timer.DRIVER)
+    code = library.write(folder / "driver.o")
+    cc.create_shared(str(folder / timer.DRIVER), [str(code)], cc="cc")
 
 
-@needs_nvcc
+@needs_nvrtc
 @pytest.mark.parametrize("operator", ["layer", "attention"])
 def test_a_candidate_builds_into_a_library_that_tvm_launches(context, operator, tmp_path):
     site, choice = candidate(context, operator)
@@ -115,7 +116,8 @@ def test_a_candidate_builds_into_a_library_that_tvm_launches(context, operator, 
         text=True,
     )
     values = (100 + arg["tensor"] if isinstance(arg, dict) else arg for arg in args)
-    load, launch = [*image, call["symbol"]], [blocks, 1, 1, threads, 1, 1, *values]
+    shared = site.launch(choice).shared_bytes
+    load, launch = [*image, call["symbol"]], [blocks, 1, 1, threads, 1, 1, shared, *values]
     assert printed.split() == list(map(str, load + launch * (1 + timer.LAUNCHES) + load))
 
 

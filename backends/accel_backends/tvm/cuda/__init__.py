@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: tensor-core templates, compiled by nvcc and launched through the driver."""
+"""NVIDIA GPUs: tensor-core templates, compiled by NVRTC and launched through the driver."""

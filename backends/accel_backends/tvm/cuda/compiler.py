@@ -1,11 +1,12 @@
-"""Builds one component for an NVIDIA GPU. Building needs nvcc, and only loading needs the GPU."""
+"""Builds one component for an NVIDIA GPU. Building needs NVRTC, and only loading needs the GPU."""
 
-import functools
 import json
 import shutil
+import weakref
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from accel.errors import AccelError
 from accel.protocol import Context, Settings
@@ -15,13 +16,15 @@ from ..graph.ir import Module
 from ..graph.passes import plan_memory
 from ..graph.state import BuildState
 from ..runtime.plan import PLAN, Plan
-from . import codegen
+from . import codegen, nvrtc
 from .hardware import gpu_for
 from .kernels.launch import Launch
 from .kernels.thread import VECTOR
-from .passes import choose_kernels, lower_copies, mixed_precision, stage_operands
-from .runtime.program import SUFFIX, CudaProgram
-from .runtime.session import Session, open_device
+from .passes import choose_kernels, fuse_norms, lower_copies, mixed_precision, stage_operands
+from .runtime.image import SUFFIX
+from .runtime.program import CudaProgram
+from .runtime.session import Session, Workspace, open_device
+from .state import CudaState
 
 # These change how a build is run, and not the build. Each is on by default.
 SWITCHES = ("cuda_graphs", "library_kernels")
@@ -32,6 +35,7 @@ class CudaCompiler(TvmCompiler):
     passes = (
         ("stage_operands", stage_operands.run),
         ("mixed_precision", mixed_precision.run),
+        ("fuse_norms", fuse_norms.run),
         ("choose_kernels", choose_kernels.run),
     )
     options = (*TvmCompiler.options, *SWITCHES)
@@ -45,11 +49,17 @@ class CudaCompiler(TvmCompiler):
             if not isinstance(settings.options.get(name, True), bool):
                 raise AccelError(f'The option "{name}" takes True or False.')
         self.gpu = gpu_for(settings.target, settings.device)
-        # nvcc's version is left out: the machine that runs the builds may have no nvcc.
-        super().__init__(settings, tune, self.gpu, {"gpu": self.gpu.name})
+        super().__init__(settings, tune, self.gpu, {"gpu": self.gpu.name, "nvrtc": nvrtc.version()})
+        self.key["multiprocessors"] = self.gpu.multiprocessors
+        # Only loaded builds hold these, so that unloading the last frees the GPU's memory.
+        self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+        self._workspaces = settings.shared.setdefault("cuda", weakref.WeakValueDictionary())
+
+    def state(self, **fields: Any) -> CudaState:
+        return CudaState(self.settings.precision, gpu=self.gpu, **fields)
 
     def load(self, context: Context, folder: Path) -> CudaProgram:
-        return CudaProgram(Plan.load(folder / PLAN), folder, self._session)
+        return CudaProgram(Plan.load(folder / PLAN), folder, self._session(), context)
 
     def _plan(self, module: Module, state: BuildState) -> Plan:
         return lower_copies.run(plan_memory.run(module, VECTOR), state)
@@ -67,7 +77,11 @@ class CudaCompiler(TvmCompiler):
             resources[launch.symbol] = json.loads((built / RESOURCES).read_bytes())
         (folder / RESOURCES).write_text(json.dumps(resources, indent=1), encoding="utf-8")
 
-    @functools.cached_property
     def _session(self) -> Session:
-        switches = {name: self.settings.options.get(name, True) for name in SWITCHES}
-        return Session(open_device(self.gpu.ordinal), self.settings.device, **switches)
+        ordinal = self.gpu.ordinal
+        if (session := self._sessions.get(ordinal)) is None:
+            workspace = self._workspaces.get(ordinal) or Workspace(open_device(ordinal))
+            switches = {name: self.settings.options.get(name, True) for name in SWITCHES}
+            session = Session(workspace, self.settings.device, **switches)
+            self._workspaces[ordinal], self._sessions[ordinal] = workspace, session
+        return session

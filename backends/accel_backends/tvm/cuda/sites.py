@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 from ..records import Choice, Task
@@ -24,6 +24,7 @@ class CudaSite(Site):
 
     shapes: Shapes
     dtypes: tuple[str, ...]
+    multiprocessors: int
 
     template: ClassVar[str]
 
@@ -36,8 +37,8 @@ class CudaSite(Site):
 
     @property
     def tolerance(self) -> float:
-        """Schedules differ only in the order of sums, but the result may be rounded to fp16."""
-        return 2e-3
+        """Schedules differ only in the order of sums, but the result may be rounded to 16 bits."""
+        return 8e-3 if "bfloat16" in self.launch().dtypes.values() else 2e-3
 
     @property
     def flops(self) -> int:
@@ -68,10 +69,11 @@ class ProductSite(CudaSite):
         return f"{kind} {p.channels}->{p.columns * p.parts} on {p.batch}x{p.pixels}, {p.arithmetic}"
 
     def schedules(self) -> Sequence[Any]:
-        return list(dict.fromkeys((self.product.default_tile, *TILES)))
+        return list(dict.fromkeys((self.product.default_tile(self.multiprocessors), *TILES)))
 
     def scheduled(self, schedule: Any) -> Launch:
-        return gemm(self.product, schedule, self.epilogue, self.dtypes)
+        splits = self.product.splits(schedule, self.multiprocessors)
+        return gemm(self.product, schedule, splits, self.epilogue, self.dtypes)
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class AttentionSite(CudaSite):
         return f"attention {sizes}, {self.head.arithmetic}"
 
     def schedules(self) -> Sequence[Any]:
-        return self.head.blockings
+        default, *others = self.head.blockings
+        if self.scheduled(default).blocks >= self.multiprocessors:
+            return [default, *others]
+        return list(dict.fromkeys((replace(default, warps=2), default, *others)))
 
     def scheduled(self, schedule: Any) -> Launch:
         kernel = Attention(self.head, schedule, self.scale, self.mask_rows is not None)

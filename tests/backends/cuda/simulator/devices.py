@@ -30,5 +30,11 @@ class SharedDevice(TorchDevice):
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._visible(super().adopt(tensor))
 
+    def borrow(self, weight):
+        if borrowed := super().borrow(weight):
+            self._gpu.memory.add(borrowed.data_ptr(), weight.read().nbytes)
+            weakref.finalize(borrowed, self._gpu.memory.remove, borrowed.data_ptr())
+        return borrowed
+
     def record(self, runs):
         return runs

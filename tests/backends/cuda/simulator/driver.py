@@ -1,14 +1,17 @@
-"""Stands where libcuda does. Calls arrive through ctypes, so their marshalling is run too."""
+"""Stands where libcuda does, so that NVIDIA's bindings and their marshalling are run too."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
 import itertools
+import os
+import struct
 from collections import Counter
 from collections.abc import Callable
 from ctypes import c_int, c_uint32, c_uint64
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 
@@ -16,14 +19,12 @@ from . import ptx
 from .grid import Grid
 from .memory import UNWRITTEN, GlobalMemory, require
 
-INVALID_DEVICE, OUT_OF_MEMORY, LAUNCH_FAILED = 101, 2, 719
-_NAMES = {
-    INVALID_DEVICE: b"CUDA_ERROR_INVALID_DEVICE",
-    OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY",
-    LAUNCH_FAILED: b"CUDA_ERROR_LAUNCH_FAILED",
-}
-_WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuGetErrorName")
-_CONTEXT, _ALIGNMENT = 0xC0FFEE, 256
+OUT_OF_MEMORY, NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT, LAUNCH_FAILED = 2, 100, 101, 201, 719
+_WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxPush")
+_ALIGNMENT, _handles = 256, itertools.count(2**40)
+_MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_DYNAMIC_BYTES = 16, 75, 76, 8
+# An ELF header's offsets, and then the sizes and counts, of its two tables.
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
 
 
 def _put(address: int, value: int, kind: type = c_uint64) -> None:
@@ -33,59 +34,60 @@ def _put(address: int, value: int, kind: type = c_uint64) -> None:
 class Driver:
     """Parameters that are annotated `int` are 32 bits wide, and the others 64."""
 
-    def __init__(self, capability: int = 86) -> None:
-        self.capability, self.free_bytes = capability, 2**30
+    current: Driver | None = None  # Without one, the machine has a driver and no GPU.
+
+    def __init__(self, capability: int = 86, multiprocessors: int = 46) -> None:
+        self.capability, self.multiprocessors = capability, multiprocessors
+        self.version, self.free_bytes = 99_000, 2**30
         self.memory, self.calls, self.faults = GlobalMemory(), Counter(), []
         self.allocations: dict[int, np.ndarray] = {}
         self.objects: dict[int, object] = {}
-        self._handles, self._depth = itertools.count(2**40), 0
+        self._context, self._depth = next(_handles), 0
         self._capturing: dict[int, list[tuple]] = {}
-        names = (name for name in dir(self) if name.startswith("cu"))
-        self.library = SimpleNamespace(**{name: self._export(name) for name in names})
 
-    def _export(self, name: str) -> Callable:
-        method = getattr(self, name)
-
-        def guarded(*args: int) -> int:
-            self.calls[name] += 1
-            try:
-                require(self._depth or name.startswith(_WITHOUT_CONTEXT), "no context is current")
-                return method(*args) or 0
-            except Exception as fault:  # ctypes would swallow it.
-                self.faults.append(fault)
-                return LAUNCH_FAILED
-
-        parameters = inspect.signature(method).parameters.values()
-        kinds = (c_uint32 if each.annotation == "int" else c_uint64 for each in parameters)
-        return ctypes.CFUNCTYPE(c_int, *kinds)(guarded)
+    def answer(self, name: str, *args: int) -> int:
+        self.calls[name] += 1
+        if name == "cuCtxPushCurrent" and args[0] != self._context:
+            return INVALID_CONTEXT  # An earlier GPU's memory is being collected.
+        try:
+            require(self._depth or name.startswith(_WITHOUT_CONTEXT), "no context is current")
+            return getattr(self, name)(*args) or 0
+        except Exception as fault:  # ctypes would swallow it.
+            self.faults.append(fault)
+            return LAUNCH_FAILED
 
     def _create(self, result: int, value: object) -> None:
-        self.objects[handle := next(self._handles)] = value
+        self.objects[handle := next(_handles)] = value
         _put(result, handle)
 
     def cuInit(self, flags: int):
         require(flags == 0, "flags must be 0")
 
-    def cuGetErrorName(self, status: int, result):
-        ctypes.c_char_p.from_address(result).value = _NAMES[status]
+    def cuDriverGetVersion(self, result):
+        _put(result, self.version, c_int)
+
+    def cuDeviceGetName(self, result, size: int, device: int):
+        name = f"Simulated sm_{self.capability}\0".encode()
+        ctypes.memmove(result, name, len(name))
 
     def cuDeviceGet(self, result, ordinal: int):
         return INVALID_DEVICE if ordinal else _put(result, 0, c_int)
 
     def cuDeviceGetAttribute(self, result, attribute: int, device: int):
-        _put(result, {75: self.capability // 10, 76: self.capability % 10}[attribute], c_int)
+        major, minor = divmod(self.capability, 10)
+        values = {_MULTIPROCESSORS: self.multiprocessors, _MAJOR: major, _MINOR: minor}
+        _put(result, values[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, result, device: int):
-        _put(result, _CONTEXT)
+        _put(result, self._context)
 
-    def cuCtxPushCurrent_v2(self, context):
-        require(context == _CONTEXT, "not a context")
+    def cuCtxPushCurrent(self, context):
         self._depth += 1
 
-    def cuCtxPopCurrent_v2(self, result):
+    def cuCtxPopCurrent(self, result):
         self._depth -= 1
 
-    def cuMemAlloc_v2(self, result, size):
+    def cuMemAlloc(self, result, size):
         require(size > 0, "an empty allocation")
         if size > self.free_bytes:
             return OUT_OF_MEMORY
@@ -95,22 +97,32 @@ class Driver:
         self.memory.add(start, size)
         return _put(result, start)
 
-    def cuMemFree_v2(self, address):
+    def cuMemFree(self, address):
         self.memory.remove(address)
         del self.allocations[address]
 
-    def cuMemcpyHtoD_v2(self, target, source, size):
+    def cuMemcpyHtoD(self, target, source, size):
         require(not self._capturing, "a copy during a capture")
         ctypes.memmove(self.memory.span(target, target + size).ctypes.data, source, size)
 
-    def cuMemcpyDtoH_v2(self, target, source, size):
+    def cuMemcpyDtoH(self, target, source, size):
         require(not self._capturing, "a copy during a capture")
         ctypes.memmove(target, self.memory.span(source, source + size).ctypes.data, size)
 
     def cuModuleLoadData(self, result, image):
-        magic, _, header, size = ptx.HEADER.unpack(ctypes.string_at(image, ptx.HEADER.size))
-        require(magic == ptx.MAGIC, "not a fat binary")
-        self._create(result, ptx.parse(ctypes.string_at(image, header + size)))
+        """Machine code is not simulated, so the PTX that follows it runs in its place."""
+        if is_machine_code := ctypes.string_at(image, 4) == b"\x7fELF":
+            first, second, *sizes = _ELF_TABLES.unpack(ctypes.string_at(image, _ELF_TABLES.size))
+            image += max(first + sizes[0] * sizes[1], second + sizes[2] * sizes[3]) + 1
+        kernel = ptx.parse(ctypes.string_at(image).decode())
+        is_alike = kernel.capability // 10 == self.capability // 10 or not is_machine_code
+        require(kernel.capability <= self.capability and is_alike, "code for another GPU")
+        self._create(result, kernel)
+
+    def cuFuncSetAttribute(self, function, attribute: int, value: int):
+        most = (64 if self.capability < 80 else 99) * 1024 - self.objects[function].shared_bytes
+        require(attribute == _MOST_DYNAMIC_BYTES and value <= most, "too much shared memory")
+        self.objects[function].most_dynamic_bytes = value
 
     def cuModuleGetFunction(self, result, module, name):
         require(self.objects[module].name.encode() == ctypes.string_at(name), "no such kernel")
@@ -131,29 +143,30 @@ class Driver:
         extra,
     ):
         kernel = self.objects[function]
-        others = blocks_y, blocks_z, threads_y, threads_z, shared_bytes, extra
-        require(blocks and threads == kernel.threads and others == (1, 1, 1, 1, 0, 0), "a bad grid")
+        others = blocks_y, blocks_z, threads_y, threads_z, extra
+        require(blocks and threads == kernel.threads and others == (1, 1, 1, 1, 0), "a bad grid")
+        require(shared_bytes <= kernel.most_dynamic_bytes, "shared memory that was not asked for")
         pointers = (c_uint64 * len(kernel.parameter_bits)).from_address(parameters)
         arguments = [
             (c_uint64 if bits == 64 else c_uint32).from_address(pointer).value
             for pointer, bits in zip(pointers, kernel.parameter_bits.values(), strict=True)
         ]
         if stream in self._capturing:
-            self._capturing[stream].append((kernel, blocks, arguments))
+            self._capturing[stream].append((kernel, blocks, shared_bytes, arguments))
         else:
             require(not self._capturing, "a launch beside a capture")
-            Grid(kernel, blocks, arguments, self.memory).run()
+            Grid(kernel, blocks, shared_bytes, arguments, self.memory).run()
 
     def cuStreamCreate(self, result, flags: int):
         self._create(result, "stream")
 
-    def cuStreamDestroy_v2(self, stream):
+    def cuStreamDestroy(self, stream):
         del self.objects[stream]
 
     def cuStreamSynchronize(self, stream):
         require(stream not in self._capturing, "waiting for a stream that is being captured")
 
-    def cuStreamBeginCapture_v2(self, stream, mode: int):
+    def cuStreamBeginCapture(self, stream, mode: int):
         require(self.objects.get(stream) == "stream", "only a created stream can be captured")
         self._capturing[stream] = []
 
@@ -173,3 +186,28 @@ class Driver:
 
     def cuGraphExecDestroy(self, graph):
         del self.objects[graph]
+
+
+def _export(name: str) -> Callable[..., int]:
+    _, *parameters = inspect.signature(getattr(Driver, name)).parameters.values()
+    kinds = (c_uint32 if each.annotation == "int" else c_uint64 for each in parameters)
+    return ctypes.CFUNCTYPE(c_int, *kinds)(
+        lambda *args: Driver.current.answer(name, *args) if Driver.current else NO_DEVICE
+    )
+
+
+@functools.cache
+def install(library: Path) -> object:
+    """Make what `stub.write` wrote this process's driver. The result keeps the callbacks."""
+    from cuda.bindings import driver
+
+    exports = {
+        name: _export(name) for name in dir(Driver) if name[:2] == "cu" and name[2].isupper()
+    }
+    ctypes.CDLL(str(library))
+    for name, function in exports.items():
+        os.putenv(name, str(ctypes.cast(function, ctypes.c_void_p).value))
+    driver.cuInit(0)  # The bindings look every function up at their first call.
+    for name in exports:
+        os.unsetenv(name)
+    return exports

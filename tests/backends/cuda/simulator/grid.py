@@ -15,15 +15,21 @@ _DONE = 2**30
 
 class Grid:
     def __init__(
-        self, kernel: Kernel, blocks: int, arguments: Sequence[int], memory: GlobalMemory
+        self,
+        kernel: Kernel,
+        blocks: int,
+        shared_bytes: int,
+        arguments: Sequence[int],
+        memory: GlobalMemory,
     ) -> None:
         self.kernel, self.memory = kernel, memory
         self.arguments = dict(zip(kernel.parameter_bits, arguments, strict=True))
-        self.shared = SharedMemory(blocks, kernel.threads, kernel.shared_bytes)
+        self.shared = SharedMemory(blocks, kernel.threads, kernel.shared_bytes + shared_bytes)
         self.count = blocks * kernel.threads
         block, thread = np.divmod(np.arange(self.count, dtype=np.uint32), kernel.threads)
         self._registers = {"%ctaid.x": block, "%tid.x": thread}
         self._everyone = self.active = np.ones(self.count, bool)
+        self.unfenced = np.zeros(self.count, bool)  # Who has stored since their last fence.
         self._groups = {"bar": kernel.threads} | dict.fromkeys(("mma", "ldmatrix", "shfl"), WARP)
 
     def get(self, operand: str, kind: str) -> np.ndarray:

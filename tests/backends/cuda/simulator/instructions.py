@@ -1,4 +1,4 @@
-"""The PTX instructions that nvcc makes of our kernels. Approximate ones are exact here."""
+"""The PTX instructions that NVRTC makes of our kernels. Approximate ones are exact here."""
 
 from __future__ import annotations
 
@@ -177,6 +177,27 @@ def _st(grid, modifiers, address, sources):
         grid.shared.store(who, grid.address(address, "u32")[who], values)
     else:
         grid.memory.store(grid.address(address, "u64")[who], values)
+        grid.unfenced[who] = True
+
+
+@instruction
+def _fence(grid, modifiers):
+    grid.unfenced[grid.active] = False
+
+
+@instruction
+def _atom(grid, modifiers, out, address, limit):
+    """Blocks take their tickets in a random order, and must have published what they stored."""
+    require("inc" in modifiers, "an atomic operation that is not simulated")
+    who, tickets = np.flatnonzero(grid.active), np.zeros(grid.count, np.uint32)
+    unfenced = grid.unfenced.reshape(-1, grid.kernel.threads).any(axis=1)
+    require(not unfenced[who // grid.kernel.threads].any(), "a ticket before a fence")
+    addresses, limits = grid.address(address, "u64"), grid.get(limit, "u32")
+    for thread in np.random.default_rng().permutation(who):
+        counter = grid.memory.span(at := int(addresses[thread]), at + 4).view(np.uint32)
+        tickets[thread] = counter[0]
+        counter[0] = 0 if counter[0] >= limits[thread] else counter[0] + 1
+    grid.set(out, tickets)
 
 
 @instruction
@@ -228,9 +249,12 @@ def _mma(grid, modifiers, out, left, right, sums):
 
     def matrix(register: str) -> np.ndarray:
         bits = np.ascontiguousarray(grid.get(register, "u32"))
-        values = (
-            bits.view(np.float16) if "f16" in modifiers else (bits & TF32_BITS).view(np.float32)
-        )
+        if "bf16" in modifiers:
+            values = (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        elif "f16" in modifiers:
+            values = bits.view(np.float16)
+        else:
+            values = (bits & TF32_BITS).view(np.float32)
         return values.astype(np.float32).reshape(grid.count // WARP, 8, -1)
 
     a0, a1, a2, a3 = map(matrix, left)

@@ -1,17 +1,9 @@
-"""Reads the one kernel in an uncompressed fat binary."""
+"""Reads the PTX of one kernel."""
 
 from __future__ import annotations
 
 import re
-import struct
 from dataclasses import dataclass, field
-
-HEADER = struct.Struct("<IHHQ")  # magic, version, bytes of the header, bytes after it
-MAGIC = 0xBA55ED50
-
-
-def text_of(image: bytes) -> str:
-    return image[image.index(b".version") :].partition(b"\0")[0].decode()
 
 
 @dataclass(frozen=True)
@@ -28,11 +20,13 @@ class Instruction:
 @dataclass
 class Kernel:
     name: str
+    capability: int
     threads: int
     parameter_bits: dict[str, int]
     register_bits: dict[str, int] = field(default_factory=dict)
     shared: dict[str, int] = field(default_factory=dict)
     shared_bytes: int = 0
+    most_dynamic_bytes: int = 48 * 1024
     labels: dict[str, int] = field(default_factory=dict)
     code: list[Instruction] = field(default_factory=list)
 
@@ -57,10 +51,11 @@ def _instruction(line: str) -> Instruction:
     return Instruction(name, tuple(modifiers), operands, guard, line)
 
 
-def parse(image: bytes) -> Kernel:
-    head, _, body = re.sub(r"//.*", "", text_of(image)).partition("{")
+def parse(text: str) -> Kernel:
+    head, _, body = re.sub(r"//.*", "", text).partition("{")
     kernel = Kernel(
         re.search(r"\.entry (\w+)", head)[1],
+        int(re.search(r"\.target sm_(\d+)", head)[1]),
         int(re.search(r"\.maxntid (\d+)", head)[1]),
         {name: int(bits) for bits, name in re.findall(r"\.param \.u(\d+).* (\w+)", head)},
     )
@@ -72,4 +67,6 @@ def parse(image: bytes) -> Kernel:
             kernel._declare(line)
         elif line:
             kernel.code.append(_instruction(line))
+    for name in re.findall(r"\.extern \.shared .* (\S+)\[\]", head):
+        kernel.shared[name] = kernel.shared_bytes
     return kernel

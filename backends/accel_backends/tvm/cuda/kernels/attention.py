@@ -20,9 +20,10 @@ from tvm import tirx
 from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, let, when
 from ...tir.formula import LOG2_E
-from .launch import MAX_SHARED_BYTES, Launch
+from .launch import MAX_STATIC_BYTES, Launch
 from .tensor_cores import (
     CHUNK,
+    HALVES,
     OPERAND_DTYPE,
     VALUES_PER_WORD,
     Arithmetic,
@@ -105,9 +106,9 @@ class Head:
         """Those that fit, with the default first."""
         bytes_per_key = 4 * (_pitch(self.key_words) + _pitch(self.value_words))
         # The scores of 64 keys would push the widest heads out of the registers.
-        fp16 = [64, 32, 16] if self.channels <= 128 else [32, 64, 16]
-        counts = fp16 if self.arithmetic == "fp16" else [16, 32]
-        fitting = [keys for keys in counts if keys * bytes_per_key <= MAX_SHARED_BYTES]
+        halves = [64, 32, 16] if self.channels <= 128 else [32, 64, 16]
+        counts = halves if self.arithmetic in HALVES else [16, 32]
+        fitting = [keys for keys in counts if keys * bytes_per_key <= MAX_STATIC_BYTES]
         return [Blocking(warps, keys) for keys in fitting for warps in (4, 8, 2)]
 
 
@@ -208,7 +209,7 @@ class Attention:
                     accumulate(head.arithmetic, scores, key // 8 + half, left, right)
 
         held: dict[int, Fragment] = {}
-        if head.arithmetic == "fp16" and head.key_size <= MAX_HELD:
+        if head.arithmetic in HALVES and head.key_size <= MAX_HELD:
             used = head.key_size // head.per_word
             held = {at: load(at, min(2, (used - at) // CHUNK)) for at in range(0, used, 2 * CHUNK)}
 
@@ -276,8 +277,9 @@ class Attention:
     def _mix(self, thread: Thread, weights: Registers, values: Any, sums: Registers) -> None:
         head, pitch, lane = self.head, _pitch(self.head.value_words), thread.lane
         for key in range(0, self.blocking.keys, 8 * head.per_word):
-            if head.arithmetic == "fp16":
-                left = [pair("float16", *weights.run(key // 2 + at, 2)) for at in (0, 2, 4, 6)]
+            if head.arithmetic in HALVES:
+                dtype = HALVES[head.arithmetic]
+                left = [pair(dtype, *weights.run(key // 2 + at, 2)) for at in (0, 2, 4, 6)]
                 rights = []
                 for at in range(0, head.value_words, 2 * CHUNK):
                     start = (key + lane % 16) * pitch + at + lane // 16 * CHUNK

@@ -5,11 +5,14 @@
 A block computes a tile of pixels by columns. Slices of both operands, `depth` words long, pass
 through a ring of `stages` buffers in shared memory, so that copies run ahead of the products.
 Padding and a 2x upsampling only change which address a copy reads.
+
+Where there are too few tiles to fill the GPU, each tile's sum is split among several blocks.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +24,11 @@ from ...tir.builder import Expr, let, when
 from ...tir.formula import Formula
 from ...tir.geometry import Geometry, Pair
 from .formula import evaluate
-from .launch import MAX_SHARED_BYTES, Launch
+from .launch import MAX_DYNAMIC_BYTES, Launch
+from .split_sums import MAX_TILES, join, scratch_bytes
 from .tensor_cores import (
     CHUNK,
+    HALVES,
     OPERAND_DTYPE,
     VALUES_PER_WORD,
     Arithmetic,
@@ -35,11 +40,24 @@ from .tensor_cores import (
     right_halves,
     start_copy,
 )
-from .thread import WARP, Pointer, Registers, Thread, barrier, divide, loop, shared, unrolled
+from .thread import (
+    WARP,
+    Pointer,
+    Registers,
+    Thread,
+    barrier,
+    divide,
+    dynamic_shared,
+    loop,
+    unrolled,
+)
 
-# About two for each multiprocessor of a mid-range GPU.
-ENOUGH_BLOCKS = 96
-MAX_SUMS_PER_THREAD = 64
+MAX_SUMS_PER_THREAD, MAX_THREADS_WITH_MOST_SUMS = 128, 256
+# The parts of split sums should stay in the GPU's cache.
+MAX_SPLITS, MIN_SPLIT_STEPS, MAX_SPLIT_SUMS = 32, 4, 3 * 2**20
+# Rough costs, in a multiprocessor's multiplications: of copying a 16-bit operand in, of which half
+# is hidden behind the products, and of writing or reading one sum. No GPU has measured them.
+_OPERAND_COST, _SUM_COST = 32, 128
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,15 @@ class Tile:
         return (self.rows + self.columns) * self.depth
 
     @property
+    def shared_bytes(self) -> int:
+        return 4 * self.stages * self.stage_words
+
+    @property
+    def sums(self) -> int:
+        """Each thread's."""
+        return self.rows * self.columns // self.threads
+
+    @property
     def rows_per_copy(self) -> int:
         return self.threads * CHUNK // self.depth
 
@@ -74,8 +101,9 @@ class Tile:
         return (
             all(size % 16 == 0 for size in self.warp_size)
             and all(size % self.rows_per_copy == 0 for size in (self.rows, self.columns))
-            and self.rows * self.columns <= MAX_SUMS_PER_THREAD * self.threads
-            and 4 * self.stages * self.stage_words <= MAX_SHARED_BYTES
+            and self.sums <= MAX_SUMS_PER_THREAD
+            and self.sums * self.threads <= MAX_SUMS_PER_THREAD * MAX_THREADS_WITH_MOST_SUMS
+            and self.shared_bytes <= MAX_DYNAMIC_BYTES
         )
 
     def place(self, stage: Expr, row: Expr, chunk: Expr) -> Expr:
@@ -85,10 +113,12 @@ class Tile:
         return stage * self.stage_words + row * self.depth + moved * CHUNK
 
 
-_SIZES = (32, 64, 128, 256), (16, 32, 64, 128), (2, 4), (1, 2, 4), (16, 32), (2, 3, 4)
+_SIZES = (32, 64, 128, 256), (16, 32, 64, 128, 256), (2, 4), (1, 2, 4), (16, 32), (2, 3, 4)
 TILES = tuple(tile for tile in itertools.starmap(Tile, itertools.product(*_SIZES)) if tile.is_legal)
-_LARGE = Tile(128, 128, 2, 4, 16, 3), Tile(128, 64, 2, 2, 16, 3)
-_SMALL, _NARROW = Tile(64, 64, 2, 2, 32, 3), Tile(128, 16, 4, 1, 32, 2)
+# The default is one of these. Only 16-bit products have registers for a warp's 64 x 64 sums.
+_LARGEST = Tile(128, 256, 2, 4, 16, 4), Tile(128, 128, 2, 2, 16, 3)
+_LARGE, _SMALL = Tile(128, 64, 2, 2, 16, 4), Tile(64, 64, 2, 2, 32, 3)
+_NARROW = Tile(128, 16, 4, 1, 32, 2)
 
 
 @dataclass(frozen=True)
@@ -101,15 +131,36 @@ class Product(Geometry):
         down = ceil_div(self.batch * self.pixels, tile.rows)
         return down, ceil_div(self.columns * self.parts, tile.columns)
 
-    @property
-    def default_tile(self) -> Tile:
-        """The largest that fills the GPU and wastes few columns."""
-        columns = self.columns * self.parts
-        for tile in _LARGE if self.arithmetic != "fp32" else ():
-            down, across = self.grid(tile)
-            if down * across >= ENOUGH_BLOCKS and across * tile.columns <= 1.125 * columns:
-                return tile
-        return _NARROW if columns <= _NARROW.columns else _SMALL
+    def steps(self, tile: Tile) -> int:
+        """The slices of one whole sum."""
+        return self.taps * ceil_div(self.channels, tile.depth * VALUES_PER_WORD[self.arithmetic])
+
+    def default_tile(self, multiprocessors: int) -> Tile:
+        if self.columns * self.parts <= _NARROW.columns:
+            return _NARROW
+        tiles = [_SMALL, *[_LARGE] * (self.arithmetic != "fp32")]
+        tiles += _LARGEST if self.arithmetic in HALVES else ()
+        return min(tiles, key=lambda tile: self._best_split(tile, multiprocessors))
+
+    def splits(self, tile: Tile, multiprocessors: int) -> int:
+        return self._best_split(tile, multiprocessors)[-1]
+
+    def _best_split(self, tile: Tile, multiprocessors: int) -> tuple[bool, int, int]:
+        """Whether it leaves multiprocessors idle, its estimated time, and the number of splits."""
+        tiles, steps, area = math.prod(self.grid(tile)), self.steps(tile), tile.rows * tile.columns
+        step_cost = 2 * tile.depth * (area + _OPERAND_COST * (tile.rows + tile.columns))
+
+        def rated(wanted: int) -> tuple[bool, int, int]:
+            share = ceil_div(steps, wanted)
+            splits = ceil_div(steps, share)
+            waves = ceil_div(tiles * splits, multiprocessors)
+            joining = (waves + splits) * (splits > 1)
+            time = waves * share * step_cost + (waves + joining) * area * _SUM_COST
+            return tiles * splits < multiprocessors, time, splits
+
+        may_split = tiles < min(2 * multiprocessors, MAX_TILES)
+        most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS, MAX_SPLIT_SUMS // max(tiles * area, 1))
+        return min(map(rated, range(1, max(most * may_split, 1) + 1)))
 
 
 @dataclass(frozen=True)
@@ -128,24 +179,28 @@ class Gemm:
 
     def emit(self, thread: Thread) -> None:
         n, tile = thread.sizes, self.tile
-        down, across = divide(thread.block, n.tiles_across)
+        number, split = divide(thread.block, n.splits)
+        down, across = divide(number, n.tiles_across)
         corner = let(down * tile.rows), let(across * tile.columns)
         warp_down, warp_across = divide(thread.warp, tile.warps_across)
         in_tile = let(warp_down * tile.warp_size[0]), let(warp_across * tile.warp_size[1])
-        ring = shared(tile.stages * tile.stage_words)
-        sums = Registers(tile.rows * tile.columns // tile.threads, fill=0)
-        fetch = self._fetcher(thread, ring, *corner)
+        ring, sums = dynamic_shared(tile.stages * tile.stage_words), Registers(tile.sums, fill=0)
+        first = let(split * n.split_steps)
+        fetch = self._fetcher(thread, ring, first, *corner)
         for stage in range(tile.stages - 1):
             fetch(stage)
-        with loop(0, n.steps) as step:
+        with loop(0, tirx.min(n.split_steps, n.steps - first)) as step:
             await_copies(tile.stages - 2)
             barrier()
             fetch(divide(step + (tile.stages - 1), tile.stages)[1])
             self._multiply(thread, ring, divide(step, tile.stages)[1], sums, *in_tile)
         await_copies()
-        self._finish(thread, sums, corner[0] + in_tile[0], corner[1] + in_tile[1])
+        with when(join(thread, sums, tile.sums, ring, number, split)):
+            self._finish(thread, sums, corner[0] + in_tile[0], corner[1] + in_tile[1])
 
-    def _fetcher(self, thread: Thread, ring: Any, top: Expr, left: Expr) -> Callable[[Expr], None]:
+    def _fetcher(
+        self, thread: Thread, ring: Any, first: Expr, top: Expr, left: Expr
+    ) -> Callable[[Expr], None]:
         """Return a function that starts to copy the next slice. Past the last, it gives zeros."""
         n, tile, per_word = thread.sizes, self.tile, VALUES_PER_WORD[self.arithmetic]
         row, chunk = divide(thread.number, tile.depth // CHUNK)
@@ -160,7 +215,9 @@ class Gemm:
             ),
         ]
         taps = self.window[0] * self.window[1] if self.window else 1
-        tap, start = Registers(1, "int32", fill=0), Registers(1, "int32", fill=0)
+        tap, start = Registers(1, "int32"), Registers(1, "int32")
+        tap[0], in_tap = divide(first, tirx.truncdiv(n.steps, taps))
+        start[0] = in_tap * (tile.depth * per_word)
 
         def fetch(stage: Expr) -> None:
             channel = let(start[0] + chunk * (CHUNK * per_word))
@@ -240,7 +297,9 @@ class Gemm:
                 (out + place[2]).store(values, where=tirx.all(row < n.rows, column < n.columns))
 
 
-def gemm(product: Product, tile: Tile, epilogue: Formula, dtypes: Sequence[str]) -> Launch:
+def gemm(
+    product: Product, tile: Tile, splits: int, epilogue: Formula, dtypes: Sequence[str]
+) -> Launch:
     """`dtypes` are those of the epilogue's operands and of the result.
 
     The weights come as (part, column, tap * channel). Channels must fill whole chunks.
@@ -251,16 +310,19 @@ def gemm(product: Product, tile: Tile, epilogue: Formula, dtypes: Sequence[str])
         product.arithmetic, tile, epilogue, product.parts, window, product.upsampled, width
     )
     down, across = product.grid(tile)
-    slices = ceil_div(product.channels, tile.depth * VALUES_PER_WORD[product.arithmetic])
     sizes = dict(
         rows=product.batch * product.pixels,
         pixels=product.pixels,
         channels=product.channels,
         columns=product.columns,
         tiles_across=across,
-        steps=product.taps * slices,
+        steps=product.steps(tile),
+        splits=splits,
+        split_steps=ceil_div(product.steps(tile), splits),
     )
     sizes |= product.by_axis("in_size", "out_size", "stride", "padding", "dilation")
     tensors = dict.fromkeys(("weights", "x"), OPERAND_DTYPE[product.arithmetic])
     tensors |= zip((*epilogue.operands, "out"), dtypes, strict=True)
-    return Launch(kernel, tensors, product.shape, sizes, down * across, product.flops)
+    blocks = down * across * splits
+    memory = tile.shared_bytes, scratch_bytes(blocks * tile.rows * tile.columns * (splits > 1))
+    return Launch(kernel, tensors, product.shape, sizes, blocks, product.flops, *memory)

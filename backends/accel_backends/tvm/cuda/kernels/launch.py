@@ -18,8 +18,10 @@ from .thread import BYTES, Pointer, Thread
 
 # Indices are 32-bit, and the last block may count past the end.
 MAX_ELEMENTS = 2**31 - 2**16
-# What every GPU gives a block without being asked.
-MAX_SHARED_BYTES = 48 * 1024
+# What every GPU gives a block without being asked, and what all since the A100 give when asked.
+MAX_STATIC_BYTES, MAX_DYNAMIC_BYTES = 48 * 1024, 99 * 1024
+# The first generation with asynchronous copies, TF32 and bf16, which our products need.
+AMPERE = 80
 
 
 class Kernel(Protocol):
@@ -41,6 +43,8 @@ class Launch(BaseLaunch):
     sizes: dict[str, int]
     blocks: int
     flops: int = 0
+    shared_bytes: int = 0  # Of dynamic shared memory.
+    scratch_bytes: int = 0  # Unless it is 0, the address of so much memory follows the tensors'.
 
     @property
     def code_key(self) -> object:
@@ -54,13 +58,15 @@ class Launch(BaseLaunch):
     def attrs(self) -> dict[str, Any]:
         grid = {"blocks": self.blocks, "threads": self.kernel.threads}
         schedule = "{blocks} blocks of {threads} threads".format(**grid)
-        return super().attrs | grid | {"schedule": schedule}
+        memory = {"shared_bytes": self.shared_bytes, "scratch_bytes": self.scratch_bytes}
+        return super().attrs | grid | memory | {"schedule": schedule}
 
-    def function(self) -> tirx.PrimFunc:
+    def function(self, capability: int) -> tirx.PrimFunc:
         """Write `symbol(*tensors, *sizes, *strides)`, with two strides for each tensor."""
 
-        # Values pass as bits, which spares nvcc its slow headers for 16-bit floats.
+        # Values pass as bits, since NVRTC comes without the headers for 16-bit floats.
         bits = {name: f"uint{8 * BYTES[dtype]}" for name, dtype in self.dtypes.items()}
+        bits |= {"scratch": "uint32"} if self.scratch_bytes else {}
 
         def number(name: str) -> Any:
             return ir.arg(name, tirx.Var(name, "int32"))
@@ -70,14 +76,18 @@ class Launch(BaseLaunch):
             ir.func_attr({"global_symbol": self.symbol, "calling_conv": convention})
             addresses = {name: ir.arg(name, pointer(name, bits[name])) for name in bits}
             sizes = SimpleNamespace(**{name: number(name) for name in self.sizes})
-            strides = {name: (number(f"{name}_batch"), number(f"{name}_row")) for name in bits}
-            tensors = {}
-            for name, dtype in self.dtypes.items():
+            strides = {x: (number(f"{x}_batch"), number(f"{x}_row")) for x in self.dtypes}
+
+            def start(name: str, dtype: str) -> Pointer:
                 buffer = ir.decl_buffer((MAX_ELEMENTS,), bits[name], data=addresses[name])
-                tensors[name] = Tensor(Pointer(buffer, dtype, 0), *strides[name])
+                return Pointer(buffer, dtype, 0, capability >= AMPERE)
+
+            tensors = {x: Tensor(start(x, dtype), *strides[x]) for x, dtype in self.dtypes.items()}
+            scratch = start("scratch", "float32") if self.scratch_bytes else None
             with (
                 ir.launch_thread("blockIdx.x", MAX_ELEMENTS // self.kernel.threads) as block,
                 ir.launch_thread("threadIdx.x", self.kernel.threads) as thread,
             ):
-                self.kernel.emit(Thread(tensors, sizes, block, thread, self.kernel.threads))
+                kernel = self.kernel
+                kernel.emit(Thread(tensors, sizes, block, thread, kernel.threads, scratch))
         return builder.get()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import add
+from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
@@ -30,28 +31,41 @@ MIN_PART_ROWS = 32
 
 @dataclass(frozen=True)
 class RowStatistics:
-    """A warp gives a row its mean (0 unless `centred`) and its inverse standard deviation."""
+    """Some lanes of a warp give a row its mean (0 unless `centred`) and its inverse deviation."""
 
     epsilon: float
     centred: bool
     width: int
+    lanes: int
     threads: int = 128
 
     def emit(self, thread: Thread) -> None:
-        n, line = thread.sizes, let(thread.block * (self.threads // WARP) + thread.warp)
-        batch, row = divide(tirx.min(line, n.lines - 1), n.rows)
-        x, out = (thread.tensors[name].row(batch, row) for name in ("x", "out"))
+        batch, row, inside = self.place(thread)
+        first = tirx.all(thread.number % self.lanes < 1, inside)
+        thread.tensors["out"].row(batch, row).store(self.of(thread, batch, row), where=first)
+
+    def place(self, thread: Thread) -> tuple[Expr, Expr, Expr]:
+        """Threads past the end repeat the last row, since the whole warp must shuffle."""
+        n = thread.sizes
+        line = let(thread.block * (self.threads // self.lanes) + thread.number // self.lanes)
+        return *divide(tirx.min(line, n.lines - 1), n.rows), line < n.lines
+
+    def columns(self, thread: Thread) -> Any:
+        first = thread.number % self.lanes * self.width
+        return loop(first, thread.sizes.columns, self.lanes * self.width)
+
+    def of(self, thread: Thread, batch: Expr, row: Expr) -> list[Expr]:
+        x = thread.tensors["x"].row(batch, row)
 
         def average(term: Callable[[Expr], Expr]) -> Expr:
             total = Registers(1, fill=0)
-            with loop(thread.lane * self.width, n.columns, WARP * self.width) as column:
+            with self.columns(thread) as column:
                 total[0] = sum(map(term, (x + column).load(self.width)), total[0])
-            return let(across_lanes(add, total[0]) / real(n.columns))
+            return let(across_lanes(add, total[0], self.lanes) / real(thread.sizes.columns))
 
         mean = average(lambda value: value) if self.centred else real(0)
         variance = average(lambda value: (value - mean) * (value - mean))
-        first = tirx.all(thread.lane < 1, line < n.lines)
-        out.store([mean, tirx.rsqrt(variance + self.epsilon)], where=first)
+        return [mean, let(tirx.rsqrt(variance + self.epsilon))]
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,7 @@ class ChannelMoments:
             (out + n.columns).store(squares.run(0, self.width))
 
 
-def _block_sum(thread: Thread, value: Expr) -> Expr:
+def block_sum(thread: Thread, value: Expr) -> Expr:
     warps = thread.count // WARP
     sums, total = shared(warps, "float32"), across_lanes(add, value)
     with when(thread.lane < 1):
@@ -114,7 +128,7 @@ class GroupAffine:
                 else:
                     [within] = (moments + n.columns).load()
                     total[0] += within + count * (mean - centre) * (mean - centre)
-            return let(_block_sum(thread, total[0]) / real(n.rows * n.group_size))
+            return let(block_sum(thread, total[0]) / real(n.rows * n.group_size))
 
         mean = average(None)
         inverse = let(tirx.rsqrt(average(mean) + self.epsilon))
@@ -127,9 +141,11 @@ class GroupAffine:
 
 def row_statistics(shape: Sequence[int], dtype: str, epsilon: float, centred: bool) -> Launch:
     batch, rows, columns = shape
-    kernel = RowStatistics(epsilon, centred, vector_width(columns))
+    width = vector_width(columns)
+    lanes = next((lanes for lanes in (8, 16) if lanes * width >= columns), WARP)
+    kernel = RowStatistics(epsilon, centred, width, lanes)
     sizes = dict(lines=batch * rows, rows=rows, columns=columns)
-    blocks = ceil_div(batch * rows * WARP, kernel.threads)
+    blocks = ceil_div(batch * rows * lanes, kernel.threads)
     return Launch(kernel, {"x": dtype, "out": "float32"}, (batch, rows, 2), sizes, blocks)
 
 

@@ -1,7 +1,7 @@
 """A warp's matrix product, and the copies through shared memory that feed it.
 
 One instruction adds a 16 x 8-word matrix times an 8-word x 8 one to 16 x 8 sums in fp32. A word
-holds two fp16 values or one fp32 value, so one layout serves every arithmetic. With
+holds two 16-bit values or one fp32 value, so one layout serves every arithmetic. With
 g = lane // 4 and t = lane % 4, a thread holds
 
     left:  (row g, word t), (g + 8, t), (g, t + 4), (g + 8, t + 4)
@@ -20,15 +20,19 @@ from tvm import tirx
 from ...tir.builder import Expr, let
 from .thread import Pointer, Registers, as_real, ptx, real, result, results, word
 
-Arithmetic = Literal["fp16", "tf32", "fp32"]
+Arithmetic = Literal["fp16", "bf16", "tf32", "fp32"]
 
-OPERAND_DTYPE: dict[Arithmetic, str] = {"fp16": "float16", "tf32": "float32", "fp32": "float32"}
-VALUES_PER_WORD: dict[Arithmetic, int] = {"fp16": 2, "tf32": 1, "fp32": 1}
+HALVES: dict[Arithmetic, str] = {"fp16": "float16", "bf16": "bfloat16"}
+OPERAND_DTYPE: dict[Arithmetic, str] = {**HALVES, "tf32": "float32", "fp32": "float32"}
+VALUES_PER_WORD: dict[Arithmetic, int] = {"fp16": 2, "bf16": 2, "tf32": 1, "fp32": 1}
 # Words in one asynchronous copy, and in one row of a matrix that `load_matrices` reads.
 CHUNK = 4
 
-_FP16 = "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-_TF32 = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+_MMA = {
+    "fp16": "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32",
+    "bf16": "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32",
+    "tf32": "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Fragment:
         def rounded(value: Expr) -> Expr:
             return result("cvt.rna.tf32.f32", "uint32", value)
 
-        if arithmetic == "fp16":
+        if arithmetic in HALVES:
             return cls(list(words), [])
         values = [as_real(bits) for bits in words]
         high = [rounded(value) for value in values]
@@ -57,11 +61,11 @@ def accumulate(
 ) -> None:
     cells = sums.run(4 * tile, 4)
     if arithmetic != "fp32":
-        ptx(_FP16 if arithmetic == "fp16" else _TF32, *cells, *left.words, *right.words, *cells)
+        ptx(_MMA[arithmetic], *cells, *left.words, *right.words, *cells)
         return
     part = [real(0)] * 4
     for a, b in ((left.rest, right.words), (left.words, right.rest), (left.words, right.words)):
-        part = results(_TF32, 4, "float32", *a, *b, *part)
+        part = results(_MMA["tf32"], 4, "float32", *a, *b, *part)
     # Tensor cores truncate as they add, which would bias a long sum.
     for i, value in enumerate(part):
         sums[4 * tile + i] += value

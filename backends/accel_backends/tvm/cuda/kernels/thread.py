@@ -109,6 +109,15 @@ def pair(dtype: str, low: Expr, high: Expr) -> Expr:
     return result(f"cvt.rn.{'f16' if dtype == 'float16' else 'bf16'}x2.f32", "uint32", high, low)
 
 
+def _narrowed(dtype: str, value: Expr) -> Expr:
+    """The same rounding for GPUs that convert one fp16 value at a time, and no bf16."""
+    if dtype == "float16":
+        return tirx.Cast("uint32", result("cvt.rn.f16.f32", "uint16", value))
+    bits = as_word(value)
+    to_even = (bits + word(0x7FFF) + (bits >> word(16) & word(1))) >> word(16)
+    return tirx.Select((bits & word(0x7FFFFFFF)) > word(0x7F800000), word(0x7FFF), to_even)
+
+
 def across_lanes(combine: Callable[[Expr, Expr], Expr], value: Expr, lanes: int = WARP) -> Expr:
     """Reduce over each run of `lanes` threads. The whole warp must get here."""
     value = let(value)
@@ -121,6 +130,11 @@ def across_lanes(combine: Callable[[Expr, Expr], Expr], value: Expr, lanes: int 
 
 def shared(count: int, dtype: str = "uint32") -> Any:
     return ir.alloc_buffer((count,), dtype, scope="shared")
+
+
+def dynamic_shared(words: int) -> Any:
+    """A kernel may have one such buffer. Its launch gives the size, which may pass 48 KiB."""
+    return ir.alloc_buffer((words,), "uint32", scope="shared.dyn")
 
 
 def barrier() -> None:
@@ -138,6 +152,7 @@ class Pointer:
     buffer: Any
     dtype: str
     offset: Expr
+    rounds_pairs: bool = True  # Whether the GPU has the instruction behind `pair`.
 
     def __add__(self, offset: Expr) -> Pointer:
         return replace(self, offset=self.offset + offset)
@@ -163,14 +178,19 @@ class Pointer:
         if self.dtype == "float32":
             words = [as_word(value) for value in values]
         elif len(values) > 1:
-            words = [pair(self.dtype, *values[at : at + 2]) for at in range(0, len(values), 2)]
+            words = [self._pair(*values[at : at + 2]) for at in range(0, len(values), 2)]
         else:
-            half = tirx.Cast("uint16", pair(self.dtype, values[0], values[0]))
+            half = tirx.Cast("uint16", self._pair(values[0], values[0]))
             ptx("st.global.b16", self.address, half, where=where)
             return
         for at in range(0, len(words), 4):
             some, target = words[at : at + 4], self + at * 4 // BYTES[self.dtype]
             ptx(f"st.global.{_vector(len(some))}", target.address, *some, where=where)
+
+    def _pair(self, low: Expr, high: Expr) -> Expr:
+        if self.rounds_pairs:
+            return pair(self.dtype, low, high)
+        return let(_narrowed(self.dtype, low) | _narrowed(self.dtype, high) << word(16))
 
     def _widen(self, half: Expr) -> Expr:
         if self.dtype == "bfloat16":
@@ -187,6 +207,7 @@ class Thread:
     block: Expr
     number: Expr
     count: int
+    scratch: Pointer | None  # Words through which its blocks pass values, if it asks for any.
 
     @property
     def in_grid(self) -> Expr:

@@ -35,7 +35,7 @@ def _lowered(plan: Plan, step: Step, state: BuildState) -> Step:
 
 def run(plan: Plan, state: BuildState) -> Plan:
     sizes = [buffer.size for buffer in plan.buffers if buffer.kind != "fixed"]
-    sizes += [s.attrs["blocks"] * s.attrs["threads"] for s in plan.steps if s.op == "kernel"]
+    sizes += [s.attrs["blocks"] * s.attrs["threads"] for s in plan.steps if "blocks" in s.attrs]
     if max(sizes, default=0) > MAX_ELEMENTS:
         raise UnsupportedError(
             "one of its tensors has 2**31 elements, too many for our GPU kernels"

@@ -1,8 +1,9 @@
 """Choose each product's arithmetic, and the dtype in which each kernel stores its result.
 
-A model with fp16 weights is known to fit fp16, so its activations are stored that way. Any other
-may not: the residual stream of SDXL's VAE passes 65,504. There only what follows closely on a
-normalisation is multiplied in fp16. The rest is stored in fp32, and multiplied in TF32.
+A model with fp16 or bf16 weights is known to fit that dtype, so its activations are stored that
+way. An fp32 one may not fit fp16: the residual stream of SDXL's VAE passes 65,504. There only what
+follows closely on a normalisation is multiplied in fp16. The rest is stored in fp32, and multiplied
+in TF32.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from collections.abc import Iterator
 
 from ...graph.ir import Emitter, Function, Module, Node, rewrite
 from ...graph.passes.patterns import PRODUCTS, STATISTICS, VIEWS, origin
-from ...graph.state import BuildState
-from ..kernels.tensor_cores import Arithmetic
+from ..kernels.tensor_cores import HALVES, Arithmetic
+from ..state import CudaState
 
 
 def _readers(node: Node) -> Iterator[tuple[Node, int]]:
@@ -35,38 +36,43 @@ def _is_bounded(node: Node) -> bool:
 
 
 class _Policy:
-    def __init__(self, function: Function, state: BuildState) -> None:
+    def __init__(self, function: Function, state: CudaState) -> None:
         matrices = {p.dtype for p in function.params if p.fixed and len(p.shape) > 1 and p.users}
-        self._reduced = state.precision == "auto"
-        self.fits_fp16 = self._reduced and "float16" in matrices and "float32" not in matrices
+        # Without our products there is no bf16, and PyTorch would round each fp16 one's result.
+        usable: list[Arithmetic] = ["fp16", "bf16"] if state.gpu.has_products else ["fp16"]
+        is_narrow = state.precision != "fp32" and "float32" not in matrices
+        # The 16-bit arithmetic that the model's own dtype allows throughout, if any.
+        self.own = next((each for each in usable if is_narrow and HALVES[each] in matrices), None)
+        self._is_mixed = state.precision != "fp32" and state.gpu.has_products
         self._in_16_bits: set[Node] = set()
 
     def arithmetic(self, node: Node) -> Arithmetic:
-        if not self._reduced or (node.attrs.get("decides") and not self.fits_fp16):
+        if self.own:
+            return self.own
+        if not self._is_mixed or node.attrs.get("decides"):
             return "fp32"
-        safe = self.fits_fp16 or node.op == "attention" or _is_bounded(node.args[1])
-        return "fp16" if safe else "tf32"
+        return "fp16" if node.op == "attention" or _is_bounded(node.args[1]) else "tf32"
 
     def stored(self, node: Node) -> str:
         """Ask in the function's order."""
         readers = list(_readers(node))
-        half = bool(readers) and all(self._multiplies_in_fp16(*reader) for reader in readers)
-        if self.fits_fp16 and all(self._takes_fp16(*reader) for reader in readers):
+        half = bool(readers) and all(self._multiplies_in_16_bits(*reader) for reader in readers)
+        if self.own and all(self._takes_16_bits(*reader) for reader in readers):
             # Eager may work out a formula in fp32, as it does the angles of a timestep.
             half |= node.op in PRODUCTS or any(origin(arg) in self._in_16_bits for arg in node.args)
         if half:
             self._in_16_bits.add(node)
-        return "float16" if half else "float32"
+        return HALVES[self.own or "fp16"] if half else "float32"
 
-    def _multiplies_in_fp16(self, user: Node, at: int) -> bool:
+    def _multiplies_in_16_bits(self, user: Node, at: int) -> bool:
         operand = at == 1 if user.op == "layer" else user.op == "attention" and at < 3
-        return operand and self.arithmetic(user) == "fp16"
+        return operand and self.arithmetic(user) in HALVES
 
-    def _takes_fp16(self, user: Node, at: int) -> bool:
+    def _takes_16_bits(self, user: Node, at: int) -> bool:
         return at < 3 if user.op == "attention" else user.op in ("layer", "pointwise", *STATISTICS)
 
 
-def run(module: Module, state: BuildState) -> Module:
+def run(module: Module, state: CudaState) -> Module:
     function = Function(module)
     policy = _Policy(function, state)
 
@@ -77,7 +83,7 @@ def run(module: Module, state: BuildState) -> Module:
             return None
         arithmetic, stored = policy.arithmetic(node), policy.stored(node)
         # PyTorch rounds a product to its operands' dtype, and decides for itself about TF32.
-        try_library = arithmetic == "tf32" or policy.fits_fp16 or stored == "float16"
+        try_library = arithmetic == "tf32" or bool(policy.own) or stored == "float16"
         return emit.like(node, arithmetic=arithmetic, stored=stored, try_library=try_library)
 
     return rewrite(function, rule)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -10,26 +9,28 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from accel.protocol import Weight
+
 from . import driver
 from .device import Call, Place
 
 
 class _Allocation:
     def __init__(self, context: driver.Context, size: int) -> None:
-        self._address = driver.fetch("cuMemAlloc_v2", max(size, 1))
-        weakref.finalize(self, context.release, "cuMemFree_v2", self._address)
+        self._address = int(driver.call("cuMemAlloc", max(size, 1)))
+        weakref.finalize(self, context.release, "cuMemFree", self._address)
 
     def data_ptr(self) -> int:
         return self._address
 
 
 class _Graph:
-    def __init__(self, context: driver.Context, graph: int) -> None:
-        self._handle = driver.fetch("cuGraphInstantiateWithFlags", graph, 0)
+    def __init__(self, context: driver.Context, graph: object) -> None:
+        self._handle = driver.call("cuGraphInstantiate", graph, 0)
         weakref.finalize(self, context.release, "cuGraphExecDestroy", self._handle)
 
     def __call__(self) -> None:
-        driver.call("cuGraphLaunch", self._handle, None)
+        driver.call("cuGraphLaunch", self._handle, 0)
 
 
 class BareDevice:
@@ -49,7 +50,7 @@ class BareDevice:
         return self._stream
 
     def synchronize(self) -> None:
-        driver.call("cuStreamSynchronize", None)
+        driver.call("cuStreamSynchronize", 0)
 
     def allocate(self, size: int) -> _Allocation:
         return _Allocation(self.context, size)
@@ -58,6 +59,9 @@ class BareDevice:
         tensor, memory = tensor.cpu().contiguous(), self.allocate(tensor.nbytes)
         self._upload(memory.data_ptr(), tensor)
         return memory
+
+    def borrow(self, weight: Weight) -> None:
+        return None
 
     def read(self, place: Place) -> torch.Tensor:
         return place.over(self._download(place))
@@ -70,24 +74,24 @@ class BareDevice:
 
     def record(self, runs: Sequence[Call]) -> list[Call]:
         # The default stream cannot be captured.
-        self._stream = driver.fetch("cuStreamCreate", driver.STREAM_NON_BLOCKING)
+        non_blocking = driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING
+        self._stream = int(driver.call("cuStreamCreate", int(non_blocking)))
         try:
             return [self._capture(run) for run in runs]
         finally:
             stream, self._stream = self._stream, 0
-            self.context.release("cuStreamDestroy_v2", stream)
+            self.context.release("cuStreamDestroy", stream)
 
     def _capture(self, run: Call) -> Call:
-        graph = ctypes.c_void_p()
         # Relaxed, because the garbage collector may free memory at any moment.
-        driver.call("cuStreamBeginCapture_v2", self._stream, driver.STREAM_CAPTURE_MODE_RELAXED)
+        mode = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        driver.call("cuStreamBeginCapture", self._stream, mode)
         try:
             run()
         finally:
-            driver.call("cuStreamEndCapture", self._stream, ctypes.byref(graph))
-        assert graph.value
+            graph = driver.call("cuStreamEndCapture", self._stream)
         try:
-            return _Graph(self.context, graph.value)
+            return _Graph(self.context, graph)
         finally:
             driver.call("cuGraphDestroy", graph)
 
@@ -97,9 +101,9 @@ class BareDevice:
     def _download(self, place: Place) -> torch.Tensor:
         data = self._staging(place)
         if place.bytes:
-            driver.call("cuMemcpyDtoH_v2", data.data_ptr(), place.address, place.bytes)
+            driver.call("cuMemcpyDtoH", data.data_ptr(), place.address, place.bytes)
         return data
 
     def _upload(self, address: int, dense: torch.Tensor) -> None:
         if dense.nbytes:
-            driver.call("cuMemcpyHtoD_v2", address, dense.data_ptr(), dense.nbytes)
+            driver.call("cuMemcpyHtoD", address, dense.data_ptr(), dense.nbytes)

@@ -9,11 +9,15 @@ from typing import Protocol
 
 import torch
 
+from accel.protocol import Weight
+
 from . import driver
 
 Call = Callable[[], object]
 # What the kernels' widest loads need.
 ALIGNMENT = 16
+# Scratch memory starts with this many words, which are zero between launches.
+COUNTERS = 1024
 
 
 class Memory(Protocol):
@@ -69,9 +73,12 @@ class Device(Protocol):
     def adopt(self, tensor: torch.Tensor) -> Memory:
         """A tensor's values, dense and aligned. They are copied only if they must be."""
 
+    def borrow(self, weight: Weight) -> Memory | None:
+        """The user's own tensor, wherever it is at each call, if kernels can read it there."""
+
     def read(self, place: Place) -> torch.Tensor: ...
 
     def write(self, place: Place, value: torch.Tensor) -> None: ...
 
     def record(self, runs: Sequence[Call]) -> list[Call]:
-        """Make a graph of what each call launches. Making one may also run it."""
+        """Make a graph of what each call launches. Each call must have run before."""

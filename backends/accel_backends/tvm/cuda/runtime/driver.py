@@ -1,4 +1,4 @@
-"""The few calls of NVIDIA's driver that we make. They need no CUDA toolkit and no GPU PyTorch."""
+"""NVIDIA's driver, through NVIDIA's bindings. It needs no CUDA toolkit and no GPU PyTorch."""
 
 from __future__ import annotations
 
@@ -6,42 +6,11 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from accel.errors import AccelError
 
-_Handle, _Address = c_void_p, c_uint64
-# As cuda.h declares them. Each returns a status.
-SIGNATURES: dict[str, list[Any]] = {
-    "cuCtxPopCurrent_v2": [POINTER(_Handle)],
-    "cuCtxPushCurrent_v2": [_Handle],
-    "cuDeviceGet": [POINTER(c_int), c_int],
-    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
-    "cuDevicePrimaryCtxRetain": [POINTER(_Handle), c_int],
-    "cuGetErrorName": [c_int, POINTER(c_char_p)],
-    "cuGraphDestroy": [_Handle],
-    "cuGraphExecDestroy": [_Handle],
-    "cuGraphInstantiateWithFlags": [POINTER(_Handle), _Handle, c_uint64],
-    "cuGraphLaunch": [_Handle, _Handle],
-    "cuInit": [c_uint],
-    "cuLaunchKernel": [_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)],
-    "cuMemAlloc_v2": [POINTER(_Address), c_size_t],
-    "cuMemFree_v2": [_Address],
-    "cuMemcpyDtoH_v2": [c_void_p, _Address, c_size_t],
-    "cuMemcpyHtoD_v2": [_Address, c_void_p, c_size_t],
-    "cuModuleGetFunction": [POINTER(_Handle), _Handle, c_char_p],
-    "cuModuleLoadData": [POINTER(_Handle), c_void_p],
-    "cuStreamBeginCapture_v2": [_Handle, c_int],
-    "cuStreamCreate": [POINTER(_Handle), c_uint],
-    "cuStreamDestroy_v2": [_Handle],
-    "cuStreamEndCapture": [_Handle, POINTER(_Handle)],
-    "cuStreamSynchronize": [_Handle],
-}
-DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
-DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
-STREAM_NON_BLOCKING = 1
-STREAM_CAPTURE_MODE_RELAXED = 2
+from .image import loadable
 
 
 class DriverError(AccelError):
@@ -49,77 +18,91 @@ class DriverError(AccelError):
 
 
 @functools.cache
-def library() -> Any:
+def bindings() -> Any:
     try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DriverError('NVIDIA\'s bindings, in the "cuda" extra, are not installed') from error
+    return driver
+
+
+def call(name: str, *args: Any) -> Any:
+    """Return the call's result, if it has one."""
+    function = getattr(bindings(), name)
+    try:
+        status, *results = function(*args)
+    except RuntimeError as error:
         raise DriverError("NVIDIA's driver, libcuda.so.1, is not installed") from error
+    if int(status):
+        raise DriverError(f"{name} failed with {status.name}")
+    return results[0] if results else None
 
 
-def _function(loaded: Any, name: str) -> Any:
-    function = getattr(loaded, name)
-    function.argtypes = SIGNATURES[name]
-    return function
-
-
-def call(name: str, *args: Any) -> None:
-    if status := _function(library(), name)(*args):
-        text = c_char_p()
-        _function(library(), "cuGetErrorName")(status, byref(text))
-        raise DriverError(f"{name} failed with {text.value.decode() if text.value else status}")
-
-
-def fetch(name: str, *args: Any) -> int:
-    """Make a call whose first argument receives its result."""
-    result = SIGNATURES[name][0]._type_()
-    call(name, byref(result), *args)
-    return result.value
-
-
-def _device(ordinal: int) -> int:
+def _device(ordinal: int) -> Any:
     call("cuInit", 0)
-    return fetch("cuDeviceGet", ordinal)
+    return call("cuDeviceGet", ordinal)
+
+
+def _attribute(name: str, ordinal: int) -> int:
+    attribute = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return call("cuDeviceGetAttribute", attribute, _device(ordinal))
 
 
 def capability(ordinal: int) -> int:
-    device = _device(ordinal)
-    major = fetch("cuDeviceGetAttribute", DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    return 10 * major + fetch(
-        "cuDeviceGetAttribute", DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-    )
+    major, minor = (_attribute(f"COMPUTE_CAPABILITY_{x}", ordinal) for x in ("MAJOR", "MINOR"))
+    return 10 * major + minor
+
+
+def multiprocessors(ordinal: int) -> int:
+    return _attribute("MULTIPROCESSOR_COUNT", ordinal)
 
 
 class Context:
     """A GPU's primary context, which is also PyTorch's. It lasts as long as the process."""
 
     def __init__(self, ordinal: int) -> None:
-        self._library = library()
-        self._handle = fetch("cuDevicePrimaryCtxRetain", _device(ordinal))
-        self._functions: dict[bytes, int] = {}
+        device = _device(ordinal)
+        self.name = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        self._capability = capability(ordinal)
+        self._handle = call("cuDevicePrimaryCtxRetain", device)
+        self._functions: dict[bytes, Any] = {}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        call("cuCtxPushCurrent_v2", self._handle)
+        call("cuCtxPushCurrent", self._handle)
         try:
             yield
         finally:
-            fetch("cuCtxPopCurrent_v2")
+            call("cuCtxPopCurrent")
 
-    def function(self, symbol: str, image: bytes) -> int:
+    def function(self, symbol: str, image: bytes, shared_bytes: int) -> Any:
         """Kernels stay loaded: they are small, and a graph may still name them."""
         if image not in self._functions:
+            code, needed = loadable(image, self._capability)
+            _require_driver(needed)
             with self.current():
-                module = fetch("cuModuleLoadData", image)
-                self._functions[image] = fetch("cuModuleGetFunction", module, symbol.encode())
+                module = call("cuModuleLoadData", code)
+                function = call("cuModuleGetFunction", module, symbol.encode())
+                attributes = bindings().CUfunction_attribute
+                most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call("cuFuncSetAttribute", function, most, shared_bytes)
+            self._functions[image] = function
         return self._functions[image]
 
-    def release(self, name: str, handle: int) -> None:
+    def release(self, name: str, handle: object) -> None:
         """Free something from a finaliser, which runs on any thread and cannot report a fault."""
-        names = "cuCtxPushCurrent_v2", name, "cuCtxPopCurrent_v2"
-        push, free, pop = (_function(self._library, each) for each in names)
-        if not push(self._handle):
-            free(handle)
-            pop(byref(_Handle()))
+        with contextlib.suppress(DriverError), self.current():
+            call(name, handle)
+
+
+def _require_driver(needed: tuple[int, int]) -> None:
+    major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
+    if (major, minor) < needed:
+        raise DriverError(
+            f"NVIDIA's driver is too old: it supports CUDA {major}.{minor}, and these kernels need "
+            f"{needed[0]}.{needed[1]}. Update it, or install the NVRTC and the cuda-bindings of "
+            f"CUDA {major}.{minor}"
+        )
 
 
 @functools.cache
@@ -128,15 +111,16 @@ def context(ordinal: int) -> Context:
 
 
 def launch(
-    function: int,
+    function: Any,
     blocks: int,
     threads: int,
+    shared_bytes: int,
     stream: int,
     addresses: Sequence[int],
     numbers: Sequence[int],
 ) -> None:
     if not blocks:  # An empty tensor, for which the driver refuses a launch.
         return
-    values = [*map(_Address, addresses), *map(c_int, numbers)]
-    pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-    call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+    kinds = (ctypes.c_void_p,) * len(addresses) + (ctypes.c_int,) * len(numbers)
+    grid, parameters = (blocks, 1, 1, threads, 1, 1), ((*addresses, *numbers), kinds)
+    call("cuLaunchKernel", function, *grid, shared_bytes, stream, parameters, 0)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -36,6 +37,12 @@ def layer(weights: Tensor, x: Tensor, form: Mapping[str, Any]) -> Tensor:
     return out[..., : form["out_size"][0], : form["out_size"][1]].movedim(1, -1).flatten(1, 2)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, form: Mapping[str, Any]) -> Tensor:
-    split = (x.unflatten(2, (form["heads"], -1)) for x in (q, k, v))
+def attention(tensors: Sequence[Tensor], form: Mapping[str, Any]) -> Tensor:
+    """`tensors` are the queries, keys and values, and any mask."""
+    split = [x.unflatten(2, (form["heads"], -1)) for x in tensors[:3]]
+    for mask in tensors[3:]:
+        # A finite value must stay finite in the queries' dtype, or a row might see no key.
+        lowest = torch.finfo(split[0].dtype).min
+        mask = torch.where(mask.isinf(), mask, mask.float().clamp_min(lowest))
+        split.append(mask.to(split[0].dtype).unflatten(1, form["rows"]))
     return OPERATORS["nn.attention"](*split, scale=form["scale"]).flatten(2)

@@ -1,73 +1,67 @@
 """A loaded build on a GPU.
 
-The first call goes step by step, and times each product against PyTorch's kernel. After it, each
-run of kernels whose memory is the same in every call is one CUDA graph. Steps that touch the
-caller's tensors are launched on their own, so that those need no copy. Under a profiler every
-step is launched on its own, since a graph hides which step a kernel belongs to.
+The first call goes step by step. After it, each run of kernels whose memory is the same in every
+call is one CUDA graph. Steps that touch the caller's tensors are launched on their own, so that
+those need no copy. Under a profiler every step is launched on its own, since a graph hides which
+step a kernel belongs to.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 
-from accel.protocol import Weight
+from accel.protocol import Context, Weight
 
 from ...runtime.dtypes import torch_dtype
-from ...runtime.layout import broadcast_strides
 from ...runtime.library import OPERATORS
 from ...runtime.notes import note
 from ...runtime.plan import Buffer, Plan, Step, View
-from . import driver, library_kernels
+from . import races
 from .device import Call, Memory, Place
+from .launcher import Launcher
 from .session import Session
-
-SUFFIX = ".fatbin"
+from .weights import OnDevice
 
 
 class CudaProgram:
-    def __init__(self, plan: Plan, kernels: Path, session: Session) -> None:
+    def __init__(self, plan: Plan, kernels: Path, session: Session, context: Context) -> None:
         self.plan, self._session, self._device = plan, session, session.device
-        self.kernels, self.library_share = plan.kernel_names, plan.library_share
-        self._functions = {
-            path.stem: self._device.context.function(path.stem, path.read_bytes())
-            for path in kernels.glob(f"*{SUFFIX}")
-        }
-        with session.weights.lock, self._device.active(), torch.inference_mode(False):
-            self._prepared = session.weights.of(plan)
+        self._launcher = Launcher(plan, kernels, session.workspace)
+        with self._active():
+            self._prepared = cast(dict[int, OnDevice], session.weights.of(plan))
+            self._on_library = races.library_steps(plan, self._launcher, session, context)
+        flops = [step.attrs["flops"] if step.op == "kernel" else 0 for step in plan.steps]
+        share = sum(flops[number] for number in self._on_library) / max(sum(flops), 1)
+        self.library_share = plan.library_share + (1 - plan.library_share) * share
+        self.kernels = plan.kernel_names
         self._io = [(n, b) for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")]
         self._per_call: dict[int, Memory] = {}
-        # The steps on which PyTorch's kernel is faster than ours.
-        self._on_library: set[int] = set()
         # A graph, or the numbers of steps to take one by one.
         self._schedule: list[Call | list[int]] = []
-        self._recorded_for: int | None = None
+        self._recorded_for: list[int] | None = None
         self._marks: list[AbstractContextManager[None]] = []
 
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         session = self._session
-        with (
-            session.weights.lock,
-            self._device.active(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(self._device.compute.type, enabled=False),
-        ):
+        with self._active():
             session.weights.refresh(list(self._prepared.values()), weights, None)
-            session.reserve(self.plan.arena_bytes)
+            session.workspace.reserve(self.plan.arena_bytes, self._launcher.scratch_bytes)
             try:
                 self._per_call = {n: self._memory_for(b, inputs) for n, b in self._io}
-                if self._recorded_for != session.arenas:
-                    self._run_and_record()
+                if self._recorded_for != (addresses := self._addresses()):
+                    self._schedule, self._recorded_for = [], None
+                    self._schedule, self._recorded_for = self._run_and_record(), addresses
                 elif torch.autograd._profiler_enabled():
                     self._run_marked()
                 else:
@@ -77,27 +71,35 @@ class CudaProgram:
             finally:
                 self._per_call = {}
 
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        with (
+            self._session.weights.lock,
+            self._device.active(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._device.compute.type, enabled=False),
+        ):
+            yield
+
+    def _addresses(self) -> list[int]:
+        """What the graphs hold for."""
+        memories = [each.memory for each in self._prepared.values() if each.memory is not None]
+        return [self._session.workspace.moves, *(memory.data_ptr() for memory in memories)]
+
     def _memory_for(self, buffer: Buffer, inputs: Sequence[torch.Tensor]) -> Memory:
         if buffer.kind == "input":
             return self._device.adopt(inputs[buffer.at].detach())
         return self._device.allocate(buffer.bytes)
 
-    def _run_and_record(self) -> None:
-        steps, session = self.plan.steps, self._session
-        self._schedule, self._recorded_for = [], None
-        for number, step in enumerate(steps):
-            if session.library_kernels and step.attrs.get("library") and self._library_wins(step):
-                self._on_library.add(number)
-            self._run_steps([number])
-        total = sum(step.attrs["flops"] for step in steps if step.op == "kernel")
-        share = sum(steps[number].attrs["flops"] for number in self._on_library) / max(total, 1)
-        self.library_share = self.plan.library_share + (1 - self.plan.library_share) * share
-        groups = itertools.groupby(range(len(steps)), self._is_recordable)
+    def _run_and_record(self) -> list[Call | list[int]]:
+        numbers = range(len(self.plan.steps))
+        self._run_steps(numbers)
+        groups = itertools.groupby(numbers, self._is_recordable)
         runs = [(recordable, list(run)) for recordable, run in groups]
         calls: list[Call] = [functools.partial(self._run_steps, run) for ok, run in runs if ok]
         graphs = iter(self._device.record(calls) if calls else ())
-        self._schedule = [next(graphs) if recordable else run for recordable, run in runs]
-        self._recorded_for = session.arenas
+        return [next(graphs) if recordable else run for recordable, run in runs]
 
     def _is_recordable(self, number: int) -> bool:
         """A graph can hold only kernels whose memory is the same in every call."""
@@ -118,59 +120,27 @@ class CudaProgram:
                 if is_bare:
                     self._device.synchronize()
 
-    def _library_wins(self, step: Step) -> bool:
-        key = repr((step.attrs, [view.strides for view in step.args]))
-        calls = (functools.partial(run, step) for run in (self._run_kernel, self._run_library))
-        return self._session.library_wins(key, *calls)
-
     def _run_steps(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             step = self.plan.steps[number]
             if step.op != "kernel":
-                value = OPERATORS[step.op](*map(self._tensor, step.args), **step.attrs)
-                self._device.write(self._place(step.out), value)
-            elif number in self._on_library:
-                self._run_library(step)
+                self._device.write(self._place(step.out), self._operator(step))
             else:
-                self._run_kernel(step)
+                run = self._launcher.theirs if number in self._on_library else self._launcher.ours
+                run(step.attrs, [self._place(view) for view in (*step.args, step.out)])
 
-    def _run_kernel(self, step: Step) -> None:
-        self._launch(step.attrs, [self._place(view) for view in (*step.args, step.out)])
-
-    def _run_library(self, step: Step) -> None:
-        form, out = step.attrs["library"], self._place(step.out)
-        if form["op"] == "attention":
-            q, k, v = map(self._tensor, step.args)
-            self._device.write(out, library_kernels.attention(q, k, v, form))
-            return
-        weights, x = map(self._tensor, step.args[:2])
-        product = library_kernels.layer(weights, x, form)
-        memory, (_, pixels, width) = self._device.adopt(product), product.shape
-        parts = [
-            Place(
-                memory, at * product.itemsize, product.dtype, out.shape, (pixels * width, width, 1)
-            )
-            for at in range(0, width, form["columns"])
-        ]
-        self._launch(form["then"], [*map(self._place, step.args[2:]), *parts, out])
-
-    def _launch(self, launch: Mapping[str, Any], places: Sequence[Place]) -> None:
-        strides = [n for p in places for n in broadcast_strides(p.shape, p.strides)[:2]]
-        driver.launch(
-            self._functions[launch["symbol"]],
-            launch["blocks"],
-            launch["threads"],
-            self._device.stream(),
-            [place.address for place in places],
-            [*launch["numbers"], *strides],
-        )
+    def _operator(self, step: Step) -> torch.Tensor:
+        args = [self._tensor(view) for view in step.args]
+        if step.op == "attend":  # The KV cache is the caller's, on the component's own device.
+            args = [arg.to(self._session.home) for arg in args]
+        return OPERATORS[step.op](*args, **step.attrs)
 
     def _place(self, view: View) -> Place:
         buffer = self.plan.buffers[view.buffer]
         dtype = torch_dtype(buffer.dtype)
         at = view.offset * dtype.itemsize
         if buffer.kind == "arena":
-            memory, at = self._session.arena, buffer.at + at
+            memory, at = self._session.workspace.arena, buffer.at + at
         elif buffer.kind == "packed":
             memory = self._prepared[view.buffer].memory
         else:

@@ -7,8 +7,25 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from accel.protocol import Weight
+
+from ....shared.cuda_graphs import Recorder, address_of
 from . import driver
 from .device import ALIGNMENT, Call, Place
+
+
+class Borrowed:
+    """It keeps no view of the weight, which the user may replace with an equal one."""
+
+    def __init__(self, weight: Weight) -> None:
+        self.weight = weight
+
+    def data_ptr(self) -> int:
+        return address_of(self.weight.read())
+
+
+def _bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 class TorchDevice:
@@ -18,7 +35,7 @@ class TorchDevice:
         self.context = driver.context(ordinal)
         self.compute = torch.device("cuda", ordinal)
         self._last_stream: torch.cuda.Stream | None = None
-        self._recording_stream: torch.cuda.Stream | None = None
+        self._recorder = Recorder(self.compute)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -42,26 +59,22 @@ class TorchDevice:
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         dense = tensor.to(self.compute).contiguous()
         dense = dense.clone() if dense.data_ptr() % ALIGNMENT else dense
-        return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        return _bytes_of(dense)
+
+    def borrow(self, weight: Weight) -> Borrowed | None:
+        tensor = weight.read()
+        is_usable = tensor.device == self.compute and address_of(tensor) % ALIGNMENT == 0
+        # With a LoRA folded in, each reading makes a new tensor.
+        return Borrowed(weight) if is_usable and tensor.is_set_to(weight.read()) else None
 
     def read(self, place: Place) -> torch.Tensor:
-        assert isinstance(place.memory, torch.Tensor)
-        return place.over(place.memory[place.at :])
+        memory = place.memory
+        data = _bytes_of(memory.weight.read()) if isinstance(memory, Borrowed) else memory
+        assert isinstance(data, torch.Tensor)
+        return place.over(data[place.at :])
 
     def write(self, place: Place, value: torch.Tensor) -> None:
         self.read(place).copy_(value)
 
     def record(self, runs: Sequence[Call]) -> list[Call]:
-        stream = self._recording_stream = self._recording_stream or torch.cuda.Stream()
-        # cuBLAS and cuDNN set themselves up on a stream's first use, which must not be captured.
-        self.synchronize()
-        with torch.cuda.stream(stream):
-            for run in runs:
-                run()
-        self.synchronize()
-        # No graph leaves a value in the pool for another, so they can share it.
-        pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in runs]
-        for graph, run in zip(graphs, runs, strict=True):
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                run()
-        return [graph.replay for graph in graphs]
+        return [self._recorder.record(run) for run in runs]

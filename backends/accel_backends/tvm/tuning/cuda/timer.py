@@ -1,4 +1,4 @@
-"""A library with which TVM's runtime times one of our fat binaries.
+"""A library with which TVM's runtime times one of our kernels.
 
 Builds launch kernels from Python, but an RPC server has only TVM. So a trial holds the very image
 that a build would, behind `timed_<symbol>(blocks, threads, *tensors, *integers)`.
@@ -11,12 +11,15 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 from tvm.support import cc
 
+from ...cuda.kernels.launch import Launch
+from ...cuda.runtime.image import ptx_of
 from ...tir.builder import Expr, index, loop, when
 from ...tir.native import Library, address_of, call, memory_at, words
 from .. import timers
 
 DRIVER = "libcuda.so.1"
 LAUNCHES = 8
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # A function's attribute, as cuda.h numbers it.
 # TVM passes a tensor either bare or as an object, in which it follows a header.
 BARE_TENSOR, OBJECT_HEADER = 7, 24
 
@@ -53,24 +56,29 @@ def _parameters(given: Expr, tensors: int, count: int) -> Expr:
     return address_of(addresses)
 
 
-def write(symbol: str, image: bytes, tensors: int, integers: int, path: Path) -> None:
-    library, null = Library(), index(0)
+def write(launch: Launch, image: bytes, path: Path) -> None:
+    library, null, symbol, shared = Library(), index(0), launch.symbol, launch.shared_bytes
+    tensors = len(launch.dtypes) + bool(launch.scratch_bytes)
+    integers = len(launch.sizes) + 2 * len(launch.dtypes)
     with timers.timed(library, symbol) as frame:
         module, kernel, grid = words(1), words(1), memory_at(frame.arguments, 4)
         parameters = _parameters(frame.arguments + 32, tensors, tensors + integers)
-        _driver("cuModuleLoadData", address_of(module), _embedded(image))
+        data = _embedded(image)
+        with when(call("cuModuleLoadData", address_of(module), data) != 0):  # A later generation.
+            _driver("cuModuleLoadData", address_of(module), data + len(image) - len(ptx_of(image)))
         _driver("cuModuleGetFunction", address_of(kernel), module[0], symbol)
+        _driver("cuFuncSetAttribute", kernel[0], MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
 
-        def launch(times: int) -> Expr:
+        def run(times: int) -> Expr:
             blocks, threads = (tirx.Cast("int32", grid[at]) for at in (1, 3))
             with loop(times):
                 shape = blocks, 1, 1, threads, 1, 1
-                _driver("cuLaunchKernel", kernel[0], *shape, 0, null, parameters, null)
+                _driver("cuLaunchKernel", kernel[0], *shape, shared, null, parameters, null)
             _driver("cuStreamSynchronize", null)
             return timers.now()
 
-        start = launch(1)
-        frame.give((launch(LAUNCHES) - start) / LAUNCHES)
+        start = run(1)
+        frame.give((run(LAUNCHES) - start) / LAUNCHES)
         _driver("cuModuleUnload", module[0])
     code, stub = str(library.write(path.with_suffix(".o"))), str(path.with_suffix(".stub"))
     # This machine may have no driver to link against, so a stub with its name stands in.
