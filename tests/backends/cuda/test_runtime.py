@@ -7,6 +7,7 @@ import torch
 from accel_backends.tvm.cuda import nvrtc
 from accel_backends.tvm.cuda.runtime import driver, races
 from accel_backends.tvm.cuda.runtime.weights import is_verbatim
+from accel_backends.tvm.graph.passes import work_done_once
 from torch import nn
 
 from accel.errors import AccelError
@@ -88,6 +89,25 @@ def test_a_full_gpu_is_an_error_that_passes(planner, gpu):
         built(x)
     gpu.free_bytes = 2**20
     assert agrees(built, module, x)
+
+
+def test_what_depends_on_an_unchanged_input_is_not_done_again(planner, gpu, monkeypatch):
+    def launches(x, prompt):
+        gpu.calls.clear()
+        assert error(built(x, prompt)[0], in_fp32(module, x, prompt)[0]) <= TOLERANCE["auto"]
+        return gpu.calls["cuLaunchKernel"]
+
+    monkeypatch.setattr(work_done_once, "LEAST_GAIN", 0)
+    module = Lambda(lambda f, x, prompt: x * f(prompt).sum(0), nn.Linear(24, 24)).half()
+    x, prompt = randn_fp16(5, 24), randn_fp16(3, 24)
+    built = check(planner, module, x, prompt)
+    fewest = launches(-x, prompt.clone())
+    prompt.numpy()[0] += 1
+    assert launches(x, prompt) > fewest == launches(x, prompt)
+    module.part0.weight.data *= -1
+    built.weights["part0.weight"].version += 1
+    built.weights = dict(built.weights)
+    assert launches(x, prompt) > fewest
 
 
 def test_large_weights_are_read_where_they_lie(planner, gpu, share_memory):

@@ -62,7 +62,7 @@ class CudaCompiler(TvmCompiler):
         return CudaProgram(Plan.load(folder / PLAN), folder, self._session(), context)
 
     def _plan(self, module: Module, state: BuildState) -> Plan:
-        return lower_copies.run(plan_memory.run(module, VECTOR), state)
+        return lower_copies.run(plan_memory.run(module, VECTOR, spares_work=True), state)
 
     def _compile(self, launch: Launch, folder: Path) -> None:
         resources = asdict(codegen.compile_kernel(launch, self.gpu))

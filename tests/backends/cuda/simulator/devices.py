@@ -36,5 +36,5 @@ class SharedDevice(TorchDevice):
             weakref.finalize(borrowed, self._gpu.memory.remove, borrowed.data_ptr())
         return borrowed
 
-    def record(self, runs):
-        return runs
+    def record(self, run):
+        return run

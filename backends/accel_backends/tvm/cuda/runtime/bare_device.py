@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -72,12 +71,12 @@ class BareDevice:
         place.over(data).copy_(value)
         self._upload(place.address, data)
 
-    def record(self, runs: Sequence[Call]) -> list[Call]:
+    def record(self, run: Call) -> Call:
         # The default stream cannot be captured.
         non_blocking = driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING
         self._stream = int(driver.call("cuStreamCreate", int(non_blocking)))
         try:
-            return [self._capture(run) for run in runs]
+            return self._capture(run)
         finally:
             stream, self._stream = self._stream, 0
             self.context.release("cuStreamDestroy", stream)

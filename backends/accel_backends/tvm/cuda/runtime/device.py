@@ -20,6 +20,10 @@ ALIGNMENT = 16
 COUNTERS = 1024
 
 
+def bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 class Memory(Protocol):
     """Bytes on the GPU, which are freed with this object."""
 
@@ -80,5 +84,5 @@ class Device(Protocol):
 
     def write(self, place: Place, value: torch.Tensor) -> None: ...
 
-    def record(self, runs: Sequence[Call]) -> list[Call]:
-        """Make a graph of what each call launches. Each call must have run before."""
+    def record(self, run: Call) -> Call:
+        """Make a graph of what a call launches. The call must have run before."""

@@ -29,7 +29,11 @@ from . import races
 from .device import Call, Memory, Place
 from .launcher import Launcher
 from .session import Session
+from .stages import Stages
 from .weights import OnDevice
+
+# Steps of one stage, if any: as a graph, or as their numbers, to take one by one.
+_Part = tuple[int | None, Call | list[int]]
 
 
 class CudaProgram:
@@ -39,14 +43,15 @@ class CudaProgram:
         with self._active():
             self._prepared = cast(dict[int, OnDevice], session.weights.of(plan))
             self._on_library = races.library_steps(plan, self._launcher, session, context)
+            kept = [(n, b) for n, b in enumerate(plan.buffers) if b.kind == "kept"]
+            self._kept = {n: self._device.allocate(buffer.bytes) for n, buffer in kept}
         flops = [step.attrs["flops"] if step.op == "kernel" else 0 for step in plan.steps]
         share = sum(flops[number] for number in self._on_library) / max(sum(flops), 1)
         self.library_share = plan.library_share + (1 - plan.library_share) * share
         self.kernels = plan.kernel_names
         self._io = [(n, b) for n, b in enumerate(plan.buffers) if b.kind in ("input", "output")]
         self._per_call: dict[int, Memory] = {}
-        # A graph, or the numbers of steps to take one by one.
-        self._schedule: list[Call | list[int]] = []
+        self._stages, self._schedule = Stages(plan), list[_Part]()
         self._recorded_for: list[int] | None = None
         self._marks: list[AbstractContextManager[None]] = []
 
@@ -58,15 +63,18 @@ class CudaProgram:
             session.weights.refresh(list(self._prepared.values()), weights, None)
             session.workspace.reserve(self.plan.arena_bytes, self._launcher.scratch_bytes)
             try:
-                self._per_call = {n: self._memory_for(b, inputs) for n, b in self._io}
+                self._per_call = {n: self._memory_for(b, inputs) for n, b in self._io} | self._kept
+                skipped = self._stages.begin_call(inputs, session.weights.generation_of(weights))
                 if self._recorded_for != (addresses := self._addresses()):
                     self._schedule, self._recorded_for = [], None
                     self._schedule, self._recorded_for = self._run_and_record(), addresses
                 elif torch.autograd._profiler_enabled():
-                    self._run_marked()
+                    self._run_marked(skipped)
                 else:
-                    for part in self._schedule:
-                        part() if callable(part) else self._run_steps(part)
+                    for stage, part in self._schedule:
+                        if stage not in skipped:
+                            part() if callable(part) else self._run_steps(part)
+                self._stages.end_call()
                 return [self._tensor(view).to(session.home) for view in self.plan.outputs]
             finally:
                 self._per_call = {}
@@ -92,22 +100,30 @@ class CudaProgram:
             return self._device.adopt(inputs[buffer.at].detach())
         return self._device.allocate(buffer.bytes)
 
-    def _run_and_record(self) -> list[Call | list[int]]:
+    def _run_and_record(self) -> list[_Part]:
         numbers = range(len(self.plan.steps))
         self._run_steps(numbers)
-        groups = itertools.groupby(numbers, self._is_recordable)
-        runs = [(recordable, list(run)) for recordable, run in groups]
-        calls: list[Call] = [functools.partial(self._run_steps, run) for ok, run in runs if ok]
-        graphs = iter(self._device.record(calls) if calls else ())
-        return [next(graphs) if recordable else run for recordable, run in runs]
+        parts: list[_Part] = []
+        groups = itertools.groupby(
+            numbers, lambda n: (self.plan.stage_of[n], self._is_recordable(n))
+        )
+        for (stage, is_recordable), group in groups:
+            steps = list(group)
+            run = functools.partial(self._run_steps, steps)
+            parts.append((stage, self._device.record(run) if is_recordable else steps))
+        return parts
 
     def _is_recordable(self, number: int) -> bool:
         """A graph can hold only kernels whose memory is the same in every call."""
         step = self.plan.steps[number]
         kinds = {self.plan.buffers[view.buffer].kind for view in (*step.args, step.out)}
-        return self._session.cuda_graphs and step.op == "kernel" and kinds <= {"arena", "packed"}
+        return (
+            self._session.cuda_graphs
+            and step.op == "kernel"
+            and kinds <= {"arena", "kept", "packed"}
+        )
 
-    def _run_marked(self) -> None:
+    def _run_marked(self, skipped: set[int]) -> None:
         # A PyTorch that cannot see the GPU can neither time its kernels nor measure its peak.
         is_bare = not self._device.shares_memory
         if not self._marks:
@@ -115,6 +131,8 @@ class CudaProgram:
             notes = (note(self.plan, step, n in self._on_library) for n, step in steps)
             self._marks = [(replace(n, arithmetic="") if is_bare else n).mark() for n in notes]
         for number, mark in enumerate(self._marks):
+            if self.plan.stage_of[number] in skipped:
+                continue
             with mark:
                 self._run_steps([number])
                 if is_bare:

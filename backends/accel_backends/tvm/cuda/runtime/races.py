@@ -83,7 +83,7 @@ def _seconds(call: Call, session: Session) -> float:
 
     call()
     device, times = session.device, []
-    run = device.record([repeat])[0] if session.cuda_graphs else repeat
+    run = device.record(repeat) if session.cuda_graphs else repeat
     for _ in range(_ROUNDS):
         device.synchronize()
         start = time.perf_counter()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -11,7 +11,7 @@ from accel.protocol import Weight
 
 from ....shared.cuda_graphs import Recorder, address_of
 from . import driver
-from .device import ALIGNMENT, Call, Place
+from .device import ALIGNMENT, Call, Place, bytes_of
 
 
 class Borrowed:
@@ -22,10 +22,6 @@ class Borrowed:
 
     def data_ptr(self) -> int:
         return address_of(self.weight.read())
-
-
-def _bytes_of(dense: torch.Tensor) -> torch.Tensor:
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 class TorchDevice:
@@ -59,7 +55,7 @@ class TorchDevice:
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         dense = tensor.to(self.compute).contiguous()
         dense = dense.clone() if dense.data_ptr() % ALIGNMENT else dense
-        return _bytes_of(dense)
+        return bytes_of(dense)
 
     def borrow(self, weight: Weight) -> Borrowed | None:
         tensor = weight.read()
@@ -69,12 +65,12 @@ class TorchDevice:
 
     def read(self, place: Place) -> torch.Tensor:
         memory = place.memory
-        data = _bytes_of(memory.weight.read()) if isinstance(memory, Borrowed) else memory
+        data = bytes_of(memory.weight.read()) if isinstance(memory, Borrowed) else memory
         assert isinstance(data, torch.Tensor)
         return place.over(data[place.at :])
 
     def write(self, place: Place, value: torch.Tensor) -> None:
         self.read(place).copy_(value)
 
-    def record(self, runs: Sequence[Call]) -> list[Call]:
-        return [self._recorder.record(run) for run in runs]
+    def record(self, run: Call) -> Call:
+        return self._recorder.record(run)
