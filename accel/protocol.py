@@ -62,8 +62,23 @@ class Graph:
     weights: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """A quantised weight as it lies in memory, with a row for each output.
+
+    `format` is a GGUF type such as "Q4_0", or a dtype such as "float8_e4m3fn". The `parts` of
+    "int8" are the values, then the scales of blocks of them, and then any zero points.
+    """
+
+    format: str
+    parts: tuple[torch.Tensor, ...]
+
+
 class Weight(Protocol):
-    """A parameter, buffer or constant, with any LoRA folded in."""
+    """A parameter, buffer or constant, with any LoRA folded in.
+
+    A quantised one also has `encoded`, an `Encoded`, and `read` decodes it anew each time.
+    """
 
     @property
     def version(self) -> Hashable:
@@ -178,7 +193,8 @@ class Compiler(Protocol):
     """Builds one component under one `Settings`, and owns what its builds share in memory.
 
     One whose options ask for lossy arithmetic by name also has a `tolerance`, a relative error. The
-    check then allows that much, and never replaces its builds by fp32 ones.
+    check then allows that much, and never replaces its builds by fp32 ones. Only one that has
+    `takes_quantised` is given quantised weights, whose decoded copies might not fit in memory.
     """
 
     @property

@@ -16,9 +16,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from accel.guard.quantised import torchao_encoding
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+_DATA = vars(torch._C.TensorBase)["data"]
 _CASTS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16, Tensor.float: torch.float32}
 
 
@@ -70,6 +73,8 @@ class Widening(TorchFunctionMode):
         if getattr(function, "__name__", "") == "__get__":  # `weight.shape` need not copy it.
             result = function(*args)
             return self._dtype_of(args[0]) if isinstance(result, torch.dtype) else result
+        if _moves_bits(function, args):
+            return function(*args)
         arguments = args, kwargs or {}
         wide_args, wide_kwargs = tree_map(_widen, arguments)
         result = (Tensor.float if function in _CASTS else function)(*wide_args, **wide_kwargs)
@@ -104,6 +109,13 @@ def _tensors(values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
+def _moves_bits(function: Any, args: Any) -> bool:
+    """As GGUF's decoders read scales from bytes, and layerwise casting sets `weight.data`."""
+    if function is Tensor.view:
+        return args[0].dtype == torch.uint8 and isinstance(args[-1], torch.dtype)
+    return getattr(function, "__self__", None) is _DATA
+
+
 def _is_in_place(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
@@ -111,5 +123,7 @@ def _is_in_place(function: Any) -> bool:
 
 def _widen(value: Any) -> Any:
     if isinstance(value, Tensor):
+        if type(value) is not Tensor and (encoding := torchao_encoding(value)):
+            value = encoding.decode()
         return value.float() if value.dtype in HALF_DTYPES else value
     return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value

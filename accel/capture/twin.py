@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.guard import modules, weight_norm
+from accel.guard import modules, quantised, weight_norm
 from accel.guard.side_effects import SideEffectError
 from accel.guard.snapshot import Layer, Snapshot
 from accel.model import swap
@@ -32,6 +32,7 @@ class Twin:
         self._weights, self._originals = weights, originals
         self._scales = dict(zip(snapshot.scaled_layers, scales, strict=True))
         self.copies: dict[Layer, nn.Module] = {}
+        self._root_layer = snapshot.root
         self.root = self._copy(snapshot.root)
 
     def _copy(self, layer: Layer) -> nn.Module:
@@ -54,6 +55,13 @@ class Twin:
             module._modules[name] = self._copy(child)
         if layer.scale_attribute:
             state[layer.scale_attribute] = self._scales[layer]
+        state.update(quantised.hooked_state(layer.module))
+        if layer.decoded:  # Other layers may read the stored weight, as for its dtype.
+            inner = module if layer is self._root_layer else shallow_copy(module)
+            for attribute, name in layer.decoded.items():
+                inner._parameters[attribute] = self._weights[name]  # type: ignore[assignment]
+            if inner is not module:
+                state["forward"] = inner.forward
         return module
 
 

@@ -162,6 +162,8 @@ class CallContext(StoreContext):
         if isinstance(owner, int):
             return self.call.leaves[owner]
         source = self.state.snapshot.sources.get(owner)
+        if source and source.encoding:
+            raise UnsupportedError("it returns a quantised weight")
         return source.tensor if source else self.footprint.tensors[owner]
 
 

@@ -59,6 +59,8 @@ class Executor:
                 compiler = self.compiler(context.device, precision)
             except AccelError as error:  # The model has moved since it was compiled.
                 raise UnsupportedError(str(error)) from error
+            if context.state.snapshot.is_quantised and not hasattr(compiler, "takes_quantised"):
+                raise UnsupportedError('its weights are quantised, which needs backend="tvm"')
             if compiler.missing_hardware:
                 if not rehearsing:
                     raise UnsupportedError(f"it needs {compiler.missing_hardware}")

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import xxhash
 from torch import nn
 
 from accel.errors import UnsupportedError
 from accel.guard import lora, weight_norm
 from accel.guard.snapshot import Snapshot, Source
 from accel.guard.versions import Reading, Version, unusual_strides
-from accel.protocol import Weight
+from accel.protocol import Encoded, Weight
 from accel.store import digest
 
 
@@ -22,7 +23,13 @@ class LiveWeight:
     version: tuple
     source: Source
 
+    @property
+    def encoded(self) -> Encoded | None:
+        return self.source.encoding.encoded if self.source.encoding else None
+
     def read(self) -> torch.Tensor:
+        if self.source.encoding:
+            return self.source.encoding.decode()
         tensor, adapters = self.source.tensor, self.source.adapters
         scales = [scale for *_, scale in self.version[1:]]
         return lora.fold(tensor, adapters, scales) if adapters else tensor.detach()
@@ -98,5 +105,9 @@ class Guard:
 
 
 def _version(source: Source, reading: Reading) -> tuple:
+    if source.encoding:
+        parts = source.encoding.encoded.format, *map(reading.of, source.parts)
+        x, hashed = source.tensor, xxhash.xxh3_128_intdigest(repr(parts).encode())
+        return (Version(hashed, 0, x.stride(), x.shape, x.dtype, x.device),)
     adapters = ((reading.of(a.down), reading.of(a.up), a.scale) for a in source.adapters)
     return (reading.of(source.tensor), *adapters)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import origins, weight_norm
+from accel.guard import origins, quantised, weight_norm
 from accel.guard.watch import Watch
 from accel.model import swap
 
@@ -21,7 +21,7 @@ _IGNORED = frozenset(
     | {"forward", "_compiled_call_impl", "_old_forward", "_hf_hook", "_diffusers_hook"}
     | {"peft_config", "_hf_peft_config_loaded", "_prepare_peft_config_and_adapter"}
     | {"name_or_path", "_is_hf_initialized", HAS_GATHERING_HOOKS}
-    | {*swap.ADDED, "hf_device_map", "_weight_conversions"}
+    | {*swap.ADDED, "hf_device_map", "_weight_conversions", "extra_repr"}
 )
 
 
@@ -42,7 +42,8 @@ def watch_module(watch: Watch, module: nn.Module, apart_from: Collection[str] = 
 
 def require_unhooked(module: nn.Module, name: str, may_be_normed: bool = False) -> None:
     """A hook must run on every call, so no graph can stand in for it."""
-    if not swap.is_unpatched(module, vars(module).get("forward")):
+    is_unpatched = swap.is_unpatched(module, vars(module).get("forward"))
+    if not (is_unpatched or (may_be_normed and quantised.is_cast(module))):
         cause = "offloaded" if "_hf_hook" in vars(module) else "given another `forward`"
         raise UnsupportedError(f"{name} has been {cause}")
     if len(hooks(module)) > (len(weight_norm.hooks(module)) if may_be_normed else 0):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import lora, modules, weight_norm
+from accel.guard import lora, modules, quantised, weight_norm
 from accel.guard.footprint import Footprint
 from accel.guard.state import Describer
 from accel.guard.versions import require_plain
@@ -24,6 +24,11 @@ class Source:
 
     tensor: torch.Tensor
     adapters: tuple[lora.Adapter, ...] = ()
+    encoding: quantised.Encoding | None = None  # Then `tensor` is only an outline.
+
+    @property
+    def parts(self) -> tuple[torch.Tensor, ...]:
+        return self.encoding.encoded.parts if self.encoding else (self.tensor,)
 
 
 @dataclass(eq=False)
@@ -38,6 +43,7 @@ class Layer:
     # So a model that has been asked for those before shares its captures with one that has not.
     sheds_hooks: bool = False
     normed: set[str] = field(default_factory=set)  # The attributes that `weight_norm` sets.
+    decoded: dict[str, str] = field(default_factory=dict)  # Its `forward`'s own `weights`.
 
 
 class Snapshot:
@@ -66,7 +72,8 @@ class Snapshot:
             raise UnsupportedError(self.describer.problem)
         self.key = self._hash.hexdigest()
         self.adapters = [each for source in self.sources.values() for each in source.adapters]
-        self.weights = [source.tensor for source in self.sources.values()]
+        self.is_quantised = any(source.encoding for source in self.sources.values())
+        self.weights = [part for source in self.sources.values() for part in source.parts]
         self.weights += [part for each in self.adapters for part in (each.down, each.up)]
         self.watch.start()
 
@@ -93,12 +100,17 @@ class Snapshot:
             self._note(self.describer.describe(tuple(norms.values())))
         modules.watch_module(self.watch, module, layer.normed)
         self._note(path, self.describer.describe(type(module)))
+        if path and quantised.is_cast(module):
+            self._note("cast")
+            quantised.watch_hook(module, self.watch)
         if hasattr(type(module), "__del__"):  # A trace makes no copy of a layer that is described.
             self._note(self.describer.describe(module))
 
         members = modules.attributes(module, layer.normed) | module._parameters | module._buffers
         for name, value in members.items():
             if isinstance(value, torch.Tensor):
+                if self._add_quantised(layer, path, name, value):
+                    continue
                 folded = adapters if name == "weight" else ()
                 layer.weights[name] = self._weight(path + name, value, folded)
                 self._note(name, "is", layer.weights[name], self.describer.attributes(value))
@@ -118,6 +130,8 @@ class Snapshot:
 
     def _visit_child(self, parent: nn.Module, child: Any, path: str) -> Layer:
         may_fold = self._may_fold and lora.may_fold_within(parent)
+        if lora.is_tuner(child) and quantised.has_encoded_weight(child.base_layer):
+            may_fold = False  # Its weight is read as it lies.
         if may_fold and lora.is_tuner(child):
             self.watch.members(type(child))
         adapters = lora.foldable_adapters(child) if may_fold else None
@@ -129,6 +143,18 @@ class Snapshot:
         for switch in (child.merged_adapters, child.active_adapters, child.lora_variant):
             self.watch.container(switch)
         return self._visit(child.base_layer, path, tuple(adapters))
+
+    def _add_quantised(self, layer: Layer, path: str, name: str, tensor: torch.Tensor) -> bool:
+        encoding = quantised.encoding_of(layer.module, name, tensor, self.watch)
+        if encoding is None:
+            return False
+        decoded = layer.weights[name] = path + name
+        if encoding.stored is not None:
+            layer.weights[name] = self._weight(f"{decoded}_stored", encoding.stored, ())
+            layer.decoded[name] = decoded
+        self.sources[decoded] = Source(encoding.outline, encoding=encoding)
+        self._note(name, "is", encoding.encoded.format, layer.weights[name])
+        return True
 
     def _weight(self, name: str, tensor: torch.Tensor, adapters: tuple[lora.Adapter, ...]) -> str:
         require_plain(tensor, f"the weight {name}")

@@ -31,6 +31,7 @@ class EagerBackend:
 
 class EagerCompiler:
     missing_hardware = None
+    takes_quantised = True
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:

@@ -37,6 +37,7 @@ FUSED = "fused.json.zlib"
 
 
 class CpuCompiler(TvmCompiler):
+    takes_quantised = True
     passes = (
         ("mixed_precision", mixed_precision.run),
         ("watch", watch.run),
