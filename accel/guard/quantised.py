@@ -1,4 +1,4 @@
-"""Weights that a layer decodes on each call: GGUF's blocks, torchao's tensors and layerwise casting.
+"""Weights that a layer decodes on each call: GGUF's, torchao's, and those cast layer by layer.
 
 A graph sees the decoded weight, as a plain one. The guard follows the tensors that encode it.
 """
@@ -20,6 +20,7 @@ from accel.model import swap
 from accel.protocol import Encoded
 
 _GGUF, _CASTING = "diffusers.quantizers.gguf.utils", "diffusers.hooks.layerwise_casting"
+_FOR_INPUTS = ("act_quant_kwargs", "act_pre_scale", "act_mapping_type", "activation_quantization")
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
@@ -91,8 +92,7 @@ def torchao_encoding(tensor: Any) -> Encoding | None:
     if origins.package_of(type(tensor)) != "torchao":
         return None
     kind, decode = type(tensor).__name__, None
-    for_inputs = ("act_quant_kwargs", "act_pre_scale", "act_mapping_type", "activation_quantization")
-    if any(vars(tensor).get(name) is not None for name in for_inputs):
+    if any(vars(tensor).get(name) is not None for name in _FOR_INPUTS):
         return None
     if kind == "Int4OpaqueTensor":
         encoded = Encoded("int4", (tensor.qdata, tensor.scale_and_zero))

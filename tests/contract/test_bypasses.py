@@ -229,7 +229,7 @@ def test_a_step_cache_comes_and_goes(config, cached_first):
 @pytest.mark.parametrize(
     ("action", "runs"),
     [
-        (lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32), "eager"),
+        (lambda x: x.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32), "compiled"),
         (lambda x: apply_group_offloading(x, "cpu", "cpu", num_blocks_per_group=1), "compiled"),
     ],
     ids=["casting", "group offload"],

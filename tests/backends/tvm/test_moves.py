@@ -119,7 +119,7 @@ def test_a_move_needs_no_trace_and_packs_one_layer(tmp_path, monkeypatch) -> Non
     fast(x)
     monkeypatch.setattr(Packer, "__call__", lambda *args: packed.append(args[1]) or pack(*args))
     assert error(fast(x * OUTLIER), plain(x * OUTLIER)) < 1e-3
-    assert [each["arithmetic"] for each in packed] == ["fp32"]
+    assert [recipe[-1].attrs["arithmetic"] for recipe in packed] == ["fp32"]
     assert "Moved in model: 0 to fp32." in repr(accel.report(fast))
 
 

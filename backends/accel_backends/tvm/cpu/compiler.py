@@ -22,7 +22,7 @@ from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
 from ..runtime.weights import PreparedWeights
 from ..tir import objects
-from . import codegen, dispatcher, loops
+from . import codegen, dispatcher, loading, loops
 from .hardware import Processor
 from .kernels.generated import Generated
 from .kernels.launch import Launch
@@ -110,7 +110,8 @@ class CpuCompiler(TvmCompiler):
 
     def _program(self, folder: Path) -> Program:
         plan = Plan.load(folder / PLAN)
-        return Program(plan, folder / LIBRARY, self._weights, self._arenas, self._recent)
+        packers = functools.partial(loading.packer, self.isa and self.isa.plain)
+        return Program(plan, folder / LIBRARY, self._weights, self._arenas, self._recent, packers)
 
     def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
         def make(folder: Path) -> None:

@@ -7,7 +7,6 @@ processor with its instruction set.
 import contextlib
 import json
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,16 +16,14 @@ from accel.machine import source_digest, with_imports
 from accel.protocol import Context
 
 from ..runtime.memory import Memory
-from ..tir import objects
 from ..tir.builder import loop
-from . import codegen, dispatcher
+from . import loading
 from .hardware import Processor
 from .isa import PAIRED_ROWS, InstructionSet
 from .kernels.arithmetics import product_in
 from .kernels.blocks import packed_sizes
 from .kernels.launch import Launch
 from .kernels.thread import Worker
-from .runtime.kernels import Kernels
 from .runtime.table import Table
 
 # `paired_rows` where nothing can be measured. Other processors then get the plain loop.
@@ -105,12 +102,7 @@ def measure(isa: InstructionSet) -> Timings:
     """The loops take turns, on this thread, so that a change of pace meets them all."""
     variants = [replace(isa, paired_rows=rows) for rows in (0, *PAIRED_ROWS)]
     launches = [_probe(variant) for variant in variants]
-    with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, f"{launch.symbol}.o") for launch in launches]
-        for launch, variant, path in zip(launches, variants, files, strict=True):
-            codegen.compile_kernel(launch, variant, path)
-        files.append(dispatcher.write(launches, Path(folder, "entry.o")))
-        kernels = Kernels(objects.archive(files, Path(folder, "probes")))
+    kernels = loading.load(launches, variants)
     scratch = Memory(4 * max(launch.scratch_bounds[-1] for launch in launches)).bytes.zero_()
     out = Memory(4 * ROWS * isa.panel).bytes
     table = Table(kernels.entry, [(launch.attrs | {"parallel": False}, 1) for launch in launches])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,28 @@ from ...shared.derived import Derived, DerivedValues
 from .dtypes import torch_dtype
 from .library import OPERATORS
 from .memory import Memory
-from .plan import Buffer, Plan
+from .plan import Buffer, Operation, Plan
 
-# Takes a launch of a kernel that packs weights, the weights, and where to put them.
-Pack = Callable[[Mapping[str, Any], torch.Tensor, torch.Tensor], None]
+# Takes a recipe that ends by packing weights, the weights, and where to put them.
+Pack = Callable[[Sequence[Operation], Mapping[str, Weight], torch.Tensor], None]
+_CPU = torch.device("cpu")
+
+
+def follow(
+    recipe: Sequence[Operation], weights: Mapping[str, Weight], device: torch.device = _CPU
+) -> tuple[torch.Tensor, bool]:
+    """A recipe's result, and whether that is a view of the user's tensor."""
+    values: list[torch.Tensor] = []
+    sources: list[torch.Tensor] = []
+    for step in recipe:
+        if step.op == "weight":
+            value = (weight := weights[step.attrs["name"]]).read().detach()
+            sources += [] if getattr(weight, "encoded", None) else [value]
+        else:
+            value = OPERATORS[step.op](*(values[i] for i in step.args), **step.attrs)
+        values.append(value.to(device))
+    storage = values[-1].untyped_storage()
+    return values[-1], any(source.untyped_storage() is storage for source in sources)
 
 
 class Prepared(Derived):
@@ -36,7 +54,7 @@ class Prepared(Derived):
 
     @property
     def _compute(self) -> torch.device:
-        return torch.device("cpu")
+        return _CPU
 
     def _allocate(self, size: int) -> Any:
         memory = Memory(size)
@@ -47,24 +65,13 @@ class Prepared(Derived):
         self.tensor.view(value.shape).copy_(value)
 
     def _make(self, weights: Mapping[str, Weight], pack: Pack | None) -> None:
-        values: list[torch.Tensor] = []
-        sources: list[torch.Tensor] = []
-        for step in self._recipe:
-            args = [values[i] for i in step.args]
-            if step.op == "pack":
-                assert pack
-                pack(step.attrs, args[0], self.tensor)
-                return
-            if step.op == "weight":
-                sources.append(value := weights[step.attrs["name"]].read().detach())
-            else:
-                value = OPERATORS[step.op](*args, **step.attrs)
-            values.append(value.to(self._compute))
-        if self._packed:
-            self._store(values[-1])
+        if self._recipe[-1].op == "pack":
+            assert pack
+            pack(self._recipe, weights, self.tensor)
+        elif self._packed:
+            self._store(follow(self._recipe, weights, self._compute)[0])
         else:
-            self.tensor, storage = values[-1], values[-1].untyped_storage()
-            self.is_alias = any(source.untyped_storage() is storage for source in sources)
+            self.tensor, self.is_alias = follow(self._recipe, weights, self._compute)
 
 
 class PreparedWeights(DerivedValues[Prepared]):

@@ -1,33 +1,41 @@
-"""Packs a layer's weights as `formats` describes, once for each set of values.
+"""Packs a layer's weights as `formats` describes.
 
-The weights come as (part, column, channel * tap). A panel of columns is transposed to
-[tap][channel][column], put through Winograd's filter transform G g Gᵀ if it has one, and packed.
+The weights come as (part, column, channel * tap), in one of the formats of `decoders`. A panel of
+columns is decoded and transposed to [tap][channel][column], put through Winograd's filter transform
+G g Gᵀ if it has one, and packed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
 
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, let, loop, when
+from ...tir.builder import Expr, index, let, loop, when
+from ...tir.native import address_of
 from ..formats import Arithmetic, panel_rows
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
 from .arithmetics import product_in
 from .blocks import row_words
+from .decoders import DECODERS, Block
 from .launch import Launch
 from .layer import Layer
 from .paired_product import PairedProduct
-from .thread import Pointer, Worker, divide, least
+from .thread import Pointer, Register, Worker, divide, least, opaque, transposed
 
-# Channels that are transposed together, so that they stay in the first-level cache.
-CHANNEL_BLOCK = 16
+# So many values of each column are decoded at a time, which stay in the first-level cache.
+RUN = 256
+# The first sizes, which the runtime sets to pack some rows of a tensor. The last four are for int8.
+PER_CALL = ("panels", "parts", "columns", "first_row", "scales", "zeros", "groups", "group_bits")
 
 
 @dataclass(frozen=True)
 class PackWeights:
     arithmetic: Arithmetic
     scheme: str | None
+    source: str = "float32"
 
     def emit(self, worker: Worker) -> None:
         n, out = worker.sizes, worker.tensors["out"]
@@ -42,15 +50,40 @@ class PackWeights:
     def _transpose(self, worker: Worker, part: Expr, first: Expr) -> None:
         n, width, taps = worker.sizes, worker.isa.panel, worker.scratch["taps"]
         count = let(least(width, n.columns - first))
-        padding = tirx.any(count < width, n.taps * n.channels < n.values)
-        with when(padding), loop(0, n.values * width, worker.isa.lanes) as at:
+        lanes, length, run = worker.isa.lanes, let(n.channels * n.taps), worker.scratch["run"]
+        tap_size, padding = let(n.padded * width), tirx.any(count < width, length < n.values)
+        with when(padding), loop(0, n.values * width, lanes) as at:
             (taps + at).store(worker.splat(0.0))
-        with loop(0, n.channels, CHANNEL_BLOCK) as start, loop(count) as column:
-            source = worker.tensors["weights"].row(part, first + column)
-            stop = let(least(start + CHANNEL_BLOCK, n.channels))
-            with loop(n.taps) as tap, loop(start, stop) as channel:
-                value = (source + channel * n.taps + tap).scalar()
-                (taps + (tap * n.padded + channel) * width + column).store(value)
+        with loop(0, count, lanes) as lane:
+            place, real = Register(index(0)), let(least(lanes, count - lane))
+            with loop(0, length, RUN) as start:
+                stop = let(least(start + RUN, length))
+                with loop(real) as column:
+                    row = opaque(n.first_row + part * n.columns + first + lane + column)
+                    self._decode(worker, row, start, stop, (run + (column * RUN - start)).fixed())
+                with loop(start, stop, lanes) as at:
+                    square = [(run + (i * RUN + at - start)).load() for i in range(lanes)]
+                    for i, vector in enumerate(transposed(square)):
+                        # What lies past the last value goes to a spare row.
+                        target = opaque(tirx.Select(at + i < length, place.value, n.values * width))
+                        (taps + lane + target).store(worker.keep(worker.first_lanes(real), vector))
+                        after = let(place.value + tap_size)
+                        wraps = after >= n.taps * tap_size
+                        place.value = tirx.Select(wraps, after - n.taps * tap_size + width, after)
+
+    def _decode(self, worker: Worker, row: Expr, start: Expr, stop: Expr, target: Pointer) -> None:
+        """The weights' row stride is in bytes, unless they are fp32."""
+        decoder, weights, lanes = DECODERS[self.source], worker.tensors["weights"], worker.isa.lanes
+        stride = weights.row_stride * (4 if self.source == "float32" else 1)
+        offset = row * stride + divide(start, decoder.values)[0] * decoder.bytes
+        address = Register(address_of(weights.start.buffer) + offset)
+        with loop(start, stop, decoder.values) as first:
+            block = Block(worker, let(address.value), row, first)
+            block.prefetch(2 * RUN // decoder.values * decoder.bytes, decoder.bytes)
+            vectors = [let(decoder.vector(block, at)) for at in range(0, decoder.values, lanes)]
+            for i, vector in enumerate(vectors):
+                (target + first + i * lanes).store(vector)
+            address.value = block.address + decoder.bytes
 
     def _transform(self, worker: Worker, scheme: str, panel: Expr) -> None:
         filters, scratch = SCHEMES[scheme].filter_transform, worker.scratch
@@ -89,7 +122,7 @@ def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launc
     padded = round_up(layer.channels, isa.lanes) if scheme else layer.channels
     values, panels = round_up(layer.taps * padded, isa.lanes), ceil_div(layer.columns, isa.panel)
     words = row_words(isa, layer.arithmetic, padded * (1 if scheme else layer.taps))
-    sizes = dict(
+    sizes = dict.fromkeys(PER_CALL, 0) | dict(
         panels=panels,
         parts=layer.parts,
         columns=layer.columns,
@@ -100,9 +133,18 @@ def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launc
         words=words,
     )
     tap_size = padded * isa.panel
-    scratch = dict(taps=values * isa.panel)
+    scratch = dict(run=RUN * isa.lanes, taps=(values + 1) * isa.panel)
     if scheme:
         scratch |= dict(row=3 * tap_size, point=tap_size, filters=3 * SCHEMES[scheme].points)
     products = SCHEMES[scheme].points ** 2 if scheme else layer.parts
     shape = panels, products, panel_rows(layer.arithmetic, words) * isa.panel
     return Launch(PackWeights(layer.arithmetic, scheme), ("weights",), shape, sizes, scratch)
+
+
+def pack_any(
+    isa: InstructionSet, arithmetic: Arithmetic, scheme: str | None, source: str
+) -> Launch:
+    """Only its code is of use, which no size changes."""
+    layer: Any = SimpleNamespace(arithmetic=arithmetic, parts=1, columns=1, channels=1, taps=1)
+    launch = pack_weights(isa, layer, scheme)
+    return replace(launch, kernel=PackWeights(arithmetic, scheme, source))

@@ -65,6 +65,7 @@ class _Chooser(Chooser[CpuState]):
         packing = pack_weights(isa, layer, scheme)
         form = self.state.register(packing) | {"parallel": _is_parallel(packing, [weight])}
         form |= {"scheme": scheme, "parts": layer.parts, "shape": packing.shape}
+        form |= dict(columns=layer.columns, length=layer.channels * layer.taps, panel=isa.panel)
         packed = self.emit.packed("pack", [weight], form, packing.shape)
         executed = SCHEMES[scheme].executed_flops(layer.flops) if scheme else 0
         return self.launch(launch, [packed, *operands], tuned=bool(choice), executed_flops=executed)

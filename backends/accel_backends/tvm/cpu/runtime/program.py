@@ -21,8 +21,9 @@ from ...runtime.plan import Plan, Step
 from ...runtime.weights import Prepared, PreparedWeights
 from .halves import halving
 from .kernels import Kernels
-from .packing import Packer
+from .packing import Packer, Packers
 from .places import Places
+from .streaming import Streams
 from .tallies import MOST_THREADS, Tallies
 from .templates import Templates, is_template, runs
 
@@ -38,9 +39,10 @@ class Program:
         shared: PreparedWeights,
         arenas: ArenaCache,
         recent: RecentBuilds,
+        packers: Packers,
     ) -> None:
         self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
-        self._shared, self._arenas = shared, arenas
+        self._shared, self._arenas, self._packers = shared, arenas, packers
         self._kept, self._recent = KeptResults(plan), recent
         self._library = Kernels(library) if library.exists() else None
         self._call_bytes = _call_bytes(plan)
@@ -54,17 +56,16 @@ class Program:
         with shared.lock, torch.inference_mode(False):
             self._prepared = shared.of(plan)
             self._places = Places(plan, self._prepared, arenas.take("arena", plan.arena_bytes))
+            self._streams = Streams(plan, self._prepared)
             self._tallies = Tallies(plan, self._prepared)
             if self._library and any(map(is_template, plan.steps)):
                 self._templates = Templates(plan, self._places, self._tallies, self._library.entry)
 
     @property
     def working_bytes(self) -> int:
-        """What the next call will take, with the weights that no call has packed yet."""
-        needed = self._call_bytes + self._scratch_bytes * torch.get_num_threads()
-        if self._generation is None:
-            needed += sum(value.missing_bytes for value in set(self._prepared.values()))
-        return needed
+        """The least that the next call can take, with the weights that no call has packed yet."""
+        missing = self._streams.missing_bytes if self._generation is None else 0
+        return self._call_bytes + self._scratch_bytes * torch.get_num_threads() + missing
 
     def __call__(
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
@@ -121,8 +122,14 @@ class Program:
         generation = self._shared.generation_of(weights)
         if generation != self._generation:
             self._kept.clear()
-            packer = Packer(self._library, workers) if self._library else None
-            self._shared.refresh(list(self._prepared.values()), weights, packer)
+            packer = Packer(self._library, self._packers) if self._library else None
+            if self._library and self._templates:
+                self._streams.choose(weights, self._call_bytes, self._templates, self._arenas)
+                self._streams.follow(Packer(self._library, self._packers, repeated=True), weights)
+            kept = [
+                x for number, x in self._prepared.items() if number not in self._streams.buffers
+            ]
+            self._shared.refresh(kept, weights, packer)
             self._aliases = [value for value in self._prepared.values() if value.is_alias]
             self._tallies.prepare(workers)
             self._generation = generation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,11 +28,24 @@ class Templates:
         self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
         # A per-call buffer's number, the table's cell for it, and an offset into it.
         self._patches: list[tuple[int, int, int]] = []
+        self._repacks: dict[int, Callable[[], None]] = {}
         self._fill_table(entry)
 
     def bind(self, steps: range, scratch: int, workers: int) -> Callable[[], None]:
-        first = self._rows[steps.start]
-        return self._table.bind(range(first, first + len(steps)), scratch, workers)
+        calls, start = [], steps.start
+        for stop in (*filter(self._repacks.__contains__, steps), steps.stop):
+            if start < stop:
+                first = self._rows[start]
+                calls.append(self._table.bind(range(first, first + stop - start), scratch, workers))
+            calls += [self._repacks[stop]] if stop < steps.stop else []
+            start = stop
+        return calls[0] if len(calls) == 1 else functools.partial(_in_turn, calls)
+
+    def repack(self, number: int, address: int, pack: Callable[[], None]) -> None:
+        """Have a step read its weights at `address`, where `pack` first puts them."""
+        operand = len(self._tallies.operands(self._steps[number]))
+        self._table.cells[self._table.cell(self._rows[number], operand)] = address
+        self._repacks[number] = pack
 
     @contextmanager
     def first_half(self, number: int) -> Iterator[None]:
@@ -81,6 +95,11 @@ class Templates:
             operands = [(tensor.data_ptr(), tensor.stride()[:2]) for tensor in tensors]
         views = (*step.args, step.out)
         return operands + [(self._places.address(view), view.steps[:2]) for view in views]
+
+
+def _in_turn(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
 
 
 def is_template(step: Step) -> bool:
