@@ -23,6 +23,7 @@ from accel.model.components import (
     is_language_model,
     is_pipeline,
     select_components,
+    separate_encoder,
 )
 from accel.protocol import Precision
 from accel.store import Store
@@ -96,11 +97,12 @@ def compile(
 
 
 def _runner_type(module: nn.Module) -> type[Runner]:
-    if not is_language_model(module):
+    is_causal = is_language_model(module)
+    if not is_causal and separate_encoder(module) is None:
         return Runner
-    from accel.language.runner import LanguageRunner  # This imports transformers.
+    from accel.language import runner  # This imports transformers.
 
-    return LanguageRunner
+    return runner.LanguageRunner if is_causal else runner.EncoderDecoderRunner
 
 
 def restore(model: Model) -> Model:

@@ -6,12 +6,15 @@ build. Running a step again writes the same slots, so it is harmless.
 
 Sequences that began with one prompt, such as beams, are a family and share its slots. A mask says
 which slots each sequence sees, so reordering them moves no keys.
+
+An encoder-decoder has a second pool, `encoded`, which `accel::cross_attend` only reads.
 """
 
 from __future__ import annotations
 
 import contextvars
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,9 +31,10 @@ class Pool:
     """What one step reads and writes. Its tensors stay in place, so a backend may bind to them.
 
     keys, values: by layer, (family, head, slot, channel)
-    mask:         (sequence, slot), 0 where the slot is seen and -inf elsewhere
-    tokens:       (token, 3), each one's family, sequence and slot; all -1 for the padding, which
-                  comes last. A token sees no slot after its own.
+    mask:         (sequence, slot), the slot's place in the text where it is seen, and -inf
+                  elsewhere. A place is never above its slot.
+    tokens:       (token, 4), each one's family, sequence, slot and place; all -1 for the padding,
+                  which comes last. A token sees no slot after its own.
     """
 
     def __init__(
@@ -42,9 +46,9 @@ class Pool:
         self.dtype = torch.float32 if like.is_cpu else like.dtype
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self.mask = self._zeros((sequences, slots + SLACK), torch.float32)
-        self.tokens = self._zeros((tokens, 3), torch.int32)
-        self._places = np.zeros((0, 3), np.int64)
-        self._batches: dict[int, _Batch] = {}
+        self.tokens = self._zeros((tokens, 4), torch.int32)
+        self._places = np.zeros((0, 4), np.int64)
+        self._batches: dict[tuple[int, int], _Batch] = {}
 
     def layer(
         self, number: int, heads: int, key_size: int, value_size: int
@@ -67,10 +71,10 @@ class Pool:
         self.tokens.copy_(torch.from_numpy(table))
         self._places, self._batches = places, {}
 
-    def batch(self, group: int, dtype: torch.dtype) -> _Batch:
-        if group not in self._batches:
-            self._batches[group] = _Batch.of(self._places, self.mask, group, dtype)
-        return self._batches[group]
+    def batch(self, group: int, window: int) -> _Batch:
+        if (key := (group, window)) not in self._batches:
+            self._batches[key] = _Batch.of(self._places, self.mask, group, window, self.dtype)
+        return self._batches[key]
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
@@ -81,6 +85,7 @@ class Pool:
 
 
 current: contextvars.ContextVar[Pool] = contextvars.ContextVar("kv_cache")
+encoded: contextvars.ContextVar[Pool] = contextvars.ContextVar("encoded")
 
 
 @dataclass(frozen=True)
@@ -91,41 +96,85 @@ class _Batch:
     family: Tensor  # From the slice's start.
     line: Tensor
     slot: Tensor
-    lines: int
+    places: Tensor  # (family, line, slot)
     mask: Tensor  # (family, 1, line * query head in the group, slot)
 
     @classmethod
-    def of(cls, places: np.ndarray, seen: Tensor, group: int, dtype: torch.dtype) -> _Batch:
-        families, sequences, slots = places.T
+    def of(
+        cls, table: np.ndarray, seen: Tensor, group: int, window: int, dtype: torch.dtype
+    ) -> _Batch:
+        families, sequences, slots, own = table.T
         first, stop, used = int(families.min()), int(families.max()) + 1, int(slots.max()) + 1
         lines = np.tril(families[:, None] == families, -1).sum(axis=1)
-        family, sequence, slot, line = (
+        earliest = (own - window + 1).clip(min=0) if window else 0 * own
+        family, sequence, slot, line, start = (
             torch.tensor(each, device=seen.device)
-            for each in (families - first, sequences, slots, lines)
+            for each in (families - first, sequences, slots, lines, earliest)
         )
-        later = torch.arange(used, device=seen.device) > slot[:, None]
-        mask = seen.new_zeros((stop - first, int(lines.max()) + 1, used))
-        mask[family, line] = seen[sequence, :used].masked_fill(later, -torch.inf)
-        grouped = mask.repeat_interleave(group, dim=1)[:, None].to(dtype)
-        return cls(slice(first, stop), family, line, slot, mask.shape[1], grouped)
+        rows = seen[sequence, :used]
+        hidden = (torch.arange(used, device=seen.device) > slot[:, None]) | (rows < start[:, None])
+        places = seen.new_zeros((stop - first, int(lines.max()) + 1, used))
+        places[family, line] = rows.masked_fill(hidden, -torch.inf)
+        mask = places.clamp(max=0).repeat_interleave(group, dim=1)[:, None].to(dtype)
+        return cls(slice(first, stop), family, line, slot, places, mask)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, decoding: bool) -> Tensor:
-    pool, (_, heads, key_size), value_size = current.get(), k.shape, v.shape[2]
-    keys, values = pool.layer(layer, heads, key_size, value_size)
-    batch, out = pool.batch(q.shape[1] // heads, keys.dtype), _result(q, k, v).zero_()
-    count, used = len(batch.slot), batch.mask.shape[3]
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer: int,
+    scale: float,
+    decoding: bool,
+    window: int = 0,
+    cap: float = 0.0,
+    bias: Tensor | None = None,
+) -> Tensor:
+    pool = current.get()
+    batch = pool.batch(q.shape[1] // k.shape[1], window)
+    stored = pool.layer(layer, *k.shape[1:], v.shape[2])
+    for pooled, new in zip(stored, (k, v), strict=True):
+        pooled[batch.families][batch.family, :, batch.slot] = new[: len(batch.slot)].to(pool.dtype)
+    return _read(batch, q, *stored, scale, cap, bias, _result(q, k, v))
+
+
+def _cross_attend(
+    q: Tensor, layer: int, key_heads: int, value_size: int, scale: float, cap: float
+) -> Tensor:
+    pool, out = encoded.get(), _cross_result(q, layer, key_heads, value_size)
+    stored = pool.layer(layer, key_heads, q.shape[2], value_size)
+    return _read(pool.batch(q.shape[1] // key_heads, 0), q, *stored, scale, cap, None, out)
+
+
+def _read(
+    batch: _Batch,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    cap: float,
+    bias: Tensor | None,
+    out: Tensor,
+) -> Tensor:
+    (families, lines, used), heads, count = batch.places.shape, keys.shape[1], len(batch.slot)
     keys, values = keys[batch.families, :, :used], values[batch.families, :, :used]
-    keys[batch.family, :, batch.slot] = k[:count].to(keys.dtype)
-    values[batch.family, :, batch.slot] = v[:count].to(keys.dtype)
     # The query heads of a group become more lines, so that each key is read once.
-    queries = keys.new_zeros((len(keys), heads, batch.lines, q.shape[1] // heads, key_size))
+    queries = keys.new_zeros((families, heads, lines, q.shape[1] // heads, q.shape[2]))
     queries[batch.family, :, batch.line] = q[:count].unflatten(1, (heads, -1)).to(keys.dtype)
-    with torch.autocast(pool.device.type, enabled=False):
-        result = functional.scaled_dot_product_attention(
-            queries.flatten(2, 3), keys, values, batch.mask, scale=scale
-        )
-    out[:count] = result.unflatten(2, (batch.lines, -1))[batch.family, :, batch.line].flatten(1, 2)
+    queries, mask = queries.flatten(2, 3), batch.mask
+    if bias is not None:
+        picked = bias.unflatten(0, (heads, -1))[:, :, batch.places.clamp(min=0).long()]
+        mask = mask + picked.permute(2, 0, 3, 1, 4).flatten(2, 3).to(keys.dtype)
+    with torch.autocast(keys.device.type, enabled=False):
+        if cap:
+            scores = (queries @ keys.mT * (scale / cap)).tanh() * cap + mask
+            result = torch.ops.aten._safe_softmax(scores.float(), -1).to(values.dtype) @ values
+        else:
+            result = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, scale=scale
+            )
+    out[:count] = result.unflatten(2, (lines, -1))[batch.family, :, batch.line].flatten(1, 2)
+    out[count:] = 0
     return out
 
 
@@ -133,12 +182,32 @@ def _result(q: Tensor, k: Tensor, v: Tensor, *settings: object) -> Tensor:
     return v.new_empty((*q.shape[:2], v.shape[2]))
 
 
+def _cross_result(q: Tensor, layer: int, heads: int, value_size: int, *settings: object) -> Tensor:
+    return q.new_empty((*q.shape[:2], value_size))
+
+
+def _define(name: str, arguments: str, function: Any, fake: Any) -> Any:
+    schema, tags = f"({arguments}) -> Tensor", (torch.Tag.cudagraph_unsafe,)
+    torch.library.define(f"accel::{name}", schema, tags=tags)
+    torch.library.impl(f"accel::{name}", "default", function)
+    torch.library.register_fake(f"accel::{name}", fake)
+    return getattr(torch.ops.accel, name)
+
+
 # Tensors are (token, head, channel). `decoding` says that each sequence has one token at most.
-torch.library.define(
-    "accel::attend",
-    "(Tensor q, Tensor k, Tensor v, int layer, float scale, bool decoding) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe,),
+# A token sees the last `window` places, and a score s becomes cap tanh(s / cap); 0 turns either
+# off. Then `bias`, of (head, place), is added. It is only for decoding.
+attend = _define(
+    "attend",
+    "Tensor q, Tensor k, Tensor v, int layer, float scale, bool decoding, "
+    "int window=0, float cap=0., Tensor? bias=None",
+    _attend,
+    _result,
 )
-torch.library.impl("accel::attend", "default", _attend)
-torch.library.register_fake("accel::attend", _result)
-attend = torch.ops.accel.attend
+# Each sequence has one token at most.
+cross_attend = _define(
+    "cross_attend",
+    "Tensor q, int layer, int key_heads, int value_size, float scale, float cap",
+    _cross_attend,
+    _cross_result,
+)

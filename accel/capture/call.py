@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from accel.capture import kv_caches
 from accel.capture.numbers import kind_of
 from accel.capture.rounding import HALF_DTYPES
 from accel.capture.structure import Flattener
@@ -76,6 +77,7 @@ class Call:
         scaler = Flattener(is_leaf)
         self.structure = (*flattener.flatten(arguments), scaler.flatten(snapshot.scales()))
         self.leaves, self.containers = flattener.leaves + scaler.leaves, flattener.containers
+        kv_caches.require_empty(self.containers)
         self.tensors: list[torch.Tensor] = []
         self.firsts: dict[int, int] = {}  # Where each tensor first stands, by its `id`.
         kinds: list[object] = []

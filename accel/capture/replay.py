@@ -16,7 +16,14 @@ from accel.capture.call import Call, is_leaf
 from accel.capture.numbers import Expression, Symbol, fixed, value_of
 from accel.capture.observer import Observer
 from accel.capture.operators import Operators, StandIns
-from accel.capture.structure import Flattener, class_names, items_of, require_remakable, unflatten
+from accel.capture.structure import (
+    Flattener,
+    changeable,
+    class_names,
+    items_of,
+    require_remakable,
+    unflatten,
+)
 from accel.capture.twin import Twin, unchanging
 from accel.errors import UnsupportedError
 from accel.guard.reads import Reads
@@ -72,7 +79,7 @@ class Replay:
             raise UnsupportedError("a call leaves an adapter's scale changed")
 
         self.changed = [n for n, each in enumerate(containers) if _differs(each, before[n])]
-        if any(type(containers[number]) not in (list, dict) for number in self.changed):
+        if any(changeable(containers[number]) is None for number in self.changed):
             raise UnsupportedError("a call changes an object that it is given")
         outcome = with_changes(result, containers, self.changed)
         require_remakable(outcome, _is_result)
@@ -93,7 +100,7 @@ class Replay:
 
 
 def with_changes(result: Any, containers: Sequence[Any], changed: Sequence[int]) -> tuple[Any, ...]:
-    return result, *(containers[number].copy() for number in changed)
+    return result, *(changeable(containers[number]).copy() for number in changed)
 
 
 def flatten_result(result: Any, containers: Sequence[Any] = ()) -> tuple[Any, list[Tensor]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from accel.capture.kv_caches import is_cache_class
 from accel.errors import UnsupportedError
 
 Structure = tuple[Any, ...]
@@ -51,6 +52,8 @@ class Flattener:
             return ("torch", str(value).removeprefix("torch."))
         elif cls is torch.device:
             return ("device", str(value))
+        elif is_cache_class(value):
+            return ("class", _name(value))
         else:
             raise UnsupportedError(
                 f"it takes or returns a {cls.__qualname__}, which no graph can hold"
@@ -84,7 +87,14 @@ def items_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, dict):
         return value
     is_record = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
-    return vars(value) if is_record else None
+    return vars(value) if is_record or is_cache_class(type(value)) else None
+
+
+def changeable(container: Any) -> Any:
+    """The list or dict through which a call may change an argument, or None if it may not."""
+    if is_cache_class(type(container)):
+        return vars(container)
+    return container if type(container) in (list, dict) else None
 
 
 def unflatten(structure: Any, leaves: Iterator[Any], containers: list[Any] | None = None) -> Any:
@@ -99,6 +109,8 @@ def unflatten(structure: Any, leaves: Iterator[Any], containers: list[Any] | Non
             return getattr(torch, name)
         case ("device", name):
             return torch.device(name)
+        case ("class", name):
+            return _class(name)
         case ("sequence", name, *items):
             cls, values = _class(name), [unflatten(item, leaves, containers) for item in items]
             made = cls(*values) if hasattr(cls, "_fields") else cls(values)
@@ -130,7 +142,7 @@ def _constant(key: Any) -> Structure:
 
 
 def _mapping(cls: Any, items: dict[Any, Any]) -> Any:
-    if not dataclasses.is_dataclass(cls):
+    if not (dataclasses.is_dataclass(cls) or is_cache_class(cls)):
         return cls(items)
     if issubclass(cls, dict):  # type: ignore[arg-type]
         return cls(**items)  # type: ignore[operator]

@@ -17,7 +17,7 @@ from accel.capture.call import DEVICE_TYPES, Call, Entry, forward, is_leaf, requ
 from accel.capture.captures import Capture
 from accel.capture.placement import Owner, corrections, in_order, placed
 from accel.capture.replay import flatten_result, with_changes
-from accel.capture.structure import Flattener, unflatten
+from accel.capture.structure import Flattener, changeable, unflatten
 from accel.capture.trace import Refusal, Traced, trace
 from accel.errors import UnsupportedError
 from accel.guard import lora
@@ -126,8 +126,8 @@ class CallContext(StoreContext):
         containers = self.call.containers
         result, *contents = unflatten(self.capture.structure, iter(tensors), [*containers])
         for number, new in zip(self.capture.changed, contents, strict=True):
-            containers[number].clear()
-            (containers[number].update if type(new) is dict else containers[number].extend)(new)
+            (old := changeable(containers[number])).clear()
+            (old.update if type(new) is dict else old.extend)(new)
         return result
 
     def run_eagerly(self) -> Any:

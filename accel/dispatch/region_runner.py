@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from accel.capture import kv_caches
 from accel.capture.call import forward
 from accel.dispatch import budgets
 from accel.dispatch.configuration import Configuration
@@ -50,6 +51,7 @@ class RegionRunner(ModuleRunner):
     def _answer(
         self, snapshot: Snapshot, args: tuple, kwargs: dict[str, Any], rehearsing: bool
     ) -> Any:
+        kv_caches.require_none((*args, *kwargs.values()))
         try:
             return self._run(snapshot, forward, args, kwargs, rehearsing, self._vet)
         except SideEffectError as error:

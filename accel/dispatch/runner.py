@@ -26,6 +26,8 @@ class Runner(ModuleRunner):
     def __init__(self, module: nn.Module, config: Configuration) -> None:
         super().__init__(module, config, CallLock(), Captures())
         self._regions = Regions(module, config, self._lock, self.record)
+        # Apart, since a call that runs whole frees the others.
+        self._parts = Regions(module, config, self._lock, self.record)
         self._warned: set[str] = set()
 
     def for_copy(self, module: nn.Module) -> Runner:
@@ -58,11 +60,11 @@ class Runner(ModuleRunner):
     ) -> Any:
         """A submodule that is called from outside `forward` counts as a call in regions."""
         reason = f"its {type(part).__name__} is called from outside its `forward`"
-        if self.missing_hardware or not self._regions.may_serve((args, kwargs)):
+        if self.missing_hardware or not self._parts.may_serve((args, kwargs)):
             self._count(False, reason)
             return original(*args, **kwargs)
         call = functools.partial(RegionHandler(part), original, args, kwargs)
-        result, is_compiled = self._regions.run(call, reason)
+        result, is_compiled = self._parts.run(call, reason)
         self._count(is_compiled, reason)
         return result
 

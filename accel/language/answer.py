@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from accel import kv_cache
 from accel.capture.call import Entry
 from accel.errors import UnsupportedError
 from accel.language import caches, steps
+from accel.language.recorder import Traits
 from accel.language.request import Request
-from accel.language.sequences import Sequences, chunk_size
-
-Run = Callable[[Entry, dict[str, Any]], steps.Step]
+from accel.language.sequences import Sequences, chunk_size, step_width
+from accel.language.steps import Run
 
 
 class _Phase(NamedTuple):
@@ -37,13 +37,14 @@ def first_steps(model: Any, request: Request) -> list[tuple[Entry, dict[str, Any
     return [(x.entry, next(_inputs(request, rows, x))) for x in phases if x.start < x.stop]
 
 
-def answer(model: Any, request: Request, run: Run, chunk: int | None = None) -> Any:
+def answer(model: Any, request: Request, traits: Traits, run: Run, chunk: int | None = None) -> Any:
     """What `forward` would return. The cache is changed last, once nothing can fail."""
+    request.require_to_suit(traits)
     like, leaders = _embeddings(model), request.leaders()
     # Only prompts share their work. This is asked for every token, and `unique` is slow.
     rows, order = (leaders, leaders) if request.past else np.unique(leaders, return_inverse=True)
     sequences = _sequences(request, order, like).extended(request.count, leaders)
-    _fill_mask(sequences, request.seen)
+    sequences.show(request.seen)
 
     phases = _phases(request, chunk or chunk_size(like.device))
     first = phases[1].start
@@ -88,17 +89,8 @@ def _embeddings(model: Any) -> Tensor:
 
 
 def _sequences(request: Request, families: np.ndarray, like: Tensor) -> Sequences:
-    held = caches.sequences_of(request.cache, like) if request.cache is not None else None
-    if held and len(held.families) != request.rows:
-        raise UnsupportedError("its cache has another batch size than its tokens")
+    held = None if request.cache is None else caches.sequences_of(request.cache, request.rows, like)
     return held or Sequences.empty(families, request.count, like)
-
-
-def _fill_mask(sequences: Sequences, seen: np.ndarray) -> None:
-    used = int(sequences.slots[:, -1].max()) + 1
-    mask = np.full((len(seen), used), -np.inf, np.float32)
-    mask[np.arange(len(seen))[:, None], sequences.slots] = np.where(seen, 0, -np.inf)
-    sequences.pool.mask[: len(seen), :used] = torch.from_numpy(mask)
 
 
 def _phases(request: Request, chunk: int) -> tuple[_Phase, _Phase]:
@@ -107,9 +99,7 @@ def _phases(request: Request, chunk: int) -> tuple[_Phase, _Phase]:
     # Even a prompt of one token is prefilled, so that a longer one finds the build.
     early = _Phase(steps.prefill, 0, first or int(request.keep == 1 and not request.past), chunk)
     if first == request.count - 1:
-        # Batch sizes share a build up to the next power of two.
-        width = min(1 << (request.rows - 1).bit_length(), chunk)
-        return early, _Phase(steps.decode, first, request.count, width)
+        return early, _Phase(steps.decode, first, request.count, step_width(request.rows, chunk))
     return early, _Phase(steps.score, first, request.count, chunk)
 
 
@@ -118,9 +108,7 @@ def _run_phase(
 ) -> list[steps.Step]:
     if phase.start == phase.stop:
         return []
-    slots = sequences.slots[rows, request.past + phase.start : request.past + phase.stop]
-    owners = rows.repeat(slots.shape[1])
-    places = np.array([sequences.families[owners], owners, slots.ravel()]).T
+    places = sequences.places(rows, request.past + phase.start, request.past + phase.stop)
     results = []
     for number, inputs in enumerate(_inputs(request, rows, phase)):
         sequences.pool.place(places[number * phase.width : (number + 1) * phase.width])
@@ -146,5 +134,5 @@ def _inputs(request: Request, rows: np.ndarray, phase: _Phase) -> Iterator[dict[
         yield {
             request.source: tokens[:, at : at + width],
             "position_ids": positions[:, at : at + width],
-            "output_hidden_states": bool(request.hidden_states),
+            **request.common,
         }

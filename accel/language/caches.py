@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from accel.errors import UnsupportedError
 from accel.guard.versions import require_plain
+from accel.language.recorder import Traits
 from accel.language.sequences import Sequences
 
 _unpooling = threading.Lock()  # Threads may each copy the cache of one shared prompt.
@@ -31,21 +32,20 @@ def _stored(name: str) -> property:
 class PooledLayer(DynamicLayer):
     sequences: Sequences
     number: int
+    forgotten = 0  # Tokens that are in the pool, but that eager's layer would have dropped.
     keys, values = _stored("keys"), _stored("values")
 
     def plain(self) -> Any:
         state: Any = vars(self)
         with _unpooling:
             if "sequences" in state:
-                state["keys"], state["values"] = self.sequences.read(self.number)
+                state["keys"], state["values"] = self.sequences.read(self.number, self.forgotten)
                 self.__class__ = type(self).__bases__[-1]
-                del state["sequences"], state["number"]
+                del state["sequences"], state["number"], state["forgotten"]
         return self
 
     def hold(self, sequences: Sequences) -> None:
         self.sequences = sequences
-        if self.is_sliding:
-            self.cumulative_length = sequences.length
 
     def get_seq_length(self) -> int:
         return self.sequences.length
@@ -65,7 +65,23 @@ class PooledLayer(DynamicLayer):
 
 
 class PooledSlidingLayer(PooledLayer, DynamicSlidingWindowLayer):
-    """Shorter than its window, where it keeps as much as any other layer."""
+    def hold(self, sequences: Sequences) -> None:
+        self.sequences, self.cumulative_length = sequences, sequences.length
+        if not self.record_past:
+            self._forget()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        length = self.sequences.length + int(tokens_to_remove)
+        can_go_back = self.record_past or self.sequences.length < self.sliding_window
+        if can_go_back and self.forgotten <= max(length - self.sliding_window + 1, 0):
+            super().crop(tokens_to_remove)
+            if isinstance(self, PooledLayer):
+                self._forget()
+        else:
+            self.plain().crop(tokens_to_remove)
+
+    def _forget(self) -> None:
+        self.forgotten = max(self.forgotten, self.sequences.length - self.sliding_window + 1)
 
 
 _POOLED: dict[type, type] = {
@@ -84,34 +100,46 @@ def require_poolable(cache: Any) -> None:
         raise UnsupportedError(f"its cache has a {min(each.__name__ for each in others)}")
 
 
-def require_within_windows(cache: Any, length: int) -> None:
+def require_within_windows(cache: Any, length: int, traits: Traits) -> None:
     """A sliding layer forgets old keys, even for a model whose attention has no window."""
-    for layer in cache.layers:
-        if layer.is_sliding:
-            require_within(layer.sliding_window, length)
+    limits = [traits.limit] if traits.limit else []
+    for layer, window in zip(() if cache is None else cache.layers, traits.windows, strict=False):
+        if layer.is_sliding and not 1 < window <= layer.sliding_window:
+            limits.append(layer.sliding_window)
+    if limits and length >= min(limits):
+        raise UnsupportedError(
+            f"the text fills a sliding window of {min(limits)} tokens that its mask does not have"
+        )
 
 
-def require_within(window: int, length: int) -> None:
-    if length >= window:
-        raise UnsupportedError(f"the text fills its sliding window of {window} tokens")
-
-
-def sequences_of(cache: Any, like: Tensor) -> Sequences | None:
+def sequences_of(cache: Any, rows: int, like: Tensor) -> Sequences | None:
     """What a cache holds, copied into a pool unless it is in one. None if it is empty."""
+    held = _held(cache, like)
+    if held and len(held.families) != rows:
+        raise UnsupportedError("its cache has another batch size than its tokens")
+    return held
+
+
+def _held(cache: Any, like: Tensor) -> Sequences | None:
     held = {vars(layer).get("sequences") for layer in cache.layers}
     if len(held) == 1 and (sequences := held.pop()) and sequences.pool.device == like.device:
         return sequences
     lengths = {layer.get_seq_length() for layer in cache.layers}
     if lengths <= {0}:
         return None
-    layers = [(layer.keys, layer.values) for layer in cache.layers]
-    if len(lengths) > 1 or {keys.shape[2] for keys, _ in layers} != lengths:
+    layers, length = [(layer.keys, layer.values) for layer in cache.layers], max(lengths)
+    if len(lengths) > 1 or not all(_is_complete(layer, length) for layer in cache.layers):
         raise UnsupportedError("the layers of its cache have different lengths")
     for tensor in (tensor for layer in layers for tensor in layer):
         require_plain(tensor, "its cache")
         if tensor.device != like.device or (tensor.requires_grad and torch.is_grad_enabled()):
             raise UnsupportedError("its cache is on another device, or needs gradients")
-    return Sequences.holding(layers, like)
+    return Sequences.holding(layers, length, like)
+
+
+def _is_complete(layer: Any, length: int) -> bool:
+    needed = min(length, layer.sliding_window - 1) if layer.is_sliding else length
+    return needed <= layer.keys.shape[2] == layer.values.shape[2] <= length
 
 
 def hold(cache: Any, sequences: Sequences) -> None:
@@ -120,8 +148,11 @@ def hold(cache: Any, sequences: Sequences) -> None:
     cache.layers += [DynamicLayer() for _ in range(len(cache.layers), count)]
     for number, layer in enumerate(cache.layers[:count]):
         if not isinstance(layer, PooledLayer):
-            device = sequences.pool.device
-            vars(layer).update(keys=None, values=None, is_initialized=True, device=device)
+            length = layer.get_seq_length()
+            state = dict(
+                device=sequences.pool.device, forgotten=length and length - layer.keys.shape[2]
+            )
+            vars(layer).update(state, keys=None, values=None, is_initialized=True)
             layer.__class__ = _POOLED[type(layer)]
         layer.number = number
         layer.hold(sequences)

@@ -41,22 +41,31 @@ class Sequences:
         return cls(pool, families, np.zeros((len(families), 0), np.int64))
 
     @classmethod
-    def holding(cls, layers: Sequence[tuple[Tensor, Tensor]], like: Tensor) -> Sequences:
-        """Copy in keys and values of (sequence, head, position, channel)."""
-        count, _, length, _ = layers[0][0].shape
-        pool = cls.empty(np.arange(count), length, like).pool
-        _fill(pool, dict(enumerate(layers)))
-        return cls(pool, np.arange(count), np.tile(np.arange(length), (count, 1)))
+    def holding(
+        cls, layers: Sequence[tuple[Tensor, Tensor]], length: int, like: Tensor
+    ) -> Sequences:
+        """Copy in keys and values of (sequence, head, position, channel), which end at `length`.
+
+        Equal neighbouring sequences, as beams are before they part, become one family.
+        """
+        leaders = leaders_of([tensor for layer in layers for tensor in layer])
+        rows, families = np.unique(leaders, return_inverse=True)
+        pool, picks = cls.empty(families, length, like).pool, rows.tolist()
+        for number, (keys, values) in enumerate(layers):
+            distinct = (x if len(rows) == len(leaders) else x[picks] for x in (keys, values))
+            _fill(pool, number, *distinct, start=length - keys.shape[2])
+        slots, dtypes = np.tile(np.arange(length), (len(leaders), 1)), [x.dtype for x in layers[0]]
+        return cls(pool, families, slots, tuple(dtypes))
 
     @property
     def length(self) -> int:
         return self.slots.shape[1]
 
-    def read(self, layer: int) -> list[Tensor]:
+    def read(self, layer: int, start: int = 0) -> list[Tensor]:
         """A copy of a layer's keys and values, as `holding` takes them."""
         families, slots = (
             torch.tensor(index, device=self.pool.device)
-            for index in (self.families[:, None], self.slots)
+            for index in (self.families[:, None], self.slots[:, start:])
         )
         return [
             pooled[families, :, slots].transpose(1, 2).to(dtype).contiguous()
@@ -85,6 +94,25 @@ class Sequences:
         slots = np.concatenate([self.slots, [new[row] for row in rows]], axis=1)
         return replace(self, pool=self._with_capacity(max(free)), slots=slots)
 
+    def with_room(self) -> Sequences:
+        """In a pool whose mask has a row for each of them."""
+        pool = self._with_capacity(self.length)
+        return self if pool is self.pool else replace(self, pool=pool)
+
+    def show(self, seen: np.ndarray) -> None:
+        """Fill in the pool's mask. `seen` is (sequence, position)."""
+        used = int(self.slots[:, -1].max()) + 1
+        mask = np.full((len(seen), used), -np.inf, np.float32)
+        places = np.where(seen, np.arange(self.length, dtype=np.float32), -np.inf)
+        mask[np.arange(len(seen))[:, None], self.slots] = places
+        self.pool.mask[: len(seen), :used] = torch.from_numpy(mask)
+
+    def places(self, rows: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The pool's `tokens` for a span of positions in each of some sequences."""
+        owners, own = np.divmod(np.arange(len(rows) * (stop - start)), stop - start)
+        owners, own = rows[owners], own + start
+        return np.array([self.families[owners], owners, self.slots[owners, own], own]).T
+
     def _with_capacity(self, slots: int) -> Pool:
         old = self.pool
         if slots <= old.slots and len(self.families) <= old.sequences:
@@ -92,13 +120,27 @@ class Sequences:
         like = torch.empty(0, dtype=old.dtype, device=old.device)
         size = old.families, len(self.families), max(2 * slots, old.slots)
         pool = Pool(*size, len(old.tokens), like)
-        _fill(pool, old.layers)
+        for number, layer in old.layers.items():
+            _fill(pool, number, *layer)
         return pool
 
 
-def _fill(pool: Pool, layers: dict[int, tuple[Tensor, Tensor]]) -> None:
-    for number, (keys, values) in layers.items():
-        _, heads, length, key_size = keys.shape
-        targets = pool.layer(number, heads, key_size, values.shape[3])
-        for target, source in zip(targets, (keys, values), strict=True):
-            target[:, :, :length] = source
+def leaders_of(tensors: Sequence[Tensor]) -> np.ndarray:
+    """For each row of the tensors, the first of a run of equal ones."""
+    leaders = np.arange(len(tensors[0]))
+    for row in range(1, len(leaders)):
+        if all(torch.equal(tensor[row - 1], tensor[row]) for tensor in tensors):
+            leaders[row] = leaders[row - 1]
+    return leaders
+
+
+def step_width(rows: int, chunk: int) -> int:
+    """For one token of each row. Batch sizes share a build up to the next power of two."""
+    return min(1 << (rows - 1).bit_length(), chunk)
+
+
+def _fill(pool: Pool, number: int, keys: Tensor, values: Tensor, start: int = 0) -> None:
+    _, heads, length, key_size = keys.shape
+    targets = pool.layer(number, heads, key_size, values.shape[3])
+    for target, source in zip(targets, (keys, values), strict=True):
+        target[:, :, start : start + length] = source

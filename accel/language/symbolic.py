@@ -7,6 +7,7 @@ from an operator that is not token-wise, and none may reach the attention or the
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -18,26 +19,30 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.modeling_outputs import BaseModelOutput
 
 from accel.errors import UnsupportedError
-from accel.language import steps, stock, tokenwise
+from accel.language import rotary, stock, tokenwise
+from accel.language.cross_steps import CrossRecorder
+from accel.language.recorder import Recorder, Traits
 from accel.language.tokenwise import Layout, symbols
 
 # Any would do. Large primes are unlikely to equal one of the model's sizes.
 _ROWS, _TOKENS, _PAST = 101, 1009, 2003
+_MASKS = 8  # More than any model has kinds of.
 
 
 class _Stop(BaseException):
     """It gets past a layer's `except Exception`, so a branch that is refused never runs."""
 
 
-def require_tokenwise(model: Any, form: tuple[str, ...]) -> None:
+def require_tokenwise(model: Any, form: tuple[str, ...]) -> Traits:
     # A layer gets a mask only in some calls, and may take another way then.
     for masked in (False, True):
         sizes = _Sizes()
         try:
             with torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher():
-                _run(model, form, sizes, masked)
+                traits = _run(model, form, sizes, masked)
         except (_Stop, Exception):
             if not sizes.refusal:
                 raise
@@ -45,28 +50,49 @@ def require_tokenwise(model: Any, form: tuple[str, ...]) -> None:
             raise UnsupportedError(
                 f"it may give another result when it is run in steps, as {sizes.refusal}"
             )
+    return traits
 
 
-def _run(model: Any, form: tuple[str, ...], sizes: _Sizes, masked: bool) -> None:
-    flow, table = _Flow(sizes), model.get_input_embeddings().weight
-    rows, tokens, length = sizes.rows, sizes.tokens, sizes.past + sizes.tokens
+def _run(model: Any, form: tuple[str, ...], sizes: _Sizes, masked: bool) -> Traits:
+    flow, like = _Flow(sizes), next(model.parameters())
+    rows, tokens = sizes.rows, sizes.tokens
 
     def fake(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         with _Operators(sizes), flow.fakes:
-            return torch.empty(shape, dtype=dtype, device=table.device)
+            return torch.empty(shape, dtype=dtype, device=like.device)
 
-    cache, inputs = _Cache(sizes, flow), {"position_ids": fake(rows, tokens)}
-    if "inputs_embeds" in form:
-        inputs["inputs_embeds"] = fake(rows, tokens, table.shape[1], dtype=table.dtype)
+    def mask(*shape: int) -> Tensor:
+        flow.taint([made := fake(*shape, dtype=torch.bool)], "a layer uses the attention mask")
+        return made
+
+    inputs: dict[str, Any] = {"output_hidden_states": "output_hidden_states" in form}
+    cache: _Symbolic
+    if model.config.is_encoder_decoder:  # Here `tokens` is the length of the encoder's output.
+        cache = _CrossCache(torch.ones((), dtype=torch.int64, device=like.device), sizes.past)
+        inputs |= {name: fake(rows, 1) for name in form if name.endswith("_ids")}
+        inputs["decoder_attention_mask"] = mask(rows, sizes.past)
+        inputs["attention_mask"] = mask(rows, tokens)
+        states = fake(rows, tokens, int(form[-1]), dtype=like.dtype)
+        inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
+        run, shape = functools.partial(cache.run_decoder, model), (1, sizes.past)
     else:
-        inputs["input_ids"] = fake(rows, tokens)
-    if masked:
-        cache.mask = fake(rows, 1, tokens, length, dtype=torch.bool)
-        inputs["attention_mask"] = fake(rows, length)
-        flow.taint([cache.mask, inputs["attention_mask"]], "a layer uses the attention mask")
+        cache, table = _Cache(decoding=False), model.get_input_embeddings().weight
+        inputs["position_ids"] = fake(rows, tokens)
+        if "inputs_embeds" in form:
+            inputs["inputs_embeds"] = fake(rows, tokens, table.shape[1], dtype=table.dtype)
+        else:
+            inputs["input_ids"] = fake(rows, tokens)
+        if rotary.is_long(model.config):
+            inputs[rotary.REACH] = fake()
+        run, shape = functools.partial(cache.run, model), (tokens, sizes.past + tokens)
+        if masked:
+            inputs["attention_mask"] = mask(rows, shape[1])
+    cache.sizes, cache.flow = sizes, flow
+    cache.spare_masks = [mask(rows, 1, *shape) if masked else None for _ in range(_MASKS)]
     with _Operators(sizes), flow:
-        output = cache.run(model, inputs | {"output_hidden_states": "output_hidden_states" in form})
+        output = run(inputs)
     flow.require_untainted(output.to_tuple())
+    return cache.traits
 
 
 class _Sizes(ShapeEnv):
@@ -181,10 +207,10 @@ def _fake_result(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return operator(*args, **kwargs)
 
 
-class _Cache(steps.Recorder):
-    def __init__(self, sizes: _Sizes, flow: _Flow) -> None:
-        super().__init__(decoding=False)
-        self._sizes, self._flow = sizes, flow
+class _Symbolic(Recorder):
+    sizes: _Sizes
+    flow: _Flow
+    spare_masks: list[Tensor | None]
 
     @property
     def layers(self) -> list[Any]:
@@ -195,16 +221,39 @@ class _Cache(steps.Recorder):
     def layers(self, layers: list[Any]) -> None:
         pass
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        self._require_stock()
-        return self._sizes.past
+    def new_mask(self, kind: int) -> Tensor | None:
+        return self.spare_masks.pop()
 
-    def compute(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        self._flow.require_untainted((query, key, value))
+    def compute(self, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        self.flow.require_untainted((query, key, value))
         rows, heads, tokens, _ = query.shape
-        return value.new_empty((rows, tokens, heads, value.shape[3]))
+        return query.new_empty((rows, tokens, heads, value.shape[3]), dtype=value.dtype)
 
     def _require_stock(self) -> None:
         """Only library code may read the cache, since the symbol cannot stand for an empty one."""
         if not stock.is_running():
-            self._sizes.refuse(f"{stock.place()} reads the cache or its length")
+            self.sizes.refuse(f"{stock.place()} reads the cache or its length")
+
+
+class _Cache(_Symbolic):
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        self._require_stock()
+        return self.sizes.past
+
+
+class _CrossCache(_Symbolic, CrossRecorder):
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        self._require_stock()
+        return self.past
+
+    def biased(self, bias: Tensor | None) -> Tensor | None:
+        """Steps make it for more keys than there are, which only library code is sure to allow."""
+        if bias is not None:
+            self._require_stock()
+        return super().biased(bias)
+
+    def compute_cross(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float, bias: Any
+    ) -> Tensor:
+        self.flow.require_untainted(bias)
+        return self.compute(query, key, value)

@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
 
 from accel.capture.call import Entry, forward
 from accel.dispatch import check
 from accel.errors import UnsupportedError, summarise
-from accel.language import steps, symbolic
+from accel.language import cross_answer, symbolic
 from accel.language.answer import answer
+from accel.language.recorder import Traits, copy_tree
 from accel.language.request import SWITCHES, Request
+from accel.language.steps import Step
 from accel.model.calling import same_random_streams
 
 # A prompt that spans several steps, and one more token. The second row is padded.
@@ -30,44 +33,39 @@ _TOLERANCE = 1e-3
 _STATE_SIZE = 2**20  # A larger buffer is a weight, and not worth copying.
 
 
-@dataclass(frozen=True)
-class Findings:
-    refusal: str | None = None
-    window: int | None = None
+def trial(model: Any, form: tuple[str, ...]) -> Traits | str:
+    """Return its traits, or why steps do not suit it. Capture them first: they must be pure.
 
-
-def trial(model: Any, form: tuple[str, ...]) -> Findings:
-    """`form` names the arguments to try it with. Capture the steps first: they must be pure."""
-    windows: list[int | None] = []
+    `form` names the arguments to try it with.
+    """
+    is_split = model.config.is_encoder_decoder
+    converse = _translate if is_split else _prefill_and_decode
 
     def stepwise(copied: Any, **arguments: Any) -> Any:
-        def run(entry: Entry, inputs: dict[str, Any]) -> steps.Step:
-            step = entry(copied, **inputs)
-            windows.append(step.window)
-            return step
+        def run(entry: Entry, inputs: dict[str, Any]) -> Step:
+            return entry(copied, **inputs)
 
-        return answer(copied, Request(copied, (), arguments), run, _CHUNK)
+        if is_split:
+            request = cross_answer.CrossRequest(copied, (), arguments)
+            return cross_answer.answer(copied, request, traits, run, _CHUNK)
+        return answer(copied, Request(copied, (), arguments), traits, run, _CHUNK)
 
     try:
         with same_random_streams():
             # First, since it stops before a branch that only the made-up text would take.
-            symbolic.require_tokenwise(steps.copy_tree(model, _copy_of_state), form)
-            with check.in_fp32(model.get_input_embeddings().weight.device):
-                names, results = _prefill_and_decode(
-                    stepwise, steps.copy_tree(model, _copy_of_state), form
-                )
-                expected = _prefill_and_decode(
-                    forward, steps.copy_tree(model, _copy_of_state), form
-                )
+            traits = symbolic.require_tokenwise(copy_tree(model, _copy_of_state), form)
+            with check.in_fp32(next(model.parameters()).device):
+                names, results = converse(stepwise, copy_tree(model, _copy_of_state), form)
+                expected = converse(forward, copy_tree(model, _copy_of_state), form)
     except UnsupportedError as error:
-        return Findings(str(error))
+        return str(error)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        return Findings(f"it cannot be run in steps ({summarise(error)})")
+        return f"it cannot be run in steps ({summarise(error)})"
     if names != expected[0] or check.relative_error(results, expected[1]) > _TOLERANCE:
-        return Findings("it gives another result when it is run in steps")
-    return Findings(window=windows[0])
+        return "it gives another result when it is run in steps"
+    return traits
 
 
 def _copy_of_state(value: Any) -> Any:
@@ -87,11 +85,7 @@ def _prefill_and_decode(
     mask = torch.ones_like(ids)
     mask[1, 1 : 1 + _PADDING] = 0
     columns = dict(input_ids=ids, inputs_embeds=embedding(ids), position_ids=positions, labels=ids)
-    switches: dict[str, Any] = {
-        name: name in form for name in SWITCHES if {name, f"no {name}"} & {*form}
-    }
-    if "logits_to_keep" in switches:
-        switches["logits_to_keep"] = int(switches["logits_to_keep"])
+    switches = _switches(form)
     cache, results = None, []
     for span in (slice(0, _PROMPT), slice(_PROMPT, _PROMPT + 1)):
         known = {name: tensor[:, span] for name, tensor in columns.items()}
@@ -102,7 +96,47 @@ def _prefill_and_decode(
         results += tree_leaves([output[name] for name in output if name != "cache"])
         if cache is None:
             break
-    results += (
-        [each for layer in cache.layers for each in (layer.keys, layer.values)] if cache else []
-    )
+    return list(output), results + (_contents(cache) if cache else [])
+
+
+def _translate(call: Any, model: Any, form: tuple[str, ...]) -> tuple[list[str], list[Tensor]]:
+    """Three rows, so that a step has padding. Each mask has a hole in the second."""
+    like, rows, count = next(model.parameters()), 3, 4
+    random = torch.Generator().manual_seed(0)
+    states = torch.randn(rows, _PROMPT, int(form[-1]), generator=random).to(like.device)
+    positions = torch.arange(count).repeat(rows, 1) + torch.arange(rows)[:, None]
+    ids = (positions * 37 + 11) % min(model.config.get_text_config(decoder=True).vocab_size, 1000)
+    mask = torch.ones(rows, _PROMPT, dtype=torch.long)
+    mask[1, 1 : 1 + _PADDING] = 0
+    cache, results = EncoderDecoderCache(DynamicCache(), DynamicCache()), []
+    for at in range(count):
+        known = dict(attention_mask=mask, decoder_attention_mask=mask[:, : at + 1])
+        known |= dict(
+            decoder_input_ids=ids[:, at, None], decoder_position_ids=positions[:, at, None]
+        )
+        given = {name: known[name].to(like.device) for name in form if name in known}
+        encoded = BaseModelOutput(last_hidden_state=states)
+        output = call(
+            model,
+            **given,
+            **_switches(form),
+            encoder_outputs=encoded,
+            cache=cache,
+            return_dict=True,
+        )
+        results += tree_leaves([output[name] for name in output if name != "cache"])
+    results += _contents(cache.self_attention_cache) + _contents(cache.cross_attention_cache)
     return list(output), results
+
+
+def _switches(form: tuple[str, ...]) -> dict[str, Any]:
+    switches: dict[str, Any] = {
+        name: name in form for name in SWITCHES if {name, f"no {name}"} & {*form}
+    }
+    if "logits_to_keep" in switches:
+        switches["logits_to_keep"] = int(switches["logits_to_keep"])
+    return switches
+
+
+def _contents(cache: Any) -> list[Tensor]:
+    return [each for layer in cache.layers for each in (layer.keys, layer.values)]

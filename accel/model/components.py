@@ -171,6 +171,8 @@ def _components(module: nn.Module, name: str) -> dict[str, nn.Module]:
 def _parts(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
     """The components of a module that is used through other methods than `forward`, if it is."""
     module = _unwrapped(module)
+    if found := _embedders(module, prefix):
+        return found
     if not (used := _used_directly(module)):
         return {}
     large = large_layers(module)
@@ -178,6 +180,19 @@ def _parts(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
     for name, child in module.named_children():
         if name in used or (child in large and _has_forward(child) and child._modules):
             found |= _components(child, prefix + name)
+    return found
+
+
+def _embedders(module: nn.Module, prefix: str, is_within: bool = False) -> dict[str, nn.Module]:
+    """The transformers models within one of sentence-transformers'. The rest does little."""
+    found: dict[str, nn.Module] = {}
+    homes = (cls.__module__.partition(".")[0] for cls in type(module).__mro__)
+    if is_within or "sentence_transformers" in homes:
+        for name, child in module.named_children():
+            if _inherits(_unwrapped(child), "transformers.modeling_utils.PreTrainedModel"):
+                found |= _components(child, prefix + name)
+            else:
+                found |= _embedders(child, f"{prefix}{name}.", True)
     return found
 
 

@@ -225,18 +225,64 @@ def test_an_example_builds_both_phases(backend):
     assert before.builds + before.cache_hits == after.builds + after.cache_hits == 2
 
 
-@pytest.mark.row("Generate past a sliding window, or with another kind of cache")
-def test_a_text_that_outgrows_its_window(pair):
-    make = functools.partial(models.language_model, "mistral", sliding_window=13)
+@pytest.mark.representative
+@pytest.mark.row("Sliding windows, soft caps and long RoPE")
+def test_a_text_that_outgrows_its_window_under_a_soft_cap(pair):
+    settings = dict(sliding_window=13, attn_logit_softcapping=0.5, query_pre_attn_scalar=4)
+    make = functools.partial(models.language_model, "gemma2", **settings)
     writers = pair(make, write, precision="fp32")
     same_tokens(writers, num_beams=2, ids=prompt(rows=1))
-    assert "sliding window of 13" in accel.report(writers.fast)["model"].divided[""]
+    same_tokens(writers, num_beams=2, ids=prompt(70, rows=1))
+    assert writers.loads() == 2
+    assert not accel.report(writers.fast)["model"].divided
+
+
+@pytest.mark.filterwarnings("error::accel.errors.FallbackWarning")
+@pytest.mark.parametrize("records_past", [False, True])
+def test_a_sliding_cache_forgets_what_eagers_does(records_past):
+    def converse(model):
+        def say(length):
+            return model(prompt(length, seed=length), cache=cache, logits_to_keep=1).logits
+
+        cache = DynamicCache(config=model.config)
+        if records_past:
+            cache.activate_past_recording()
+        results = [say(30), contents(cache), say(1), say(4)]
+        if records_past:
+            cache.crop(-3)
+            results += [say(2), contents(cache), say(1)]
+        else:
+            with pytest.raises(RuntimeError, match="does not track past states"):
+                cache.crop(-3)
+        results += [say(1), contents(cache), cache.get_seq_length()]
+        assert not any(record.divided for record in accel.report(model).values())
+        return results
+
+    make = functools.partial(models.language_model, "mistral", sliding_window=13)
+    same_on_the_reference_backend(make, converse)
+
+
+@pytest.mark.row("Sliding windows, soft caps and long RoPE")
+def test_long_rope_changes_its_frequencies_with_the_whole_text(pair):
+    rope = dict(rope_type="longrope", short_factor=[1.0] * 6, long_factor=[4.0] * 6, rope_theta=1e4)
+    sizes = dict(original_max_position_embeddings=62, max_position_embeddings=256)
+    make = functools.partial(models.language_model, "phi3", rope_parameters=rope, **sizes)
+    writers = pair(make, write, precision="fp32")
+    for length in (58, 100, 9):
+        same_tokens(writers, ids=prompt(length), padding=3)
+    assert writers.loads() == 2
+    assert not accel.report(writers.fast)["model"].divided
+
+
+@pytest.mark.row("Generate with another kind of cache")
+def test_a_static_cache(writers):
     same_tokens(writers, cache_implementation="static")
     assert "StaticCache" in accel.report(writers.fast)["model"].divided[""]
 
 
 # Its attention is scaled by the cache's length, but only past the trial's few tokens.
 TEMPERED = dict(floor_scale=12, no_rope_layers=[1, 0], moe_layers=[], intermediate_size_mlp=80)
+CHUNKED = dict(TEMPERED, attention_chunk_size=12, attn_temperature_tuning=False)
 
 
 class Smoothing(torch.nn.Module):
@@ -259,7 +305,7 @@ def smoothing():
         (functools.partial(models.language_model, "llama4_text", **TEMPERED), "another result"),
         (functools.partial(models.language_model, sliding_window=5), "sliding window of 5"),
         (functools.partial(models.language_model, "bloom"), "steps|attention interface"),
-        (functools.partial(models.language_model, "gemma2"), "softcap|attention maps"),
+        (functools.partial(models.language_model, "llama4_text", **CHUNKED), "window of 12"),
     ],
 )
 def test_what_steps_would_get_wrong_runs_in_regions(make, cause):

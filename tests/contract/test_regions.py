@@ -1,6 +1,3 @@
-import gc
-import weakref
-
 import diffusers
 import pytest
 import torch
@@ -11,7 +8,6 @@ import accel
 from tests.contract.pairs import distance
 
 row = pytest.mark.row
-TEXT = dict(vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=2)
 
 
 def seeded(make):
@@ -66,49 +62,6 @@ def test_group_offload(pair):
     models = pair(wan, four_steps)
     models.do(lambda x: apply_group_offloading(x, "cpu", "cpu", num_blocks_per_group=1)).agree()
     assert "blocks.2" in accel.report(models.fast)["model"].regions
-
-
-@torch.no_grad()
-def generate(model):
-    settings = dict(do_sample=False, output_logits=True, return_dict_in_generate=True)
-    return model.generate(torch.arange(5, 12)[None], max_new_tokens=3, **settings).logits
-
-
-@seeded
-def t5():
-    sizes = dict(vocab_size=64, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4)
-    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-def test_an_encoder_does_not_keep_its_model_alive():
-    model = accel.compile(t5(), "eager")
-    encoder, reference = model.get_encoder(), weakref.ref(model)
-    del model
-    gc.collect()
-    assert reference() is None
-    ids = torch.arange(5, 12)[None]
-    assert torch.equal(encoder(ids)[0], t5().get_encoder()(ids)[0])
-
-
-@row("Encoder-decoder models, such as T5 and Whisper")
-def test_an_encoder_decoder_generates(pair):
-    models = pair(t5, generate)
-    models.agree()
-    assert models.count("compiled_calls") == 1 + 3
-    accel.restore(models.fast)
-    assert not any("forward" in vars(layer) for layer in models.fast.modules())
-
-
-@row("A language model as a text encoder")
-def test_a_language_model_as_a_text_encoder(pair):
-    @torch.no_grad()
-    def encode(model):
-        output = model(torch.arange(5, 12)[None], output_hidden_states=True)
-        return output.hidden_states, output.past_key_values.layers[1].keys
-
-    config = transformers.Qwen3Config(**TEXT, num_attention_heads=2, num_key_value_heads=1)
-    pair(seeded(lambda: transformers.Qwen3Model(config)), encode).agree()
 
 
 @row("A transformers pipeline")

@@ -180,7 +180,7 @@ def test_every_converter_has_a_case() -> None:
         module, x = case(function)
         met |= {str(node.target) for node in capture(module, [x])[0].module.graph.nodes}
     named = {name.split(".")[1] for name in met if name.startswith("aten.")}
-    assert set(CONVERTERS) - named == {"accel.attend"}  # See test_cache.py.
+    assert set(CONVERTERS) - named == {"accel.attend", "accel.cross_attend"}  # See test_cache.py.
 
 
 @pytest.mark.parametrize("name", LEFT_TO_PYTORCH)

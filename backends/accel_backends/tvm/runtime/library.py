@@ -95,6 +95,10 @@ def _attention(
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **settings: Any) -> Tensor:
+    return kv_cache.attend(q, k, v, **settings, bias=None if bias is None else bias[0])
+
+
 def _pad(x: Tensor, pad_width: list[int]) -> Tensor:
     axes = reversed(range(x.ndim))
     return functional.pad(x, [pad_width[2 * axis + side] for axis in axes for side in (0, 1)])
@@ -109,13 +113,14 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "additive_mask": lambda keep: torch.where(keep, 0.0, -torch.inf).float(),
     "astype": lambda x, dtype: x.to(torch_dtype(dtype)),
-    "attend": kv_cache.attend,
+    "attend": _attend,
     "broadcast_to": lambda x, shape: x.expand(shape),
     "causal_mask": lambda shape: torch.ones(shape, dtype=torch.bool, device="cpu").tril(),
     "clamp_max": lambda x, most: x.clamp_max(most),
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "constant": lambda value: torch.tensor(value, dtype=torch.float32, device="cpu"),
     "copy": lambda x: x,
+    "cross_attend": kv_cache.cross_attend,
     "divide": torch.div,
     "image.resize2d": _channels_first(lambda x, size, **_: functional.interpolate(x, size)),
     "matmul": torch.matmul,

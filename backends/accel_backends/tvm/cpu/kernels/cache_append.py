@@ -8,21 +8,36 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, let, loop, when
+from ...tir.builder import Expr, index, let, loop, when
+from .functions import sigmoid
 from .launch import Launch
 from .thread import Pointer, Worker, divide
 
 # The runtime passes these before a kernel's other tensors.
 CACHE = ("keys", "values", "mask", "tokens")
+# Stands for no window: the mask's floats could not count more places.
+ENDLESS = 2**24
+
+
+def _field(worker: Worker, token: Expr, number: int) -> Expr:
+    word = (worker.tensors["tokens"].row(0, token) + number).scalar()
+    return let(tirx.Cast("int64", tirx.reinterpret("int32", word)))
 
 
 def place_of(worker: Worker, token: Expr) -> tuple[Expr, Expr, Expr]:
     """A token's family, sequence and slot. All are -1 for padding."""
-    entry = worker.tensors["tokens"].row(0, token)
-    family, sequence, slot = (
-        let(tirx.Cast("int64", tirx.reinterpret("int32", (entry + i).scalar()))) for i in range(3)
-    )
+    family, sequence, slot = (_field(worker, token, number) for number in range(3))
     return family, sequence, slot
+
+
+def window_start(worker: Worker, token: Expr) -> Expr:
+    """The first place in the text that a token sees. It sees no slot below this either."""
+    return let(tirx.max(_field(worker, token, 3) - worker.sizes.window + 1, index(0)))
+
+
+def capped(worker: Worker, scores: Expr, cap: float) -> Expr:
+    """cap tanh(scores / cap)."""
+    return sigmoid(worker, let(scores * (2 / cap))) * (2 * cap) - cap if cap else scores
 
 
 @dataclass(frozen=True)

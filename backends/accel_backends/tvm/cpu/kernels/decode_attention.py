@@ -15,7 +15,7 @@ from ...tir.builder import Expr, index, let, loop, when
 from ...tir.formula import LOG2_E
 from ..isa import InstructionSet
 from .attention import LOWEST
-from .cache_append import CACHE, place_of
+from .cache_append import CACHE, ENDLESS, capped, place_of, window_start
 from .functions import exp2
 from .launch import Launch
 from .thread import (
@@ -52,6 +52,8 @@ class DecodeAttention:
     value_size: int
     scale: float
     group: int
+    cap: float = 0.0
+    biased: bool = False
 
     def emit(self, worker: Worker) -> None:
         n, tensors, size = worker.sizes, worker.tensors, _state_size(worker.isa, self.value_size)
@@ -63,18 +65,24 @@ class DecodeAttention:
             family, sequence, slot = place_of(worker, token)
             with loop(*heads) as head:
                 self._clear(worker, tensors["out"].row(token, head) + part * size)
-            start, stop = (divide((slot + 1) * (part + i), n.parts)[0] for i in (0, 1))
+            earliest = window_start(worker, token)
+            start, stop = (
+                let(earliest + divide((slot + 1 - earliest) * (part + i), n.parts)[0])
+                for i in (0, 1)
+            )
             keys, values = (tensors[name].row(family, key_head) for name in ("keys", "values"))
             with loop(start, stop, BLOCK) as first:
                 seen = tensors["mask"].row(0, sequence)
                 last = let(least(first + BLOCK, stop))
-                count = self._list_slots(worker, seen, first, last)
+                count = self._list_slots(worker, seen, earliest, first, last)
                 with when(count > 0), loop(*heads) as head:
                     query = (tensors["q"].row(0, token) + head * self.key_size).fixed()
                     state = (tensors["out"].row(token, head) + part * size).fixed()
                     # Each head fetches its share of the next block, so memory is never idle.
                     ahead = let(last + divide((head - heads[0]) * BLOCK, self.group)[0])
                     self._score(worker, query, keys, count, ahead)
+                    if self.biased:
+                        self._add_bias(worker, tensors["bias"].row(0, head), seen, count)
                     kept = self._weigh(worker, state, count)
                     self._add_values(worker, state, values, count, ahead, kept)
 
@@ -83,12 +91,15 @@ class DecodeAttention:
             (state + at).store(worker.splat(0.0))
         _parts(worker, state, self.value_size)[1].store(worker.splat(LOWEST))
 
-    def _list_slots(self, worker: Worker, seen: Pointer, start: Expr, stop: Expr) -> Expr:
+    def _list_slots(
+        self, worker: Worker, seen: Pointer, earliest: Expr, start: Expr, stop: Expr
+    ) -> Expr:
         """List the slots that the sequence sees, and return their number."""
         slots, count = worker.scratch["slots"], Register(index(0))
+        lowest = let(tirx.Cast("float32", earliest))
         with loop(start, stop) as slot:
             (slots + count.value).store(tirx.reinterpret("float32", tirx.Cast("int32", slot)))
-            count.value += tirx.Cast("int64", (seen + slot).scalar() == 0.0)
+            count.value += tirx.Cast("int64", (seen + slot).scalar() >= lowest)
         (slots + count.value).store(worker.splat(slots.scalar()))  # Fills the last vector.
         return let(count.value)
 
@@ -112,8 +123,15 @@ class DecodeAttention:
                 for i, slot in enumerate(slots):
                     sums[i] = let((keys + slot * self.key_size + at).load(mask) * part + sums[i])
             self._prefetch(keys + ahead * self.key_size, self.key_size, first, lanes)
-            (scores + first).store(lane_sums(sums) * (self.scale * LOG2_E))
+            scaled = lane_sums(sums) * (self.scale * LOG2_E)
+            (scores + first).store(capped(worker, scaled, self.cap * LOG2_E))
         (scores + count).store(worker.splat(-math.inf))
+
+    def _add_bias(self, worker: Worker, bias: Pointer, seen: Pointer, count: Expr) -> None:
+        with loop(count) as number:
+            place = let(tirx.Cast("int64", (seen + self._slot(worker, number)).scalar()))
+            score = worker.scratch["scores"] + number
+            score.store((bias + place).scalar() * LOG2_E + score.scalar())
 
     def _weigh(self, worker: Worker, state: Pointer, count: Expr) -> Expr:
         """Turn the scores into weights, and return the factor for the earlier sums."""
@@ -192,15 +210,16 @@ class JoinParts:
 
 
 def decode_attention(
-    isa: InstructionSet, kernel: DecodeAttention, tokens: int, key_heads: int
+    isa: InstructionSet, kernel: DecodeAttention, tokens: int, key_heads: int, window: int = 0
 ) -> tuple[Launch, Launch]:
     heads = key_heads * kernel.group
     parts = round_up(ceil_div(TASKS, key_heads * tokens), 2)
     sizes = dict(tokens=tokens, heads=heads, key_heads=key_heads, parts=parts)
     states = tokens, heads, parts * _state_size(isa, kernel.value_size)
     scratch = dict(slots=BLOCK + isa.lanes, scores=BLOCK + isa.lanes)
+    inputs = (*CACHE, "q", *(("bias",) if kernel.biased else ()))
     return (
-        Launch(kernel, (*CACHE, "q"), states, sizes, scratch),
+        Launch(kernel, inputs, states, sizes | dict(window=window or ENDLESS), scratch),
         Launch(
             JoinParts(kernel.value_size),
             ("states",),

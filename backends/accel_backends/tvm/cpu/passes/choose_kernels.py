@@ -36,7 +36,7 @@ def _is_parallel(launch: Launch, args: Sequence[Node]) -> bool:
 
 
 class _Chooser(Chooser[CpuState]):
-    operators = (*Chooser.operators, "attend")
+    operators = (*Chooser.operators, "attend", "cross_attend")
 
     def launch(self, launch: Any, args: Sequence[Node], tuned: bool = False, **attrs: Any) -> Node:
         attrs.setdefault("parallel", _is_parallel(launch, args))
@@ -102,24 +102,34 @@ class _Chooser(Chooser[CpuState]):
         q, k, v = map(self.join_heads, (q, k, v))
         return self.launch(attend, [self.launch(pack, [k, v]), q, *mask], tuned=bool(choice))
 
-    def attend(self, q: Node, k: Node, v: Node) -> Node:
-        isa, scale, angles = self.state.isa, self.node.attrs["scale"], list(q.args[1:])
+    def attend(self, q: Node, k: Node, v: Node, *bias: Node) -> Node:
+        isa, attrs, angles = self.state.isa, self.node.attrs, list(q.args[1:])
         rotary = q.op == k.op == "rotary" and angles == list(k.args[1:])
         q, k = (q.args[0], k.args[0]) if rotary else (q, k)
         (tokens, heads, key_size), (_, key_heads, value_size) = q.shape, v.shape
         counts = tokens, heads, key_heads
-        cache = [self.node.attrs["layer"], key_heads, key_size, value_size]
+        cache = [attrs["layer"], key_heads, key_size, value_size]
         append = cache_append(CacheAppend(key_size, value_size, rotary), *counts)
         q = self.launch(append, [q, k, v, *(angles if rotary else ())], cache=cache)
-        if not self.node.attrs["decoding"]:
-            kernel = PrefillAttention("fp32", key_size, value_size, scale, masked=True)
-            return self.launch(
-                prefill_attention(isa, kernel, *counts), [q], cache=cache, parallel=True
-            )
-        parts, join = decode_attention(
-            isa, DecodeAttention(key_size, value_size, scale, heads // key_heads), tokens, key_heads
-        )
-        return self.launch(join, [self.launch(parts, [q], cache=cache, parallel=True)])
+        if attrs["decoding"]:
+            return self._decode([q, *bias], cache, attrs["window"])
+        sizes = key_size, value_size
+        kernel = PrefillAttention("fp32", *sizes, attrs["scale"], masked=True, cap=attrs["cap"])
+        launch = prefill_attention(isa, kernel, *counts, attrs["window"])
+        return self.launch(launch, [q], cache=cache, parallel=True)
+
+    def cross_attend(self, q: Node) -> Node:
+        attrs, (tokens, heads, key_size) = self.node.attrs, q.shape
+        cache = [attrs["layer"], attrs["key_heads"], key_size, attrs["value_size"]]
+        rows = self.emit.reshape(q, (1, tokens, heads * key_size))
+        return self._decode([rows], cache, 0, encoded=True)
+
+    def _decode(self, args: Sequence[Node], cache: list[int], window: int, **marks: bool) -> Node:
+        (_, key_heads, *sizes), (tokens, heads, _), attrs = cache, self.node.shape, self.node.attrs
+        settings = attrs["scale"], heads // key_heads, attrs["cap"], len(args) > 1
+        kernel = DecodeAttention(sizes[0], sizes[1], *settings)
+        parts, join = decode_attention(self.state.isa, kernel, tokens, key_heads, window)
+        return self.launch(join, [self.launch(parts, args, cache=cache, parallel=True, **marks)])
 
     def pointwise(self, *operands: Node) -> Node:
         formula = Formula.from_json("x", self.node.attrs["formula"])

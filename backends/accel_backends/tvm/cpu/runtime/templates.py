@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from accel import kv_cache
 
@@ -24,8 +25,11 @@ class Templates:
         self._steps, self._places, self._tallies = plan.steps, places, tallies
         numbers = [number for number, step in enumerate(plan.steps) if is_template(step)]
         self._rows = {number: row for row, number in enumerate(numbers)}
-        self._cache_steps = [number for number in numbers if "cache" in plan.steps[number].attrs]
-        self._pool: Callable[[], kv_cache.Pool | None] = lambda: None
+        self._cache_steps: dict[ContextVar[kv_cache.Pool], list[int]] = {}
+        for number in (number for number in numbers if "cache" in plan.steps[number].attrs):
+            source = kv_cache.encoded if "encoded" in plan.steps[number].attrs else kv_cache.current
+            self._cache_steps.setdefault(source, []).append(number)
+        self._pools: dict[object, Callable[[], kv_cache.Pool | None]] = {}  # The bound ones.
         # A per-call buffer's number, the table's cell for it, and an offset into it.
         self._patches: list[tuple[int, int, int]] = []
         self._repacks: dict[int, Callable[[], None]] = {}
@@ -64,11 +68,12 @@ class Templates:
 
     def set_addresses(self) -> None:
         """Point the kernels at this call's tensors."""
-        if self._cache_steps and (pool := kv_cache.current.get()) is not self._pool():
-            self._pool = lambda: None
-            for number in self._cache_steps:
-                self._table.write(self._rows[number], self._operands(number, pool))
-            self._pool = weakref.ref(pool)
+        for source, numbers in self._cache_steps.items():
+            pool, bound = source.get(), self._pools.pop(source, None)
+            if not bound or bound() is not pool:
+                for number in numbers:
+                    self._table.write(self._rows[number], self._operands(number, pool))
+            self._pools[source] = weakref.ref(pool)
         for number, cell, offset in self._patches:
             self._table.cells[cell] = self._places.per_call[number].data_ptr() + offset
 

@@ -149,7 +149,7 @@ class CudaProgram:
 
     def _operator(self, step: Step) -> torch.Tensor:
         args = [self._tensor(view) for view in step.args]
-        if step.op == "attend":  # The KV cache is the caller's, on the component's own device.
+        if step.op.endswith("attend"):  # The KV cache is the caller's, on its own device.
             args = [arg.to(self._session.home) for arg in args]
         return OPERATORS[step.op](*args, **step.attrs)
 

@@ -62,6 +62,14 @@ def _rotary(emit: Emitter, node: Node) -> Node | None:
 
 @TABLE.converts("accel.attend")
 def _cached_attention(call: Call) -> Node:
-    tensors = [_rotary(call.emit, call[name]) or call[name] for name in "qk"]
-    attrs = {name: call[name] for name in ("layer", "scale", "decoding")}
-    return call.emit.packed("attend", [*tensors, call["v"]], attrs, call.shape)
+    tensors = [*(_rotary(call.emit, call[name]) or call[name] for name in "qk"), call["v"]]
+    if (bias := call["bias"]) is not None:
+        tensors.append(call.emit.reshape(bias, (1, *bias.shape)))
+    attrs = {name: call[name] for name in ("layer", "scale", "decoding", "window", "cap")}
+    return call.emit.packed("attend", tensors, attrs, call.shape)
+
+
+@TABLE.converts("accel.cross_attend")
+def _cross_attention(call: Call) -> Node:
+    attrs = {name: value for name, value in call.named.items() if name != "q"}
+    return call.emit.packed("cross_attend", [call.x], attrs, call.shape)
