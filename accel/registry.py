@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
 
 from accel.errors import AccelError, summarise
 from accel.protocol import Availability, Backend, Compiler, Settings
+
+if TYPE_CHECKING:
+    import torch
 
 
 class NoBackendError(AccelError):
@@ -21,7 +25,7 @@ def choose(name: str, settings: Settings) -> tuple[str, Backend, Compiler]:
     """The named backend or, for "auto", the highest in rank that accepts the settings."""
     registered = _registered()
     if name == "auto":
-        return _best(registered, settings)
+        return _best(settings)
     if not isinstance(name, str) or name not in registered:
         known = ", ".join(["auto", *registered])
         raise AccelError(f"Unknown backend {name!r}. Choose one of: {known}.")
@@ -30,6 +34,16 @@ def choose(name: str, settings: Settings) -> tuple[str, Backend, Compiler]:
         raise AccelError(f"The {name} backend is not available: {availability.reason}.")
     backend = registered[name].load()()
     return name, backend, backend.compiler(settings)
+
+
+def ranked(device: torch.device) -> list[tuple[str, Backend]]:
+    """The available backends that "auto" may use on a device, the highest in rank first."""
+    available = {
+        name: x.load()() for name, x in _registered().items() if _availability(x).available
+    }
+    ranks = {name: backend.rank(device) for name, backend in available.items()}
+    usable = [(name, backend) for name, backend in available.items() if ranks[name] is not None]
+    return sorted(usable, key=lambda each: -(ranks[each[0]] or 0))
 
 
 def _registered() -> dict[str, EntryPoint]:
@@ -46,19 +60,14 @@ def _availability(entry: EntryPoint) -> Availability:
         )
 
 
-def _best(registered: dict[str, EntryPoint], settings: Settings) -> tuple[str, Backend, Compiler]:
-    ranked, absences, refusals = [], [], []
-    for name, entry in registered.items():
-        availability = _availability(entry)
-        if not availability.available:
-            absences.append(f"{name}: {availability.reason}.")
-        elif (rank := (backend := entry.load()()).rank(settings.device)) is not None:
-            ranked.append((rank, name, backend))
-    for _, name, backend in sorted(ranked, key=lambda each: -each[0]):
+def _best(settings: Settings) -> tuple[str, Backend, Compiler]:
+    refusals = []
+    for name, backend in ranked(settings.device):
         try:
             return name, backend, backend.compiler(settings)
         except AccelError as error:
             refusals.append(f"{name}: {error}")
+    absences = [f"{name}: {x.reason}." for name, x in backends().items() if not x.available]
     if refusals:
         reasons = " ".join(refusals + absences)
         raise AccelError(f"No installed backend accepts these settings. {reasons}")

@@ -43,6 +43,9 @@ class Configuration:
     def for_region(self, path: str, shared: dict[str, Any]) -> Configuration:
         return replace(self, region=path, shared=shared, _unused=[])
 
+    def for_backend(self, name: str, backend: Backend, device: torch.device) -> Configuration:
+        return replace(self, backend_name=name, backend=backend, device=device, _unused=[])
+
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
         """A compiler for the caller alone. It uses the tuning records from when it was made."""
         if self._unused and (device, precision) == (self.device, self.precision):

@@ -12,12 +12,12 @@ from accel.capture.call import Entry, forward
 from accel.dispatch.budgets import Idleness
 from accel.dispatch.builds import Builds
 from accel.dispatch.configuration import Configuration
+from accel.dispatch.contest import Contest
 from accel.dispatch.contexts import CallContext, open_context, require_capturable
-from accel.dispatch.executor import Executor
 from accel.dispatch.forking import CallLock
 from accel.dispatch.lookup import Captures
 from accel.dispatch.records import Record
-from accel.dispatch.refusals import Refused
+from accel.dispatch.refusals import BuildRejectedError, Refused
 from accel.errors import UnsupportedError
 from accel.guard.current import Guard
 from accel.guard.side_effects import SideEffects
@@ -35,7 +35,7 @@ class ModuleRunner:
         self._module, self._lock = module, lock
         self._guard = Guard(module)
         self._builds = Builds(self.record, captures)
-        self._executor = Executor(config, self._builds, self.record)
+        self._executor = Contest(config, self._builds, self.record)
         self._side_effects = SideEffects(self._guard)
         self._idleness = Idleness()
 
@@ -44,7 +44,7 @@ class ModuleRunner:
     ) -> Any:
         """Return the call's result, or `Refused`."""
         if self.config.refusal:
-            return Refused(self.config.refusal.rstrip("."), lambda: None, is_divisible=False)
+            return Refused(self.config.refusal.rstrip("."), lambda: None, kind=BuildRejectedError)
         snapshot, start = None, time.perf_counter()
         with self._lock:
             try:

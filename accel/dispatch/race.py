@@ -147,9 +147,12 @@ class Races:
         return race
 
     def _new(self, context: CallContext, compiler: Compiler, threads: int) -> Race:
-        is_gpu = context.device.type == "cuda"
-        hardware = torch.cuda.get_device_name(context.device) if is_gpu else machine.processor()
+        hardware = hardware_name(context.device)
         return Race(context, [self._backend, compiler.key, torch.__version__, hardware, threads])
+
+
+def hardware_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else machine.processor()
 
 
 def _limit(eager_seconds: float) -> float:

@@ -122,7 +122,10 @@ class Regions:
     def note_whole_call(self) -> None:
         self._reporter.note_whole_call()
         if self._idleness.frees_now():
-            self._layers, self._regions = None, {}
+            self.unload()
+
+    def unload(self) -> None:
+        self._layers, self._regions = None, {}
 
     def run(self, python: Callable[[], Any], reason: str) -> tuple[Any, bool]:
         """Return the result, and whether most of the products ran compiled."""

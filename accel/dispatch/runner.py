@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from accel.dispatch import rehearsal
+from accel.dispatch import moving, rehearsal
 from accel.dispatch.configuration import Configuration
 from accel.dispatch.contexts import inside_accel
 from accel.dispatch.flop_counter import uncounted
@@ -54,6 +54,15 @@ class Runner(ModuleRunner):
         """Note a call that has gone round this runner."""
         if not inside_accel.get():
             self._count(False, reason)
+
+    def following(self, convert: moving.Convert) -> moving.Convert:
+        return moving.following(convert, self._unload)
+
+    def _unload(self) -> None:
+        """The builds' copies of the weights would stay behind on the device that it leaves."""
+        with self._lock:
+            self._builds.unload_all()
+            self._regions.unload()
 
     def run_part(
         self, part: nn.Module, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]

@@ -80,12 +80,29 @@ def file_mappings() -> list[range]:
 
 def version(tensor: torch.Tensor, mappings: Callable[[], list[range]] = file_mappings) -> Version:
     """For many tensors at once, pass a cached `file_mappings`, which takes milliseconds."""
-    hashed = _hashes.get(_storage_of(tensor)) if _is_marked(tensor) else None
-    if hashed is None:
+    if (hashed := known_hash(tensor)) is None:
         with _marking:
             hashed = _hash_and_mark(tensor, mappings)
     offset = tensor.storage_offset()
     return Version(hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device)
+
+
+def known_hash(tensor: torch.Tensor) -> int | None:
+    """Its storage's, if nothing has written to that since it was hashed."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return _hashes.get(_storage_of(tensor)) if is_plain and _is_marked(tensor) else None
+
+
+def adopt_hash(copy: torch.Tensor, original: torch.Tensor, hashed: int) -> bool:
+    """Give a new copy its original's hash, if the two storages hold the same bytes."""
+    layouts = {(x.dtype, x.stride(), x.untyped_storage().nbytes()) for x in (copy, original)}
+    place, storage = _storage_of(copy), copy.untyped_storage()
+    if len(layouts) > 1 or storage.nbytes() != copy.nbytes or copy.is_meta or place in _hashes:
+        return False
+    with _marking:
+        weakref.finalize(storage, _hashes.pop, place)
+        _hashes[place] = hashed if _mark(copy) else None
+    return True
 
 
 class Reading:

@@ -15,7 +15,7 @@ from torch import nn
 from accel.model import bypasses
 
 # What a module gains while it is intercepted, besides `forward`.
-ADDED = ("__getstate__", "__deepcopy__", "_call_impl")
+ADDED = ("__getstate__", "__deepcopy__", "_call_impl", "_apply")
 
 
 class Handler(Protocol):
@@ -105,6 +105,7 @@ class Interceptor:
             state.update(__getstate__=self.plain_state, __deepcopy__=self.copy_module)
         if self.counter:
             state.setdefault("_call_impl", _CallWrapper(self, None))
+            state.setdefault("_apply", _ApplyWrapper(self.module))
         if traced := state.get("_compiled_call_impl"):  # From `module.compile()`.
             traced = traced.traced if isinstance(traced, _CallWrapper) else traced
             state["_compiled_call_impl"] = _CallWrapper(self, traced) if self.counter else traced
@@ -167,6 +168,24 @@ class _CallWrapper:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return getattr, (self._interceptor.module, "_call_impl")
+
+
+class _ApplyWrapper:
+    """A module's `_apply`, through which it is moved or cast. Its owner may follow each weight."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __call__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        following = getattr(owner(self._module), "following", None)
+        convert = following(fn) if following else fn
+        return type(self._module)._apply(self._module, convert, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _ApplyWrapper:
+        return _ApplyWrapper(copy.deepcopy(self._module, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return getattr, (self._module, "_apply")
 
 
 # Others may wrap an interceptor in turn, so it cannot always be found on its module.

@@ -11,7 +11,8 @@ from accel_backends.eager import EagerBackend, EagerCompiler, EagerExecutable
 from torch import nn
 
 import accel
-from accel.dispatch import race
+from accel import registry
+from accel.dispatch import contest, race
 from accel.dispatch.contexts import CallContext
 from tests.contract import small
 
@@ -103,6 +104,42 @@ def test_a_slower_build_yields_to_eager_here_and_in_later_runs(auto):
         assert 'backend="sleepy"' in record.reason
         assert not accel.model.swap.handler_of(model)._builds._builds
         SLEEP["seconds"] = 0.0
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.05, "rival"), (0.0, "sleepy")])
+def test_on_a_gpu_the_backends_are_timed_once(auto, monkeypatch, seconds, winner):
+    """The CPU stands for a GPU, and an eager backend that takes 20 ms for the rival."""
+
+    class Rival(EagerBackend):
+        def compiler(self, settings):
+            compiler = super().compiler(settings)
+            compiler.load = lambda context, _: Dozing(context.graph(), widen=True)
+            return compiler
+
+    class Dozing(EagerExecutable):
+        def __call__(self, weights, inputs):
+            time.sleep(0.02)
+            return super().__call__(weights, inputs)
+
+    monkeypatch.setattr(contest, "TIMED_DEVICES", ("cpu",))
+    ranked = [("sleepy", SleepyBackend()), ("rival", Rival())]
+    monkeypatch.setattr(registry, "ranked", lambda device: ranked)
+    for SLEEP["seconds"] in (seconds, 0.05 - seconds):  # The first process's winner stays.
+        model = auto(small.make(), strict=True)
+        assert torch.allclose(small.run(model), small.run(small.make()))
+        assert (accel.report(model)["model"].backend, calls(model)) == (winner, (1, 0))
+        assert len(accel.model.swap.handler_of(model)._builds._builds) == 1
+
+
+def test_the_choice_is_made_anew_on_another_device(auto, monkeypatch):
+    SLEEP["seconds"] = 0.0
+    ranked = {"cuda": [("eager", EagerBackend())], "cpu": [("sleepy", SleepyBackend())]}
+    monkeypatch.setattr(registry, "ranked", lambda device: ranked[device.type])
+    monkeypatch.setattr(accel.api, "device_of", lambda module: torch.device("cuda", 0))
+    model = auto(small.make(), strict=True)
+    assert accel.report(model)["model"].backend == "eager"
+    small.run(model)
+    assert (accel.report(model)["model"].backend, calls(model)) == ("sleepy", (1, 0))
 
 
 def test_a_faster_build_is_kept_and_never_timed_again(auto, monkeypatch):

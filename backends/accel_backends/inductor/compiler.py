@@ -11,6 +11,7 @@ from accel import machine
 from accel.protocol import Context, Settings
 
 from ..shared import program
+from ..shared.cuda_graphs import Recorder
 from ..shared.epilogue import reuse_residuals
 from ..shared.nodes import CONV, LINEAR, aten
 from ..shared.passes import optimised
@@ -29,6 +30,7 @@ class InductorCompiler:
     def __init__(self, settings: Settings) -> None:
         self._device, self._options = settings.device, options.resolve(settings)
         self._prepared = Prepared()
+        self._recorder = settings.shared.setdefault(str(self._device), Recorder(self._device))
         self.tolerance = self._options.tolerance
         # The number of threads decides which loops are run in parallel.
         config = {"cpp.threads": max(2, torch.get_num_threads()), **self._options.config}
@@ -63,5 +65,5 @@ class InductorCompiler:
     def load(self, context: Context, folder: Path) -> program.Program:
         loaded = program.Program(folder, self._device, self._prepared, self._kernels.load(folder))
         if self._options.cuda_graphs and not loaded.has_state:
-            loaded.run = gpu.Replayed(loaded.run, self._device)
+            loaded.run = gpu.Replayed(loaded.run, self._recorder)
         return loaded

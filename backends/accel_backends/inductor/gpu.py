@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from ..shared.cuda_graphs import Graph, Recorder, address_of
 from ..shared.layers import layers
 from ..shared.nodes import CONV, DECONV, aten, opaque, replace
 from ..shared.program import Run
@@ -56,39 +57,51 @@ def without_tf32(graph: fx.Graph) -> None:
 class Replayed:
     """Runs a program as a CUDA graph, which is recorded again whenever a weight has moved."""
 
-    def __init__(self, run: Run, device: torch.device) -> None:
-        self._run, self._device, self._lock = run, device, threading.Lock()
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def __init__(self, run: Run, recorder: Recorder) -> None:
+        self._run, self._recorder = run, recorder
+        self._graph: Graph | None = None
+        self._can_record = True
         self._addresses: list[int] = []
         self._inputs: list[torch.Tensor] = []
         self._results: list[torch.Tensor] = []
 
     def __call__(self, values: Sequence[Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        addresses = [_address(tensor) for tensor in tree_leaves(values)]
-        with (
-            self._lock,
-            torch.cuda.device(self._device),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
+        if not self._can_record:
+            return self._run(values, inputs)
+        addresses = [address_of(tensor) for tensor in tree_leaves(values)]
+        with self._recorder.turn(), torch.inference_mode(False), torch.no_grad():
             if self._graph is None or addresses != self._addresses:
-                self._graph = None
-                self._graph, self._addresses = self._record(values, inputs), addresses
+                self._graph, self._inputs, self._results = None, [], []
+                results, waited = _watched(lambda: self._run(values, inputs))
+                self._can_record = not waited
+                if self._can_record:
+                    self._record(values, inputs)
+                    self._addresses = addresses
+                return results
             for kept, given in zip(self._inputs, inputs, strict=True):
                 kept.copy_(given)
-            self._graph.replay()
+            self._graph()
             return [result.clone() for result in self._results]
 
-    def _record(
-        self, values: Sequence[Any], inputs: Sequence[torch.Tensor]
-    ) -> torch.cuda.CUDAGraph:
-        self._inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
-        self._run(values, self._inputs)  # Libraries set themselves up on a first call.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    def _record(self, values: Sequence[Any], inputs: Sequence[torch.Tensor]) -> None:
+        def run() -> None:
             self._results = self._run(values, self._inputs)
-        return graph
+
+        self._inputs = [tensor.clone() for tensor in inputs]
+        try:
+            self._graph = self._recorder.record(run)
+        except RuntimeError:  # There is no memory for it, or it has an operator that no graph may.
+            self._can_record, self._inputs, self._results = False, [], []
 
 
-def _address(tensor: torch.Tensor) -> int:
-    """`data_ptr` counts as a write, after which the guard would hash the weight again."""
-    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[attr-defined]
+def _watched(run: Callable[[], list[torch.Tensor]]) -> tuple[list[torch.Tensor], bool]:
+    """Also return whether it waited for the GPU, which would spoil a recording."""
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            results = run()
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)
+    return results, any("called a synchronizing CUDA" in str(each.message) for each in caught)

@@ -26,6 +26,7 @@ KNOWN = {
     "dtype": ("auto", *common.DTYPES),
     **common.OPTIONS,
     "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+    "cuda_graphs": (True, False),
     "quantization": (None, *_QUANTISATIONS),
     "tuning_set": (False, True),
     **dict.fromkeys(_TUNING_SET, (None, False, True)),
@@ -74,7 +75,7 @@ def resolve(settings: Settings) -> Options:
         is_exact=settings.precision == "fp32" or stays_wide,
         fuse_qkv=given["fuse_qkv"],
         quantisations=schemes,
-        cuda_graphs=device.type == "cuda" and mode in ("reduce-overhead", "max-autotune"),
+        cuda_graphs=device.type == "cuda" and given["cuda_graphs"] and "no-cudagraphs" not in mode,
         config=config,
         tolerance=_QUANTISATIONS[scheme] if scheme else common.tolerance(given),
     )

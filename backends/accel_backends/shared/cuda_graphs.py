@@ -43,6 +43,17 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device, self._graphs = device, weakref.WeakSet[Graph]()
         self._stream: torch.cuda.Stream | None = None
+        self._lock, self._last_stream = threading.RLock(), self._stream
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Work that is queued within this follows the last turn's, even on another stream."""
+        with self._lock, torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream()
+            if self._last_stream is not None and self._last_stream != stream:
+                stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+            yield
 
     def record(self, run: Callable[[], object]) -> Graph:
         """`run` must have run before, since libraries set themselves up on a first call."""

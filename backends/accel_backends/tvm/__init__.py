@@ -37,7 +37,7 @@ class TvmBackend:
 
     def rank(self, device: torch.device) -> int | None:
         if device.type == "cuda" and nvrtc.version():
-            return 10  # Low, until it has been measured on a GPU.
+            return 10  # On a GPU "auto" times every backend that has a rank.
         return 100 if device.type == "cpu" and machine.system() == X86_LINUX else None
 
     def compiler(self, settings: Settings) -> Compiler:

@@ -30,17 +30,11 @@ class TorchDevice:
     def __init__(self, ordinal: int) -> None:
         self.context = driver.context(ordinal)
         self.compute = torch.device("cuda", ordinal)
-        self._last_stream: torch.cuda.Stream | None = None
         self._recorder = Recorder(self.compute)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with torch.cuda.device(self.compute), self.context.current():
-            stream = torch.cuda.current_stream()
-            # The last call may still be using the arena.
-            if self._last_stream is not None and self._last_stream != stream:
-                stream.wait_stream(self._last_stream)
-            self._last_stream = stream
+        with self._recorder.turn(), self.context.current():
             yield
 
     def stream(self) -> int:
