@@ -77,7 +77,8 @@ class Encoded:
 class Weight(Protocol):
     """A parameter, buffer or constant, with any LoRA folded in.
 
-    A quantised one also has `encoded`, an `Encoded`, and `read` decodes it anew each time.
+    A quantised one also has `encoded`, an `Encoded`, and `read` decodes it anew each time. For
+    values that will be copied, `read_once`, if there is one, leaves no page of a file resident.
     """
 
     @property

@@ -56,7 +56,7 @@ def has_memory_for_weights(weights: Sequence[torch.Tensor], precision: Precision
     """Regions pack their weights one at a time, so none of them would see the total."""
     weights = [each for each in weights if is_matrix(each) and each.is_cpu]
     packed = sum(each.numel() for each in weights) * (4 if precision == "fp32" else 2)
-    needed = packed + bytes_to_move(each for each in weights if type(each) is torch.nn.Parameter)
+    needed = packed + bytes_to_move([x for x in weights if type(x) is torch.nn.Parameter])
     return needed <= memory.ALWAYS_FITS or needed + memory.ALWAYS_FITS <= memory.free_bytes()
 
 

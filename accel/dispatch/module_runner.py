@@ -33,7 +33,7 @@ class ModuleRunner:
         self.config = config
         self.record = Record(config.backend_name, config.precision)
         self._module, self._lock = module, lock
-        self._guard = Guard(module)
+        self._guard = Guard(module, config.store)
         self._builds = Builds(self.record, captures)
         self._executor = Contest(config, self._builds, self.record)
         self._side_effects = SideEffects(self._guard)

@@ -11,11 +11,11 @@ import xxhash
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import lora, weight_norm
+from accel.guard import lora, mapped, weight_norm
 from accel.guard.snapshot import Snapshot, Source
 from accel.guard.versions import Reading, Version, unusual_strides
 from accel.protocol import Encoded, Weight
-from accel.store import digest
+from accel.store import Store, digest
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,16 @@ class LiveWeight:
         return self.source.encoding.encoded if self.source.encoding else None
 
     def read(self) -> torch.Tensor:
+        return self._values(self.source.tensor)
+
+    def read_once(self) -> torch.Tensor:
+        tensor = self.source.tensor
+        return self._values(tensor if self.source.encoding else mapped.from_file(tensor))
+
+    def _values(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.source.encoding:
             return self.source.encoding.decode()
-        tensor, adapters = self.source.tensor, self.source.adapters
+        adapters = self.source.adapters
         scales = [scale for *_, scale in self.version[1:]]
         return lora.fold(tensor, adapters, scales) if adapters else tensor.detach()
 
@@ -67,8 +74,8 @@ class State:
 
 
 class Guard:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, store: Store | None = None) -> None:
+        self._module, self._store = module, store
         self._snapshot: Snapshot | None = None
         self._state: State | None = None
         self._reading = Reading([])
@@ -88,7 +95,7 @@ class Guard:
         """Return the same object as last time unless something has changed."""
         scales = [adapter.scale for adapter in snapshot.adapters]
         if self._state is None or scales != self._scales or not self._reading.holds():
-            reading = Reading(snapshot.weights)
+            reading = Reading(snapshot.weights, self._store)
             versions = [_version(source, reading) for source in snapshot.sources.values()]
             if self._state is None or self._state.versions != versions:
                 self._state = State(snapshot, versions)

@@ -2,7 +2,8 @@
 
 A storage is hashed once and then marked copy-on-write. PyTorch clears that mark on any write, also
 one through `.data`, which `Tensor._version` misses. Memory that can be written behind PyTorch's
-back, as by NumPy or another process, is hashed every time.
+back, as by NumPy or another process, is hashed every time. `mapped` has another way for
+weights in large files.
 """
 
 from __future__ import annotations
@@ -10,12 +11,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,12 @@ import xxhash
 from torch._C._dynamo.guards import TensorGuards
 
 from accel.errors import UnsupportedError
+from accel.guard import mapped
+from accel.guard.mapped import file_mappings
+from accel.store import Store
 from accel.support import memory
+
+Mappings = Callable[[], list[mapped.Mapping]]
 
 
 class Version(NamedTuple):
@@ -50,7 +54,6 @@ class Tracked(NamedTuple):
 # One table for all components: two that share a tensor also share its mark.
 _hashes: dict[int, int | None] = {}  # By `_storage_of`.
 _marking = threading.Lock()
-_PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ [1-9]", re.MULTILINE)
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
@@ -71,18 +74,15 @@ def unusual_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return strides if is_channels_last or not tensor.is_contiguous() else None
 
 
-def file_mappings() -> list[range]:
-    """The addresses of privately mapped files, where `from_pretrained` leaves weights."""
-    maps = Path("/proc/self/maps")
-    found = _PRIVATE_FILE_MAPPING.findall(maps.read_bytes()) if maps.exists() else []
-    return [range(int(start, 16), int(end, 16)) for start, end in found]
-
-
-def version(tensor: torch.Tensor, mappings: Callable[[], list[range]] = file_mappings) -> Version:
+def version(tensor: torch.Tensor, mappings: Mappings = file_mappings) -> Version:
     """For many tensors at once, pass a cached `file_mappings`, which takes milliseconds."""
     if (hashed := known_hash(tensor)) is None:
         with _marking:
             hashed = _hash_and_mark(tensor, mappings)
+    return _version(tensor, hashed)
+
+
+def _version(tensor: torch.Tensor, hashed: int) -> Version:
     offset = tensor.storage_offset()
     return Version(hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device)
 
@@ -108,16 +108,23 @@ def adopt_hash(copy: torch.Tensor, original: torch.Tensor, hashed: int) -> bool:
 class Reading:
     """The versions of many tensors, and a test that they still hold with no Python loop."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor], store: Store | None = None) -> None:
+        """`store` keeps the hashes of weights in files."""
         self._tensors = tuple({id(tensor): tensor for tensor in tensors}.values())
         mappings = functools.cache(file_mappings)
+        self._in_files = mapped.InFiles(self._tensors, mappings, store)
+        in_files = self._in_files.hashes
+        self._marked = [tensor for tensor in self._tensors if id(tensor) not in in_files]
         # Eager can run on mapped weights that do not fit, since the system pages them in and out.
-        needed = bytes_to_move(self._tensors, mappings)
+        needed = _bytes_to_move(self._marked, mappings)
         if needed > memory.ALWAYS_FITS and needed > memory.free_bytes():
             raise UnsupportedError("there is too little free memory to hold its weights")
-        versions = [version(tensor, mappings) for tensor in self._tensors]
+        versions = [
+            _version(x, in_files[id(x)]) if id(x) in in_files else version(x, mappings)
+            for x in self._tensors
+        ]
         self._versions = dict(zip(map(id, self._tensors), versions, strict=True))
-        self._hashes = [each.hashed for each in versions]
+        self._hashes = [self.of(tensor).hashed for tensor in self._marked]
         self._offsets = [each.offset for each in versions]
         # It compares types, dtypes and devices too.
         self._layouts = TensorGuards(
@@ -133,13 +140,14 @@ class Reading:
         """False may be a false alarm, as for a tensor that cannot be marked."""
         return (
             self._layouts.check(*self._tensors)
-            and all(map(_is_marked, self._tensors))
-            and list(map(_hashes.get, map(_storage_of, self._tensors))) == self._hashes
+            and all(map(_is_marked, self._marked))
+            and list(map(_hashes.get, map(_storage_of, self._marked))) == self._hashes
             and list(map(torch.Tensor.storage_offset, self._tensors)) == self._offsets
+            and self._in_files.holds()
         )
 
 
-def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> int:
+def _hash_and_mark(tensor: torch.Tensor, mappings: Mappings) -> int:
     require_plain(tensor, "a weight")
     if _may_be_external(tensor):
         if _has_aliases(tensor):
@@ -159,11 +167,14 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Callable[[], list[range]]) ->
     return hashed
 
 
-def bytes_to_move(
-    tensors: Iterable[torch.Tensor], mappings: Callable[[], list[range]] | None = None
-) -> int:
-    """The size of those that are mapped from a file, and that `version` would copy."""
-    mappings = mappings or functools.cache(file_mappings)
+def bytes_to_move(tensors: Sequence[torch.Tensor]) -> int:
+    """The size of those that are mapped from a file, and that a `Reading` would copy."""
+    mappings = functools.cache(file_mappings)
+    staying = {id(tensor) for tensor, _ in mapped.unwritten(tensors, mappings)}
+    return _bytes_to_move((tensor for tensor in tensors if id(tensor) not in staying), mappings)
+
+
+def _bytes_to_move(tensors: Iterable[torch.Tensor], mappings: Mappings) -> int:
     unmarked = itertools.filterfalse(_is_marked, tensors)  # Taking an address clears a mark.
     movable = (each for each in unmarked if _may_be_external(each) and not _has_aliases(each))
     return sum(each.nbytes for each in movable if _is_mapped(each, mappings))
@@ -174,9 +185,9 @@ def _may_be_external(tensor: torch.Tensor) -> bool:
     return not tensor.untyped_storage().resizable()
 
 
-def _is_mapped(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> bool:
+def _is_mapped(tensor: torch.Tensor, mappings: Mappings) -> bool:
     address = tensor.untyped_storage().data_ptr()
-    return tensor.is_cpu and any(address in mapping for mapping in mappings())
+    return tensor.is_cpu and any(address in mapping.addresses for mapping in mappings())
 
 
 def _mark(tensor: torch.Tensor) -> bool:

@@ -36,6 +36,8 @@ _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _spares: dict[Path, Path] = {}
 _discarded: set[Path] = set()
 _sparing = threading.Lock()
+MOST_GIB, _MOST_GIB_VARIABLE = 4, "ACCEL_CACHE_GIB"
+_pruned: set[Path] = set()
 
 
 def default_work_dir() -> Path:
@@ -69,6 +71,7 @@ class Store:
         return isinstance(other, Store) and other.work_dir == self.work_dir
 
     def require_usable(self) -> None:
+        _most_bytes()
         try:
             self._create()
             if not self.is_read_only:
@@ -114,6 +117,8 @@ class Store:
         folder = self._writable(kind, key)
         with _lock(folder):
             if not _is_intact(folder):
+                if kind == "builds":
+                    self._prune_once()
                 _write(folder, make, description)
             with contextlib.suppress(OSError):
                 os.utime(folder)
@@ -196,6 +201,14 @@ class Store:
     def _folder(self, kind: str, key: object) -> Path:
         return self._cache / kind / digest(key)
 
+    def _prune_once(self) -> None:
+        """Before a process's first build, since listing the entries is slow."""
+        if not (self.is_read_only or self._cache in _pruned):
+            _pruned.add(self._cache)
+            limit = _most_bytes()
+            with contextlib.suppress(AccelError, OSError):  # Another user's entries stay.
+                self.prune(limit)
+
     def _shipped(self, kind: str, key: object) -> Path | None:
         folder = self._folder(kind, key)
         return folder if folder not in _discarded and _is_intact(folder) else None
@@ -214,6 +227,13 @@ class Store:
                 f"Anyone can write to {self._cache}, so its builds cannot be trusted. Delete it, "
                 "or run `chmod o-w` on it if you trust what is there."
             )
+
+
+def _most_bytes() -> int:
+    text = os.environ.get(_MOST_GIB_VARIABLE) or str(MOST_GIB)
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise AccelError(f"{_MOST_GIB_VARIABLE} must be a number of GiB, such as 10, not {text!r}.")
+    return int(float(text) * 2**30)
 
 
 def _spare(cache: Path) -> Path:

@@ -4,6 +4,7 @@ import stat
 
 import pytest
 
+import accel.store
 from accel import AccelError
 from accel.store import Store, default_work_dir
 
@@ -96,3 +97,16 @@ def test_only_a_full_disk_is_told_to_prune(tmp_path):
     advice = Store(tmp_path).cannot_write
     assert "prune" in advice(OSError(errno.ENOSPC, "No space left on device"))
     assert "prune" not in advice(OSError(errno.EACCES, "Permission denied"))
+
+
+def test_the_first_build_of_a_process_prunes_the_cache(tmp_path, monkeypatch):
+    store = Store(tmp_path)
+    for used, key in enumerate("abc"):
+        put(store, key, used=used)
+    monkeypatch.setattr(accel.store, "_pruned", set())
+    monkeypatch.setenv("ACCEL_CACHE_GIB", f"{2500 / 2**30:.9f}")
+    put(store, "d", used=9)
+    assert [entry.description for entry in store.entries()] == ["b", "c", "d"]
+    monkeypatch.setenv("ACCEL_CACHE_GIB", "2G")
+    with pytest.raises(AccelError, match="ACCEL_CACHE_GIB must be a number"):
+        store.require_usable()

@@ -20,15 +20,22 @@ Pack = Callable[[Sequence[Operation], Mapping[str, Weight], torch.Tensor], None]
 _CPU = torch.device("cpu")
 
 
+def read(weight: Weight, once: bool) -> torch.Tensor:
+    return (getattr(weight, "read_once", weight.read) if once else weight.read)().detach()
+
+
 def follow(
-    recipe: Sequence[Operation], weights: Mapping[str, Weight], device: torch.device = _CPU
+    recipe: Sequence[Operation],
+    weights: Mapping[str, Weight],
+    once: bool,
+    device: torch.device = _CPU,
 ) -> tuple[torch.Tensor, bool]:
     """A recipe's result, and whether that is a view of the user's tensor."""
     values: list[torch.Tensor] = []
     sources: list[torch.Tensor] = []
     for step in recipe:
         if step.op == "weight":
-            value = (weight := weights[step.attrs["name"]]).read().detach()
+            value = read(weight := weights[step.attrs["name"]], once)
             sources += [] if getattr(weight, "encoded", None) else [value]
         else:
             value = OPERATORS[step.op](*(values[i] for i in step.args), **step.attrs)
@@ -69,9 +76,9 @@ class Prepared(Derived):
             assert pack
             pack(self._recipe, weights, self.tensor)
         elif self._packed:
-            self._store(follow(self._recipe, weights, self._compute)[0])
+            self._store(follow(self._recipe, weights, True, self._compute)[0])
         else:
-            self.tensor, self.is_alias = follow(self._recipe, weights, self._compute)
+            self.tensor, self.is_alias = follow(self._recipe, weights, False, self._compute)
 
 
 class PreparedWeights(DerivedValues[Prepared]):

@@ -13,7 +13,7 @@ from accel.protocol import Encoded, Weight
 from ...runtime.layout import ceil_div
 from ...runtime.memory import Memory
 from ...runtime.plan import Operation
-from ...runtime.weights import follow
+from ...runtime.weights import follow, read
 from ..kernels.decoders import DECODERS
 from ..kernels.pack_weights import PER_CALL
 from .kernels import Kernels
@@ -43,12 +43,12 @@ class Packer:
     def __call__(
         self, recipe: Sequence[Operation], weights: Mapping[str, Weight], out: torch.Tensor
     ) -> None:
-        launch, first = recipe[-1].attrs, 0
+        launch, first, once = recipe[-1].attrs, 0, not self._repeated
         if (pieces := pieces_of(recipe)) is None:
-            value = follow(recipe[:-1], weights)[0]
+            value = follow(recipe[:-1], weights, once)[0]
             self._pack(launch, self._plain(value), range(len(value)), 0, out)
         for name, start, stop in pieces or ():
-            source = readable(weights[name], launch) or self._plain(weights[name].read())
+            source = readable(weights[name], launch) or self._plain(read(weights[name], once))
             self._pack(launch, source, range(start, stop), first, out)
             first += stop - start
 
