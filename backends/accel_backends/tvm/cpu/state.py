@@ -9,7 +9,7 @@ from .isa import InstructionSet
 
 @dataclass(kw_only=True)
 class CpuState(BuildState):
-    has_frames = True
+    has_frames = claims_products = True
     isa: InstructionSet
     # The form that each of these layers has moved to.
     moved: Mapping[str, str] = field(default_factory=dict)

@@ -19,6 +19,7 @@ from ...shared.nodes import CAST, arguments, aten, before, calls, cast, is_forei
 # A table, a number, or None for a term that is absent.
 Factor = fx.Node | float | None
 _META = torch.device("meta")
+_PASSING_ON = (CAST, aten.reshape.default, aten.permute.default, aten.transpose.int)
 _COMPLEX = (
     "aten.view_as_real.default",
     ("aten.mul.Tensor", ("aten.view_as_complex.default", "pairs"), "table"),
@@ -35,12 +36,26 @@ class _Form(NamedTuple):
 
 def rewrite_pairs(graph: fx.Graph) -> None:
     for node in calls(graph, *_INTERLEAVINGS):
-        if not val(node).is_floating_point() or val(node).dtype == torch.float64:
+        if not _ends_narrow(node):
             continue
         forms = _INTERLEAVINGS[node.target](node)
         if forms and (rotated := _rotation(node, *forms)):
             replace(node, rotated)
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or is_foreign(node))
+
+
+def _ends_narrow(node: fx.Node) -> bool:
+    """Whether it is at most fp32, or is rounded to that at once, as after a complex128 table."""
+    if val(node).dtype != torch.float64:
+        return val(node).is_floating_point()
+    return all(user.target in _PASSING_ON and _ends_narrow(user) for user in node.users)
+
+
+def _was_widened(node: Any) -> bool:
+    """Whether fp32 holds it exactly."""
+    if val(node).dtype != torch.float64:
+        return val(node).is_floating_point()
+    return node.target in _PASSING_ON and _was_widened(node.args[0])
 
 
 def _stacked(node: Any) -> list[_Form | None] | None:
@@ -148,6 +163,8 @@ def _rotation(node: fx.Node, first: _Form | None, second: _Form | None) -> fx.No
     if list(val(source).shape) not in (wide, pairs) or len(shape) < 3 or wide[-1] < 4:
         return None
     factors = (first.even, second.odd), (first.odd, second.even)
+    if val(node).dtype == torch.float64 and not _was_widened(source):
+        return None
     if any((a is None) != (b is None) for a, b in factors) or not val(source).is_floating_point():
         return None
     x = cast(node, source, torch.float32)

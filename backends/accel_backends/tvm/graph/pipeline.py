@@ -4,7 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from .ir import Module
-from .passes import common_subexpressions, find_decisions, fuse, group_by_token, nhwc, split_norms
+from .passes import (
+    claim_products,
+    common_subexpressions,
+    find_decisions,
+    fuse,
+    group_by_token,
+    nhwc,
+    split_norms,
+)
 from .relax_form import to_relax
 from .state import BuildState
 
@@ -14,6 +22,7 @@ Passes = tuple[tuple[str, Pass], ...]
 
 GRAPH_PASSES: Passes = (
     ("common_subexpressions", common_subexpressions.run),
+    ("claim_products", claim_products.run),
     ("nhwc", nhwc.run),
 )
 FUSION_PASSES: Passes = (

@@ -21,6 +21,8 @@ class BuildState:
     has_kernels: bool = True
     # Whether its convolutions can have a window in time.
     has_frames: ClassVar[bool] = False
+    # Whether it has kernels for what the pass `claim_products` finds.
+    claims_products: ClassVar[bool] = False
     # A folder that gets the IR after each pass.
     dump: Path | None = None
     # One launch of each kernel that the plan calls, by symbol.

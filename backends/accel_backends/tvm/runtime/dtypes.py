@@ -5,9 +5,9 @@ import torch
 from accel.errors import UnsupportedError
 
 # Relax has no complex type. Only PyTorch reads such values, so any type of that width will do.
-COMPLEX = "uint64"
+COMPLEX = {"uint64": torch.complex64, "uint64x2": torch.complex128}
 _SHARED = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
-_DTYPES = {name: getattr(torch, name) for name in _SHARED} | {COMPLEX: torch.complex64}
+_DTYPES = {name: getattr(torch, name) for name in _SHARED} | COMPLEX
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 

@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...graph.chooser import Chooser
 from ...graph.ir import Node
-from ...graph.passes.patterns import as_rows, suits_winograd
+from ...graph.passes.patterns import as_rows, suits_winograd, turn
 from ...records import GENERATED, canonical
-from ...tir.geometry import AttentionShape
+from ...tir.geometry import AttentionShape, Geometry
 from ..bound import FORMS, arithmetic_of, margin
 from ..kernels.attention import Attention, attention
+from ..kernels.batched_product import batched_product
 from ..kernels.cache_append import CacheAppend, cache_append
 from ..kernels.decode_attention import DecodeAttention, decode_attention
+from ..kernels.depthwise import depthwise
+from ..kernels.experts import experts
 from ..kernels.formula import Formula
 from ..kernels.frames import Frames
+from ..kernels.gemm import gemm
 from ..kernels.generated import Anchor, generated
 from ..kernels.launch import TALLY, Launch
 from ..kernels.layer import Layer
@@ -36,7 +41,7 @@ def _is_parallel(launch: Launch, args: Sequence[Node]) -> bool:
 
 
 class _Chooser(Chooser[CpuState]):
-    operators = (*Chooser.operators, "attend", "cross_attend")
+    operators = (*Chooser.operators, "attend", "cross_attend", "batched_product", "depthwise")
 
     def launch(self, launch: Any, args: Sequence[Node], tuned: bool = False, **attrs: Any) -> Node:
         attrs.setdefault("parallel", _is_parallel(launch, args))
@@ -55,6 +60,8 @@ class _Chooser(Chooser[CpuState]):
             frames=Frames(**attrs.get("frames", {})),
             **{name: Formula.from_json(name, attrs[name]) for name in ("prologue", "epilogue")},
         )
+        if "experts" in attrs:
+            return self.experts(layer, weight, operands)
         direct = attrs["form"] == FORMS[-1] and suits_winograd(node)
         site = LayerSite(isa, layer, node, direct)
         # The task's records may be for Winograd's method.
@@ -62,13 +69,41 @@ class _Chooser(Chooser[CpuState]):
         if choice and choice["kernel"] == GENERATED:
             return self.generated(layer, canonical(choice["trace"]), weight, operands)
         launch, scheme = site.template(choice)
+        packed = self.packed(weight, layer, scheme)
+        executed = SCHEMES[scheme].executed_flops(layer.flops) if scheme else 0
+        return self.launch(launch, [packed, *operands], tuned=bool(choice), executed_flops=executed)
+
+    def packed(self, weight: Node, layer: Layer, scheme: str | None) -> Node:
+        isa = self.state.isa
         packing = pack_weights(isa, layer, scheme)
         form = self.state.register(packing) | {"parallel": _is_parallel(packing, [weight])}
         form |= {"scheme": scheme, "parts": layer.parts, "shape": packing.shape}
         form |= dict(columns=layer.columns, length=layer.channels * layer.taps, panel=isa.panel)
-        packed = self.emit.packed("pack", [weight], form, packing.shape)
-        executed = SCHEMES[scheme].executed_flops(layer.flops) if scheme else 0
-        return self.launch(launch, [packed, *operands], tuned=bool(choice), executed_flops=executed)
+        return self.emit.packed("pack", [weight], form, packing.shape)
+
+    def experts(self, layer: Layer, weight: Node, operands: Sequence[Node]) -> Node:
+        isa, emit, count = self.state.isa, self.emit, self.node.attrs["experts"]
+        if spare := -layer.columns % isa.panel:
+            matrices = emit.reshape(weight, (count, layer.columns, layer.channels))
+            padded = emit("nn.pad", matrices, pad_width=[0, 0, 0, spare, 0, 0])
+            weight = emit.reshape(padded, (-1, *weight.shape[1:]))
+        packed = self.packed(weight, replace(layer, columns=weight.shape[0]), None)
+        launch = experts(gemm(isa, layer), operands[-1].shape[2], packed.shape[0] // count)
+        return self.launch(launch, [packed, *operands])
+
+    def batched_product(self, *sides: Node) -> Node:
+        *batch, rows, columns = self.node.shape
+        last = len(batch) + 1
+        turned = [x.op == "permute_dims" and x.attrs["axes"][-2] == last for x in sides]
+        shape, terms = (math.prod(batch), rows, columns), sides[0].shape[-1]
+        stored = (turn(self.emit, x) if each else x for x, each in zip(sides, turned, strict=True))
+        matrices = [self.emit.reshape(x, (shape[0], *x.shape[-2:])) for x in stored]
+        return self.launch(batched_product(self.state.isa, shape, terms, turned), matrices)
+
+    def depthwise(self, x: Node, *weights: Node) -> Node:
+        attrs = self.node.attrs
+        geometry = Geometry.of(attrs | dict(batch=x.shape[0], channels=1, columns=x.shape[-1]))
+        return self.launch(depthwise(self.state.isa, geometry, attrs["transposed"]), [x, *weights])
 
     def generated(self, layer: Layer, trace: str, weight: Node, operands: Sequence[Node]) -> Node:
         isa = self.state.isa

@@ -11,10 +11,22 @@ TABLE = Table()
 MAX_COPIES = 4
 
 
+def _unwidened(call: Call, x: Node) -> Node | None:
+    """The same view of the fp32 values that it was cast from, if it was."""
+    if x.op == "astype":
+        return x.args[0] if x.args[0].dtype == "float32" else None
+    source = _unwidened(call, x.args[0]) if x.op in ("reshape", "permute_dims") else None
+    return source and call.emit(x.op, source, **x.attrs)
+
+
 @TABLE.converts("_to_copy", any_dtype=True)
 def _cast(call: Call) -> Node | None:
-    if call.x.dtype != call.dtype and COMPLEX in (call.x.dtype, call.dtype):
+    if call.x.dtype != call.dtype and COMPLEX.keys() & {call.x.dtype, call.dtype}:
         return None
+    if (call.x.dtype, call.dtype) == ("float64", "float32") and (
+        narrow := _unwidened(call, call.x)
+    ):
+        return narrow
     return call.emit.cast(call.x, call.dtype)
 
 

@@ -12,7 +12,7 @@ from .patterns import PRODUCTS, STATISTICS, formula_operands, origin, sources
 
 
 def _is_float(node: Node) -> bool:
-    return node.dtype.startswith("float") or node.dtype == COMPLEX
+    return node.dtype.startswith("float") or node.dtype in COMPLEX
 
 
 def _decides(node: Node) -> bool:

@@ -27,6 +27,12 @@ def to_rows(emit: Emitter, x: Node) -> Node:
     return emit.reshape(x, as_rows(x.shape))
 
 
+def turn(emit: Emitter, x: Node) -> Node:
+    """Transpose each of a batch of matrices."""
+    rank = len(x.shape)
+    return emit.permute(x, [*range(rank - 2), rank - 1, rank - 2])
+
+
 def origin(node: Node) -> Node:
     """What it is a view of, or else itself."""
     return origin(node.args[0]) if node.op in VIEWS else node
