@@ -126,11 +126,13 @@ def peak_bytes(graph: Graph) -> int:
 
 
 def count_flops(graph: Graph) -> int:
-    return sum(
+    """Without the products whose sizes depend on values."""
+    counts = (
         flops.of_call(node.target, *fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"]))
         for node in graph.module.graph.nodes
         if flops.may_multiply(node.target)
     )
+    return sum(count for count in counts if type(count) is int)
 
 
 def _bytes(node: fx.Node) -> int:

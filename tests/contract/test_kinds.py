@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import accel
+from tests import models
+from tests.contract.pairs import denoise
 from tests.contract.test_regions import seeded
 
 row = pytest.mark.row
@@ -15,8 +17,8 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def regions(models):
-    return [name for record in accel.report(models.fast).values() for name in record.regions]
+def regions(both):
+    return [name for record in accel.report(both.fast).values() for name in record.regions]
 
 
 @row("Layers under `weight_norm`")
@@ -31,15 +33,15 @@ def test_weight_norm(pair, norm):
     def scale(by):
         return lambda model: [each.data.mul_(by) for each in model[0].parameters()]
 
-    models = pair(seeded(make), torch.no_grad()(lambda model: model(noise(2, 16, 20))))
-    models.agree()
-    loads = models.loads()
+    both = pair(seeded(make), torch.no_grad()(lambda model: model(noise(2, 16, 20))))
+    both.agree()
+    loads = both.loads()
     # Weights that have been checked get no eager call, which would set `weight` by itself.
     for by in (2, 0.5):
-        models.agree_on_change(scale(by))
-        torch.testing.assert_close(models.fast[0].weight, models.plain[0].weight)
-    models.assert_no_new_build(loads)
-    assert not regions(models)
+        both.agree_on_change(scale(by))
+        torch.testing.assert_close(both.fast[0].weight, both.plain[0].weight)
+    both.assert_no_new_build(loads)
+    assert not regions(both)
 
 
 @row("Layers under `weight_norm`")
@@ -51,9 +53,9 @@ def test_an_audio_decoder(pair):
             **sizes, downsampling_ratios=[2], channel_multiples=[1]
         )
     )
-    models = pair(make, torch.no_grad()(lambda model: model.decode(noise(1, 16, 24)).sample))
-    models.agree()
-    assert not regions(models)
+    both = pair(make, torch.no_grad()(lambda model: model.decode(noise(1, 16, 24)).sample))
+    both.agree()
+    assert not regions(both)
 
 
 class Around(nn.Module):
@@ -78,17 +80,72 @@ def test_a_lazy_table(pair):
             model.table = torch.arange(32).sin()
         return x + model.table
 
-    models = pair(seeded(lambda: Around(add_table)), on_rows)
-    models.agree()
-    assert torch.equal(models.fast.table, models.plain.table)
-    models.agree()
-    models.agree_on_change(lambda model: model.table.neg_())
-    assert not regions(models)
+    both = pair(seeded(lambda: Around(add_table)), on_rows)
+    both.agree()
+    assert torch.equal(both.fast.table, both.plain.table)
+    both.agree()
+    both.agree_on_change(lambda model: model.table.neg_())
+    assert not regions(both)
 
 
 @row("An operator that the backend refuses")
 def test_a_refused_operator_divides_the_model(pair, backend):
-    models = pair(seeded(lambda: Around(lambda _, x: x.as_strided((7, 32), (32, 1), 5))), on_rows)
+    both = pair(seeded(lambda: Around(lambda _, x: x.as_strided((7, 32), (32, 1), 5))), on_rows)
     for _ in range(2):
-        models.agree()
-        assert regions(models) == ([] if backend == "eager" else ["first", "second"])
+        both.agree()
+        assert regions(both) == ([] if backend == "eager" else ["first", "second"])
+
+
+@row("An operator that the backend refuses")
+def test_a_product_whose_size_depends_on_values(pair):
+    def over_positive_rows(model, x):
+        return x + model.first(x[x[:, 0] > 0]).sum(0)
+
+    pair(seeded(lambda: Around(over_positive_rows)), on_rows, precision="fp32").agree()
+
+
+@row("Sliced attention")
+def test_sliced_attention(pair):
+    unets = pair(models.unet, denoise)
+    unets.do(lambda unet: unet.set_attention_slice("max")).agree()
+    assert not accel.report(unets.fast)["model"].library_share
+
+
+@row("Video autoencoders")
+def test_a_causal_video_decoder(pair):
+    sizes = dict(base_dim=8, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[True])
+    decode = torch.no_grad()(lambda model: model.decode(noise(1, 4, 2, 4, 4)).sample)
+    both = pair(seeded(lambda: diffusers.AutoencoderKLWan(**sizes)), decode)
+    both.most_moved = 2
+    both.agree()
+    assert not regions(both) and not accel.report(both.fast)["decoder"].library_share
+
+
+@row("Depthwise convolutions, batched products and complex tables")
+@pytest.mark.representative
+def test_depthwise_convolutions_batched_products_and_complex_tables(pair):
+    def mix(model, x):
+        angles = torch.arange(16, dtype=torch.float64)
+        pairs = torch.view_as_complex(x.double().unflatten(-1, (16, 2)))
+        turned = torch.view_as_real(pairs * torch.polar(angles.cos(), angles)).flatten(1).float()
+        return model.table(turned) @ (x.mT @ x)
+
+    def make():
+        model = Around(mix)
+        model.table = nn.Sequential(
+            nn.Unflatten(0, (1, 8)), nn.Conv1d(8, 8, 3, 1, 1, groups=8), nn.Flatten(0, 1)
+        )
+        return model
+
+    both = pair(seeded(make), on_rows)
+    both.agree()
+    assert not regions(both) and not accel.report(both.fast)["model"].library_share
+
+
+@row("Mixtures of experts")
+def test_a_mixture_of_experts(pair):
+    sizes = dict(num_local_experts=4, num_experts_per_tok=2, num_hidden_layers=1)
+    score = torch.no_grad()(lambda model: model(torch.arange(10)[None], use_cache=False).logits)
+    both = pair(lambda: models.language_model("mixtral", **sizes), score)
+    both.agree()
+    assert not accel.report(both.fast)["model"].library_share
