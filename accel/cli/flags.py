@@ -84,6 +84,8 @@ def add_model_flags(
     add = parser.add_argument_group("the call (defaults are the model's)").add_argument
     add("--size", type=values.size, metavar="WxH", help="in pixels, each a multiple of 8")
     add("--batch", type=values.positive_int, metavar="N", help="pictures or texts made at once")
+    add("--frames", type=values.positive_int, metavar="N", help="a clip's length")
+    add("--duration", type=values.positive_number, metavar="SECONDS", help="a sound's length")
     add("--steps", type=values.positive_int, metavar="N", help="denoising steps")
     add("--guidance", type=values.number, metavar="SCALE", help="classifier-free guidance")
     add("--seed", type=values.seed, metavar="N", help="generate's default is a random one")

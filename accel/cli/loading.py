@@ -15,7 +15,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _CHECKPOINT_SUFFIXES = {".safetensors", ".ckpt"}
 _FIXED_BY_EXPORT = (
     *("size", "batch", "steps", "guidance", "beams", "new-tokens", "truncate"),
-    *("chat", "image", "mask", "strength", "lora", "variant"),
+    *("chat", "image", "mask", "strength", "lora", "variant", "frames", "duration"),
 )
 
 

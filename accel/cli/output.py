@@ -1,4 +1,4 @@
-"""Where pictures and texts go. Their names come from --out and a counter, never from a prompt."""
+"""Where the results go. Their names come from --out and a counter, never from a prompt."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from accel.cli import media
 from accel.errors import AccelError
 from accel.tools import files
 
@@ -26,6 +27,13 @@ class Kind:
 
 PICTURES = Kind("pictures", (".png", ".jpg", ".jpeg", ".webp"), ".png, .jpg or .webp")
 TEXTS = Kind("texts", (".txt",), ".txt")
+CLIPS = Kind("clips", (".mp4", ".gif"), ".mp4 or .gif")
+SOUNDS = Kind("sounds", (".wav",), ".wav")
+
+
+def kind_named_by(path: Path) -> Kind:
+    """What a pipeline is taken to make until it has been loaded."""
+    return next((x for x in (CLIPS, SOUNDS) if path.suffix.lower() in x.suffixes), PICTURES)
 
 
 class Output:
@@ -35,7 +43,8 @@ class Output:
         path = path.expanduser()
         self._file = path if path.suffix.lower() in kind.suffixes and not path.is_dir() else None
         self._folder = path.parent if self._file else path
-        self._overwrite, self._suffix = overwrite, kind.suffixes[0]
+        self._overwrite = overwrite
+        self.suffix = path.suffix.lower() if self._file else kind.suffixes[0]
         if not self._file and path.suffix[1:].isalpha() and not path.is_dir():
             raise AccelError(
                 f"Cannot save {kind.plural} as {path.suffix}. End --out in {kind.listed}, "
@@ -56,6 +65,7 @@ class Output:
                 f"Cannot write to {path}: {error.strerror}. Give --out a folder that you can "
                 f"write to, or a file in one that ends in {kind.listed}."
             ) from error
+        media.require_writer(self.suffix)
         if self._file:
             files.require_writable(self._file, files.none_is_ours, overwrite)
 
@@ -63,15 +73,15 @@ class Output:
         """Save the picture, with its settings inside it if it is a PNG, and return its path."""
         from accel.tools import pictures
 
-        return self._write(lambda path: pictures.write(picture, path, settings))
+        return self.write(lambda path: pictures.write(picture, path, settings))
 
     def save_text(self, text: str) -> Path:
-        return self._write(lambda path: path.write_text(text, encoding="utf-8"))
+        return self.write(lambda path: path.write_text(text, encoding="utf-8"))
 
-    def _write(self, write: Callable[[Path], object]) -> Path:
+    def write(self, write: Callable[[Path], object]) -> Path:
         # Writing before claiming means that a full disk or Ctrl-C leaves no empty file behind.
         with files.staging(self._folder) as staging:
-            whole = Path(staging, self._file.name if self._file else f"whole{self._suffix}")
+            whole = Path(staging, self._file.name if self._file else f"whole{self.suffix}")
             write(whole)
             path = self._claim_path()
             with files.replacing(path, files.none_is_ours, self._overwrite) as place:
@@ -92,7 +102,7 @@ class Output:
                 return path
 
     def _next_number(self) -> Path:
-        numbered = re.compile(rf"(\d+){re.escape(self._suffix)}")
+        numbered = re.compile(rf"(\d+){re.escape(self.suffix)}")
         taken = (numbered.fullmatch(p.name.lower()) for p in self._folder.iterdir())
         last = max((int(match[1]) for match in taken if match), default=0)
-        return self._folder / f"{last + 1:04}{self._suffix}"
+        return self._folder / f"{last + 1:04}{self.suffix}"

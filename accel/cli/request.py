@@ -20,6 +20,8 @@ class Request:
     width: int | None = None
     height: int | None = None
     batch: int | None = None
+    frames: int | None = None
+    duration: float | None = None
     steps: int | None = None
     guidance: float | None = None
     beams: int | None = None

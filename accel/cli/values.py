@@ -34,6 +34,12 @@ def number(text: str) -> float:
     return value
 
 
+def positive_number(text: str) -> float:
+    if number(text) <= 0:
+        raise ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return float(text)
+
+
 def side(text: str) -> int:
     pixels = positive_int(text)
     if pixels % 8:
