@@ -17,7 +17,7 @@ from accel.model.components import layers_with_products
 RETRY_CALLS = 64
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     name: str
     weight_holder: nn.Module  # Itself, or a layer within it.
     kind: Hashable  # Equal for the blocks of a stack, and for experts.
@@ -32,12 +32,12 @@ class Layers:
         within = {layer for module in taken for layer in module.modules()}
         for module in taken:
             swap.release(module, handler)
-        self.found: dict[nn.Module, _Layer] = {}
+        self.found: dict[nn.Module, Layer] = {}
         for module, (name, holder) in layers_with_products(component).items():
             if module not in within:
                 path = tuple([part for part in name.split(".") if not part.isdigit()])
                 kind = type(module), path, *[each.shape for each in _own_weights(holder)]
-                self.found[module] = _Layer(name, holder, kind)
+                self.found[module] = Layer(name, holder, kind)
                 if swap.is_free(module):
                     swap.intercept(module, handler(module))
         self.holders = {layer.weight_holder for layer in self.found.values()}

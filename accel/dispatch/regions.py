@@ -31,7 +31,8 @@ from accel.dispatch.forking import CallLock
 from accel.dispatch.lookup import Captures
 from accel.dispatch.records import Record
 from accel.dispatch.refusals import Refused, SlowerError, TooSmallError
-from accel.dispatch.region_layers import Layers, storage
+from accel.dispatch.region_layers import Layer, Layers, storage
+from accel.dispatch.region_products import Product, ProductCatcher, has_own_product
 from accel.dispatch.region_report import Division, Reporter
 from accel.dispatch.region_runner import TOO_SMALL, RegionRunner
 from accel.errors import UnsupportedError
@@ -79,8 +80,8 @@ class RegionHandler:
         if (call := _current.get()) is False or inside_accel.get():
             return original(*args, **kwargs)
         if isinstance(call, _Call):
-            if self._module in call.layers.found:
-                return call.regions.run_layer(call, self._module, original, args, kwargs)
+            if layer := call.layers.found.get(self._module):
+                return call.regions.run_layer(call, self._module, layer, original, args, kwargs)
         elif (component := self.component) is not None and (runner := swap.owner(component)):
             return runner.run_part(self._module, original, args, kwargs)
         return original(*args, **kwargs)
@@ -96,6 +97,7 @@ class Regions:
         self._reporter = Reporter(record)
         self._layers: Layers | None = None
         self._regions: dict[nn.Module, RegionRunner] = {}
+        self._products: dict[nn.Module, dict[str, Product]] = {}
         self._captures = Captures()
         self._shapes, self._idleness = budgets.Shapes(), budgets.Idleness()
         # Layers that have had prospects within them. A step cache may skip those on some calls.
@@ -125,7 +127,7 @@ class Regions:
             self.unload()
 
     def unload(self) -> None:
-        self._layers, self._regions = None, {}
+        self._layers, self._regions, self._products = None, {}, {}
 
     def run(self, python: Callable[[], Any], reason: str) -> tuple[Any, bool]:
         """Return the result, and whether most of the products ran compiled."""
@@ -147,11 +149,12 @@ class Regions:
         self,
         call: _Call,
         module: nn.Module,
+        layer: Layer,
         original: Callable[..., Any],
         args: tuple,
         kwargs: dict[str, Any],
     ) -> Any:
-        layer, python = call.layers.found[module], functools.partial(original, *args, **kwargs)
+        python = functools.partial(original, *args, **kwargs)
         tensors = _tensors((*args, *kwargs.values()))
         # A mask grows with each token of a text, and adds no product.
         sizes = _shapes(tensors[:1] + [x for x in tensors[1:] if x.is_floating_point()])
@@ -179,7 +182,13 @@ class Regions:
         call.division.divided[layer.name] = reason = outcome.reason
         if region and outcome.is_lasting:
             region.note_idle_call()
-        result = python() if outcome.is_divisible else _plainly(python)
+        if not outcome.is_divisible:
+            result = _plainly(python)
+        elif region and region.was_divided and has_own_product(module):
+            with ProductCatcher(module, functools.partial(self._run_product, call, module, layer)):
+                result = python()
+        else:
+            result = python()
         with self._lock:
             outcome.after()
             if outcome.kind is TooSmallError:
@@ -191,6 +200,17 @@ class Regions:
             elif self._config.may_yield and not self._promising.recall((layer.name, sizes)):
                 call.layers.plain[module, sizes] = reason
         return result
+
+    def _run_product(
+        self, call: _Call, module: nn.Module, layer: Layer, x: torch.Tensor, *how: Any
+    ) -> torch.Tensor:
+        with self._lock:
+            products = self._products.setdefault(module, {})
+            if (key := repr((id(module._parameters), how))) not in products:
+                products[key] = Product(module, *how)
+            product = products[key]
+        within = layer._replace(name=f"{layer.name} (product)", kind=(layer.kind, Product))
+        return self.run_layer(call, product, within, product.forward, (x,), {})
 
     def _postponed(
         self, region: RegionRunner | None, kind: Hashable, shapes: Hashable
@@ -215,7 +235,9 @@ class Regions:
         if not (self._layers and self._layers.serve_next_call()):
             self._layers = Layers(self._module, RegionHandler)
             for gone in self._regions.keys() - self._layers.found.keys():
-                del self._regions[gone]
+                if type(gone) is not Product:
+                    for each in (gone, *self._products.pop(gone, {}).values()):
+                        self._regions.pop(each, None)
         return self._layers
 
     def _region(self, module: nn.Module, name: str) -> RegionRunner:

@@ -149,3 +149,28 @@ def test_a_mixture_of_experts(pair):
     both = pair(lambda: models.language_model("mixtral", **sizes), score)
     both.agree()
     assert not accel.report(both.fast)["model"].library_share
+
+
+class Streaming(nn.Conv1d):
+    last = None
+
+    def forward(self, x):
+        before = x[..., :2] if self.last is None else self.last
+        self.last = x[..., -2:].clone()
+        return super().forward(torch.cat([before, x], -1))
+
+
+@row("A convolution that keeps frames between calls")
+def test_a_layer_that_keeps_state_has_its_product_compiled(pair):
+    def replace_weight(model):
+        model[0].weight = nn.Parameter(torch.randn_like(model[0].weight))
+
+    make = seeded(
+        lambda: nn.Sequential(Streaming(16, 32, 3), nn.Tanh(), Streaming(32, 16, 3, bias=False))
+    )
+    both = pair(make, torch.no_grad()(lambda model: model(noise(1, 16, 10))))
+    both.agree()
+    both.agree_on_change()
+    both.agree_on_change(replace_weight)
+    assert regions(both) == ["0 (product)", "2 (product)"]
+    assert not accel.report(both.fast)["model"].library_share

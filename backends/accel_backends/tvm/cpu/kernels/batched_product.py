@@ -48,7 +48,9 @@ class BatchedProduct:
         with loop(count) as term:
             source = worker.tensors["right"].row(batch, first + term) + column
             for lane in lanes:
-                value = (source + lane).load(worker.first_lanes(worker.sizes.columns - column - lane))
+                value = (source + lane).load(
+                    worker.first_lanes(worker.sizes.columns - column - lane)
+                )
                 (worker.scratch["slice"] + term * lanes.stop + lane).store(value)
 
     def _copy_turned(

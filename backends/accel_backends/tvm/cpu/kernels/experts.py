@@ -25,7 +25,8 @@ class Experts:
         cells = tensors[TALLY].row(0, worker.number) if TALLY in tensors else None
         with loop(n.runs) as run:
             end, matrix = (
-                let(tirx.Cast("int64", (tensors["runs"].row(0, at) + run).scalar())) for at in (0, 1)
+                let(tirx.Cast("int64", (tensors["runs"].row(0, at) + run).scalar()))
+                for at in (0, 1)
             )
             start, stop = let(done.value), let(least(end, n.pixels))
             with when(start < stop):
@@ -39,7 +40,11 @@ class Experts:
     def _within(self, worker: Worker, start: Expr, stop: Expr, matrix: Expr) -> Worker:
         """The same thread, for which one run is the whole layer."""
         tensors = dict(worker.tensors)
-        places = {"weights": (matrix * worker.sizes.panels, 0), self.rows: (0, start), "out": (0, start)}
+        places = {
+            "weights": (matrix * worker.sizes.panels, 0),
+            self.rows: (0, start),
+            "out": (0, start),
+        }
         for name, place in places.items():
             tensors[name] = replace(tensors[name], start=tensors[name].row(*place).fixed())
         sizes = SimpleNamespace(**vars(worker.sizes) | {"pixels": let(stop - start)})
