@@ -28,7 +28,7 @@ _HARMLESS = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "floor_divide", "stack", "bucketize"),
     *("t", "transpose", "permute", "squeeze", "unsqueeze", "view_as_real", "view_as_complex"),
     *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "embedding", "complex", "polar"),
-    *("native_layer_norm", "_fused_rms_norm", "native_group_norm"),
+    *("native_layer_norm", "_fused_rms_norm", "native_group_norm", "_weight_int4pack_mm_for_cpu"),
     *("_prelu_kernel", "log_sigmoid_forward", "hardswish", "gelu", "leaky_relu"),
 }
 # These work along the axes that they are given, or else along all.
