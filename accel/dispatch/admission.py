@@ -54,9 +54,11 @@ def require_to_fall_back(context: CallContext) -> None:
 
 def has_memory_for_weights(weights: Sequence[torch.Tensor], precision: Precision) -> bool:
     """Regions pack their weights one at a time, so none of them would see the total."""
-    weights = [each for each in weights if is_matrix(each) and each.is_cpu]
+    # Quantised ones keep copies only as far as there is room.
+    plain = (each for each in weights if type(each) is torch.nn.Parameter)
+    weights = [each for each in plain if is_matrix(each) and each.is_cpu]
     packed = sum(each.numel() for each in weights) * (4 if precision == "fp32" else 2)
-    needed = packed + bytes_to_move([x for x in weights if type(x) is torch.nn.Parameter])
+    needed = packed + bytes_to_move(weights)
     return needed <= memory.ALWAYS_FITS or needed + memory.ALWAYS_FITS <= memory.free_bytes()
 
 

@@ -18,8 +18,9 @@ from .templates import Templates
 
 # Copies up to this size are kept without asking how much memory is free.
 ALWAYS_KEPT_BYTES = 16 * 2**20
-# Copies leave this much for other components and their checks, or else two thirds of what is free.
-SPARE_BYTES = 3 * memory.GIB
+# Copies leave this much for other components and their checks. Where that is not free, they take
+# a third of what is, but never the last of it.
+SPARE_BYTES, LAST_BYTES = 3 * memory.GIB, memory.GIB
 # With this much work for each weight, as from 512 rows, packing anew is a small part of a call.
 BUSY_FLOPS = 1024
 
@@ -58,7 +59,7 @@ class Streams:
         is_busy = sum(step.attrs.get("flops", 0) for step in steps) >= BUSY_FLOPS * count
         streamed = set(quantised) if is_busy else set()
         free = memory.free_bytes() - working
-        room = max(free - SPARE_BYTES, free // 3)
+        room = max(free - SPARE_BYTES, min(free // 3, free - LAST_BYTES))
         # Those that are slowest to pack come first.
         for number in sorted(
             sizes.keys() - streamed, key=lambda n: (_is_quick(buffers[n], weights), n)
