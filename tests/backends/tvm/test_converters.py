@@ -66,6 +66,7 @@ CONVERTED: dict[str, Callable] = {
         f.gelu(x),
         f.gelu(x, approximate="tanh"),
         f.relu(x),
+        x.sin(),
     ],
     "products": lambda w, x: [
         f.linear(x, w),

@@ -203,6 +203,15 @@ def test_activations_over_their_whole_range(harness: Harness, activation: nn.Mod
     torch.testing.assert_close(built(x)[0], activation(x.double()).float(), rtol=2e-6, atol=5e-7)
 
 
+def test_the_sine_over_its_whole_range(harness: Harness) -> None:
+    sizes = torch.cat([torch.linspace(0, 2e4, 5000), torch.logspace(-30, 38, 501)])
+    x = torch.stack([sizes, -sizes, sizes * torch.inf])[None]
+    built = harness.build(Lambda(torch.sin), x)
+    assert built.steps == ["Pointwise"]
+    expected = x.double().sin().float()
+    torch.testing.assert_close(built(x)[0], expected, rtol=0, atol=3e-7, equal_nan=True)
+
+
 def test_pointwise_broadcasts(harness: Harness) -> None:
     shapes = [(3, 4, 5, 19), (19,), (3, 1, 1, 19), (4, 5, 1), (1,), (), (4, 1, 19), (3, 1, 1, 1)]
     module = Lambda(lambda x, *others: [(x - y) * (y + 2) for y in others])

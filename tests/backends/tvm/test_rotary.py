@@ -63,6 +63,28 @@ def test_no_step_of_pytorchs_touches_a_query(harness, rotate, heads_first):
     assert largest < batch * tokens * heads * size
 
 
+def half_split(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * torch.cat([cos, cos], -1) + torch.cat([-high, low], -1) * torch.cat([sin, sin], -1)
+
+
+def partly_half_split(x, cos, sin):
+    return torch.cat([half_split(x[..., :16], cos[..., :8], sin[..., :8]), x[..., 16:]], -1)
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("rotate", [half_split, partly_half_split])
+def test_half_split_embeddings_are_a_kernel_for_each_half(harness, rotate, heads_first):
+    layers, angles = (nn.Linear(16, 3 * 4 * 24), torch.rand(24) + 0.5), torch.randn(1, 7, 12)
+    inputs = torch.randn(2, 7, 16), angles.cos(), angles.sin()
+    built = harness.check(Lambda(attention(rotate, 4, heads_first), *layers), *inputs)
+    *steps, _ = built.program.plan.steps
+    large = [x for x in steps if x.op != "kernel" and torch.Size(x.out.shape).numel() >= 2 * 7 * 32]
+    # Only the channels that are not turned are copied.
+    assert [x.op for x in large] == ["copy", "copy"] * (rotate is partly_half_split)
+    assert built.steps.count("Pointwise") == 6
+
+
 @pytest.mark.parametrize("target", [None, NO_TEMPLATES])
 @pytest.mark.parametrize(
     "function",
@@ -76,6 +98,9 @@ def test_no_step_of_pytorchs_touches_a_query(harness, rotate, heads_first):
         lambda x, t: x.slice_scatter(x[:, :2].sigmoid(), 1, -3, -1).slice_scatter(x[:1], 0, 1),
         lambda x, t: torch.ops.aten.copy(x, (x * 9).long()) + torch.ops.aten.copy(x, t[0, 0]),
         lambda x, t: functional.layer_norm(x.transpose(1, 2), [12], t[:2].flatten()),
+        lambda x, t: t[:, :1] - torch.cat([-x[..., 7:], x[..., :3], -x[..., :4]], -1) * (x * 3),
+        lambda x, t: torch.cat([-x[..., 6:], x[..., :6]], -1).sigmoid() / (x * x + 1),
+        lambda x, t: torch.cat([-x[:1], x[1:]], -1) * t.repeat(1, 4),
         lambda x, t: x.unflatten(-1, (-1, 2)).flip(-1) * t[..., None],
         lambda x, t: torch.cat([x.sigmoid(), (x * x)[:, 1:].sigmoid()], 1),
     ],

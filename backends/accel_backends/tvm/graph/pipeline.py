@@ -7,10 +7,13 @@ from .ir import Module
 from .passes import (
     claim_products,
     common_subexpressions,
+    drop_rows,
     find_decisions,
     fuse,
     group_by_token,
+    join_products,
     nhwc,
+    split_channels,
     split_norms,
 )
 from .relax_form import to_relax
@@ -23,9 +26,12 @@ Passes = tuple[tuple[str, Pass], ...]
 GRAPH_PASSES: Passes = (
     ("common_subexpressions", common_subexpressions.run),
     ("claim_products", claim_products.run),
+    ("split_channels", split_channels.run),
     ("nhwc", nhwc.run),
 )
 FUSION_PASSES: Passes = (
+    ("drop_rows", drop_rows.run),
+    ("join_products", join_products.run),
     ("group_by_token", group_by_token.run),
     ("split_norms", split_norms.run),
     ("fuse", fuse.run),

@@ -148,6 +148,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "reshape": lambda x, shape: x.reshape(shape),
     "rotary": _rotary,
     "sigmoid": torch.sigmoid,
+    "sin": torch.sin,
     "sqrt": torch.sqrt,
     "strided_slice": lambda x, axes, begin, end: x.narrow(axes[0], begin[0], end[0] - begin[0]),
     "subtract": torch.sub,

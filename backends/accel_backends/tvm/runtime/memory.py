@@ -1,10 +1,13 @@
 """Large buffers, on huge pages where the system has them."""
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 
 import torch
+
+from .layout import round_up
 
 HUGE_PAGE = 2 * 2**20
 # One arena over SMALL_BYTES is kept, and lent if it is over MOST_KEPT_BYTES. Smaller ones share
@@ -35,6 +38,15 @@ class Memory:
             self._mapping.madvise(getattr(mmap, advice))
             return True
         return False
+
+
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """For a new, dense one. Getting its small pages would take longer than filling them."""
+    start = round_up(tensor.data_ptr(), HUGE_PAGE)
+    size = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 class ArenaCache:

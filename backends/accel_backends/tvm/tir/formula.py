@@ -13,7 +13,7 @@ ARITHMETIC = {
     "divide": operator.truediv,
 }
 # Each target has its own code for the activations.
-OPERATORS = (*ARITHMETIC, "sigmoid", "nn.silu", "nn.gelu", "nn.gelu_tanh", "nn.relu")
+OPERATORS = (*ARITHMETIC, "sigmoid", "nn.silu", "nn.gelu", "nn.gelu_tanh", "nn.relu", "sin")
 # This exchanges columns 0 and 1, 2 and 3, and so on.
 SWAP_PAIRS = "swap_pairs"
 LOG2_E = math.log2(math.e)

@@ -1,4 +1,4 @@
-"""Vector forms of the exponential and of the activations that are built on it."""
+"""Vector forms of the exponential, the activations that are built on it, and the sine."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from ...tir.builder import Expr, let
+from ...tir.builder import Expr, let, when
 from ...tir.formula import LOG2_E
-from .thread import Worker, as_float, as_int, intrinsic
+from .thread import Register, Worker, as_float, as_int, intrinsic, lane_count
 
 # Adding this rounds a float to an integer, which is then in the sum's low bits.
 ROUNDER = 1.5 * 2**23
@@ -17,6 +17,9 @@ _ROUND_DOWN, _AS_SET = 9, 4
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
 _ERFC_SLOPE = 0.3275911
 _ERFC_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# Cody and Waite: their products with a whole number are exact, or too small to matter.
+_PI_PARTS, _LARGEST_ANGLE = (3.140625, 9.67502593994140625e-4, 1.509957990978376e-7), 1e4
+_SINE_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
 
 
 def at_least(worker: Worker, floor: float, x: Expr) -> Expr:
@@ -84,7 +87,23 @@ def gelu(worker: Worker, x: Expr) -> Expr:
     return size * tail + at_least(worker, 0.0, x)
 
 
+def sin(worker: Worker, x: Expr) -> Expr:
+    """sin(x - n π), with the sign that n gives. Huge angles are left to the C library."""
+    biased = let(x * (1 / math.pi) + ROUNDER)
+    turns, rest = let(biased - ROUNDER), x
+    for part in _PI_PARTS:
+        rest = let(turns * -part + rest)
+    near = _polynomial(worker, _SINE_SERIES, let(rest * rest)) * rest
+    result = Register(as_float(as_int(near) ^ (as_int(biased) << worker.splat(31, "int32"))))
+    with when(lane_count(tirx.abs(x) > worker.splat(_LARGEST_ANGLE)) > 0):
+        result.value = tirx.Select(
+            tirx.abs(x) > worker.splat(_LARGEST_ANGLE), tirx.sin(x), result.value
+        )
+    return result.value
+
+
 ACTIVATIONS = {
+    "sin": sin,
     "sigmoid": sigmoid,
     "nn.silu": silu,
     "nn.gelu": gelu,

@@ -182,4 +182,6 @@ def gemm(
     scratch = dict(row=values + isa.lanes, packed=block * stride, sums=block * sums_stride)
     scratch |= judge_scratch(block, strip * layer.parts)
     inputs = layer.inputs if layer.arithmetic == "fp32" else (TALLY, *layer.inputs)
-    return Launch(kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("batch",))
+    return Launch(
+        kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("batch",), layer.epilogue.streams
+    )

@@ -40,12 +40,16 @@ class Launch(BaseLaunch):
     flops: int = 0
     # Halving these sizes gives the first half of the batch.
     batched: tuple[str, ...] = ()
+    # It reads each value of these tensors just before it writes the result for that place.
+    overwritable: tuple[str, ...] = ()
 
     @property
     def attrs(self) -> dict[str, Any]:
         chosen = vars(self.kernel) | self.sizes
+        tensors = [name for name in self.inputs if name != TALLY]
         return super().attrs | {
             "batched": [list(self.sizes).index(name) for name in self.batched],
+            "overwritable": [tensors.index(name) for name in self.overwritable],
             "scratch": self.scratch_bounds[-1],
             "arithmetic": chosen.get("arithmetic", "fp32"),
             "schedule": ", ".join(f"{name} {chosen[name]}" for name in _SCHEDULE if name in chosen),

@@ -18,6 +18,7 @@ from .thread import Register, Worker, divide, double, lane_sum, least, single
 
 MAX_PARTS = 64
 MIN_PART_ROWS = 32
+ROWS_AHEAD = 16
 # For a norm with no product before it that could be more exact.
 UNWATCHED = 2**40
 
@@ -68,8 +69,10 @@ class ChannelMoments:
             first = let(part * n.part_rows)
             with loop(least(n.part_rows, n.rows - first)) as row:
                 x = worker.tensors["x"].row(batch, first + row)
+                upcoming = x + ROWS_AHEAD * worker.tensors["x"].row_stride
                 weight = let(worker.splat(1.0 / single(row + 1)))
                 with worker.columns(0, n.columns, self.ragged) as (column, mask):
+                    (upcoming + column).prefetch()
                     value, mean = let((x + column).load(mask)), let((means + column).load())
                     deviation = let(value - mean)
                     mean = let(deviation * weight + mean)

@@ -249,4 +249,6 @@ def winograd(
     )
     scratch |= judge_scratch(block, strip)
     inputs = TALLY, *layer.inputs
-    return Launch(kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("tiles",))
+    return Launch(
+        kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("tiles",), layer.epilogue.streams
+    )

@@ -1,10 +1,12 @@
-"""While memory is planned: give the large copies that are transpositions a kernel."""
+"""While memory is planned: give the large copies a kernel, if they have three axes at most."""
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...runtime.plan import Step, View
+from ..kernels.formula import Formula
+from ..kernels.pointwise import pointwise
 from ..kernels.transpose import transpose
 from ..state import CpuState
 
@@ -30,11 +32,23 @@ def _joined_axes(source: View, target: View) -> list[_Axis]:
     return axes
 
 
+def _strided(state: CpuState, source: View, target: View, axes: list[_Axis]) -> Step:
+    shape, reads, writes = zip(*[_Axis(1, 0, 0)] * (3 - len(axes)), *axes, strict=True)
+    launch = pointwise(state.isa, Formula("x", (("operand", 0, True, True),)), shape)
+    x, out = (
+        replace(source, shape=shape, strides=reads),
+        replace(target, shape=shape, strides=writes),
+    )
+    return Step("kernel", state.register(launch) | {"parallel": True}, [x], out)
+
+
 def lowered(state: CpuState, source: View, target: View) -> Step | None:
     """For views of fp32 values."""
     if math.prod(target.shape) < MIN_VALUES:
         return None
     rows, *others = _joined_axes(source, target)
+    if len(others) in (1, 2) and (rows.read, rows.write) == (1, 1):
+        return _strided(state, source, target, [*others[::-1], rows])
     if len(others) not in (1, 2):
         return None
     columns, batch, *_ = *sorted(others, key=lambda axis: axis.read != 1), _Axis(1, 0, 0)

@@ -10,7 +10,7 @@ import torch
 from accel.errors import UnsupportedError
 
 from ...runtime.dtypes import torch_dtype
-from ...runtime.memory import Memory
+from ...runtime.memory import HUGE_PAGE, Memory, on_huge_pages
 from ...runtime.plan import Plan, View
 from ...runtime.weights import Prepared
 
@@ -68,4 +68,6 @@ class Places:
 def _maker(plan: Plan, view: View) -> Callable[[], torch.Tensor]:
     """Each output has a buffer of its own, which it fills."""
     dtype, cpu = torch_dtype(plan.buffers[view.buffer].dtype), torch.device("cpu")
-    return functools.partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=cpu)
+    make = functools.partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=cpu)
+    is_large = plan.buffers[view.buffer].bytes >= 2 * HUGE_PAGE
+    return (lambda: on_huge_pages(make())) if is_large else make

@@ -21,6 +21,8 @@ _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "nn.gelu": lambda x: x * (tirx.erf(x * math.sqrt(0.5)) * 0.5 + 0.5),
     "nn.gelu_tanh": lambda x: x * _sigmoid((x * x * x * 0.044715 + x) * math.sqrt(8 / math.pi)),
     "nn.relu": lambda x: tirx.Select(x < 0.0, real(0), x),
+    # The quick `__sinf` is inexact beyond π.
+    "sin": lambda x: tirx.call_pure_extern("float32", "sinf", x),
 }
 
 

@@ -37,6 +37,12 @@ def _square(call: Call) -> Node | None:
     return call.emit("multiply", x, x)
 
 
+@TABLE.converts("sin")
+def _sine(call: Call) -> Node | None:
+    """As in the Snake activation. A timestep's embedding is too small to be worth a kernel."""
+    return _pointwise("sin", call) if len(call.shape) > 2 else None
+
+
 @TABLE.converts("flip")
 def _flip(call: Call) -> Node | None:
     shape = call.shape

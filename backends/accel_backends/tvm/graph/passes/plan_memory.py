@@ -16,7 +16,7 @@ from typing import Any
 from ...runtime.layout import dense_strides, reshaped_strides, round_up
 from ...runtime.plan import Buffer, Operation, Plan, Step, View
 from ..ir import Function, Module, Node, Shape
-from . import work_done_once
+from . import in_place, work_done_once
 from .patterns import CONVOLUTIONS, VIEWS
 
 ALIGNMENT = 64
@@ -193,10 +193,12 @@ class _Planner:
     def assign_offsets(self) -> int:
         """Put each buffer, largest first, in the lowest gap that is free throughout its life."""
         lives: dict[int, tuple[int, int]] = {}
+        hosts = in_place.run(self.buffers, self.steps)
         for time, step in enumerate(self.steps):
             for view in (*step.args, step.out):
                 if self.buffers[view.buffer].kind == "arena":
-                    lives[view.buffer] = lives.get(view.buffer, (time,))[0], time
+                    number = hosts.get(view.buffer, view.buffer)
+                    lives[number] = lives.get(number, (time,))[0], time
 
         def size(number: int) -> int:
             return round_up(self.buffers[number].bytes, ALIGNMENT)
@@ -210,6 +212,8 @@ class _Planner:
                 offset = max(offset, stop)
             self.buffers[number].at = offset
             placed.append((offset, offset + size(number), born, dead))
+        for number, host in hosts.items():
+            self.buffers[number].at = self.buffers[host].at
         return max((stop for _, stop, _, _ in placed), default=0)
 
 
