@@ -1,32 +1,35 @@
-"""Regions within one layer, for a subclass of a convolution or of a linear layer.
+"""Regions that are no submodule: the products that a layer's own Python asks of PyTorch.
 
-Its `forward` may keep state, as a causal convolution keeps frames, and so run in Python. What that
-asks of `super().forward` can still be compiled.
+A subclass of a convolution may keep frames between calls, and an attention processor may pick its
+keys by their values. They run in Python, but their products can still be compiled.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, overrides
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from accel.guard import origins
-from accel.model.components import is_matrix
 
-_FUNCTIONS = (
+_WITH_WEIGHTS = (
     *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
     *(functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d),
 )
 
 
 class Product(nn.Module):
-    """A layer's own weight and bias, and the function that applies them."""
+    """A function that stands as a module, so that it can be a region."""
 
-    def __init__(self, layer: nn.Module, function: Callable[..., Tensor], settings: tuple) -> None:
+    label = "(product)"
+
+
+class _OwnWeights(Product):
+    def __init__(self, layer: nn.Module, function: Callable[..., Tensor], settings: list) -> None:
         super().__init__()
         self.function, self.settings = function, copy.deepcopy(settings)
         self._parameters = layer._parameters  # So it sees a parameter that is replaced.
@@ -35,26 +38,46 @@ class Product(nn.Module):
         return self.function(x, self.weight, self.bias, *self.settings)
 
 
-def has_own_product(layer: nn.Module) -> bool:
-    """Under a torch mode, a region within it could not be compiled, so it must have none."""
-    if not isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
-        return False
-    inner = (weight for child in layer.children() for weight in child.parameters())
-    return origins.package_of(type(layer).forward) != "torch" and not any(map(is_matrix, inner))
+class _Attention(Product):
+    label = "(attention)"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return functional.scaled_dot_product_attention(*args, **kwargs)
 
 
-class ProductCatcher(TorchFunctionMode):
-    """Hands the layer's products to `run`, as an input, a function and its other arguments."""
+def has_products(layer: nn.Module) -> bool:
+    """Only these are watched, since a torch mode slows every operator."""
+    if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+        return origins.package_of(type(layer).forward) != "torch"
+    return hasattr(layer, "processor")
 
-    def __init__(self, layer: nn.Module, run: Callable[[Tensor, Any, tuple], Tensor]) -> None:
-        self._parameters, self._run = layer._parameters, run
+
+class Catcher(overrides.TorchFunctionMode):
+    """Hands a layer's products to `run`. `products` keeps them from one call to the next."""
+
+    def __init__(
+        self, layer: nn.Module, products: dict[str, Product], run: Callable[..., Tensor]
+    ) -> None:
+        self._layer, self._products, self._run = layer, products, run
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _FUNCTIONS and len(args) > 2 and not kwargs:
-            x, weight, bias, *settings = args
-            own = self._parameters
+        if function is functional.scaled_dot_product_attention:
+            return self._run(self._product("attention", _Attention), args, kwargs or {})
+        if function in _WITH_WEIGHTS and len(args) > 2 and not kwargs:
+            (x, weight, bias, *settings), own = args, self._layer._parameters
             if weight is own.get("weight") and bias is own.get("bias", own):
-                return self._run(x, function, tuple(settings))
+                key = repr((id(own), function, settings))
+                product = self._product(key, _OwnWeights, self._layer, function, settings)
+                return self._run(product, (x,), {})
         return function(*args, **kwargs or {})
+
+    def _product(self, key: str, kind: type[Product], *arguments: Any) -> Product:
+        return self._products.get(key) or self._products.setdefault(key, kind(*arguments))
+
+
+def uncaught() -> contextlib.AbstractContextManager[Any]:
+    """Set any catcher aside, since no call is compiled under a torch mode."""
+    is_on = type(overrides._get_current_function_mode()) is Catcher
+    return overrides._pop_mode_temporarily() if is_on else contextlib.nullcontext()

@@ -88,4 +88,6 @@ class Reporter:
 
 def _path(region: str, layer: str) -> str:
     """The name within the component of what a region calls "", "to_q" or "(attention)"."""
+    if region.endswith(")"):  # It is one product.
+        return region
     return f"{region} {layer}".rstrip() if layer[:1] in ("", "(") else f"{region}.{layer}"

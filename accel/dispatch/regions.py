@@ -32,7 +32,7 @@ from accel.dispatch.lookup import Captures
 from accel.dispatch.records import Record
 from accel.dispatch.refusals import Refused, SlowerError, TooSmallError
 from accel.dispatch.region_layers import Layer, Layers, storage
-from accel.dispatch.region_products import Product, ProductCatcher, has_own_product
+from accel.dispatch.region_products import Catcher, Product, has_products, uncaught
 from accel.dispatch.region_report import Division, Reporter
 from accel.dispatch.region_runner import TOO_SMALL, RegionRunner
 from accel.errors import UnsupportedError
@@ -81,7 +81,8 @@ class RegionHandler:
             return original(*args, **kwargs)
         if isinstance(call, _Call):
             if layer := call.layers.found.get(self._module):
-                return call.regions.run_layer(call, self._module, layer, original, args, kwargs)
+                with uncaught():
+                    return call.regions.run_layer(call, self._module, layer, original, args, kwargs)
         elif (component := self.component) is not None and (runner := swap.owner(component)):
             return runner.run_part(self._module, original, args, kwargs)
         return original(*args, **kwargs)
@@ -184,8 +185,9 @@ class Regions:
             region.note_idle_call()
         if not outcome.is_divisible:
             result = _plainly(python)
-        elif region and region.was_divided and has_own_product(module):
-            with ProductCatcher(module, functools.partial(self._run_product, call, module, layer)):
+        elif region and region.was_divided and has_products(module):
+            products = self._products.setdefault(module, {})
+            with Catcher(module, products, functools.partial(self._run_product, call, layer)):
                 result = python()
         else:
             result = python()
@@ -202,15 +204,12 @@ class Regions:
         return result
 
     def _run_product(
-        self, call: _Call, module: nn.Module, layer: Layer, x: torch.Tensor, *how: Any
-    ) -> torch.Tensor:
-        with self._lock:
-            products = self._products.setdefault(module, {})
-            if (key := repr((id(module._parameters), how))) not in products:
-                products[key] = Product(module, *how)
-            product = products[key]
-        within = layer._replace(name=f"{layer.name} (product)", kind=(layer.kind, Product))
-        return self.run_layer(call, product, within, product.forward, (x,), {})
+        self, call: _Call, layer: Layer, product: Product, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        within = layer._replace(
+            name=f"{layer.name} {product.label}", kind=(layer.kind, product.label)
+        )
+        return self.run_layer(call, product, within, product.forward, args, kwargs)
 
     def _postponed(
         self, region: RegionRunner | None, kind: Hashable, shapes: Hashable
@@ -235,7 +234,7 @@ class Regions:
         if not (self._layers and self._layers.serve_next_call()):
             self._layers = Layers(self._module, RegionHandler)
             for gone in self._regions.keys() - self._layers.found.keys():
-                if type(gone) is not Product:
+                if not isinstance(gone, Product):
                     for each in (gone, *self._products.pop(gone, {}).values()):
                         self._regions.pop(each, None)
         return self._layers

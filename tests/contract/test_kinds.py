@@ -174,3 +174,24 @@ def test_a_layer_that_keeps_state_has_its_product_compiled(pair):
     both.agree_on_change(replace_weight)
     assert regions(both) == ["0 (product)", "2 (product)"]
     assert not accel.report(both.fast)["model"].library_share
+
+
+class Picking:
+    def __call__(self, layer, x, **_):
+        kept = x[:, x[0, :, 0] > 0]
+        q, k, v = (each[:, None] for each in (layer.to_q(x), layer.to_k(kept), layer.to_v(kept)))
+        return nn.functional.scaled_dot_product_attention(q, k, v, scale=0.5)
+
+
+@row("Attention over keys that are picked by their values")
+def test_attention_between_regions_is_compiled(pair):
+    def make():
+        layer = diffusers.models.attention_processor.Attention(32, heads=1, dim_head=32)
+        layer.processor = Picking()
+        return nn.Sequential(layer)
+
+    both = pair(seeded(make), torch.no_grad()(lambda model, sign=1: model(noise(1, 21, 32) * sign)))
+    both.agree()
+    both.agree_on_change(sign=-1)
+    assert regions(both) == ["0.to_q", "0.to_k", "0.to_v", "0 (attention)"]
+    assert not accel.report(both.fast)["model"].library_share
