@@ -49,17 +49,20 @@ class Settings:
 
 @dataclass(frozen=True)
 class Graph:
-    """One call as a functional graph of ATen operators, with static shapes.
+    """One call as a functional graph of ATen operators.
 
     The placeholders of `module` are the weights, in the order of `weights`, and then the call's
     tensor inputs. It returns a flat tuple of tensors. Each node has its fake value in
     `meta["val"]`. It draws no random numbers and has no subgraphs, and autocast's
     conversions are explicit. Its only side effect is in a language model's `kv_cache.attend`, which
     must be called once for each node, in the caller's thread.
+
+    Its shapes are numbers, unless it is for a `Resizer` and has `symbols`.
     """
 
     module: torch.fx.GraphModule
     weights: tuple[str, ...]
+    symbols: tuple[torch.SymInt, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -211,6 +214,21 @@ class Compiler(Protocol):
 
     def load(self, context: Context, folder: Path) -> Executable:
         """Load what `build` wrote, perhaps in another process or on another machine."""
+
+
+class OpenBuild(Protocol):
+    def at(self, context: Context, sizes: Mapping[str, int]) -> Executable | None:
+        """For these values of the graph's symbols, by name. None if it has assumed otherwise."""
+
+
+@runtime_checkable
+class Resizer(Protocol):
+    """A `Compiler` that can make one build for all sizes. `accel.sizes` helps to store them."""
+
+    def build_open(self, graph: Graph, folder: Path) -> None:
+        """If this raises, each size gets a build of its own."""
+
+    def load_open(self, folder: Path) -> OpenBuild: ...
 
 
 @runtime_checkable

@@ -1,28 +1,28 @@
-"""One run of `torch.export` over a call, under an observer."""
+"""One run of a call on fake tensors, under an observer."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
-from torch.export import ExportedProgram
-from torch.fx import config as fx_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from accel import sizes
 from accel.capture import graphs
 from accel.capture.call import Call
-from accel.capture.captures import Capture, Premises, outcomes_of
+from accel.capture.captures import Capture, Opening, Premises, outcomes_of, sized_facts
 from accel.capture.memos import Memos
 from accel.capture.numbers import as_tensor
 from accel.capture.observer import Observer
 from accel.capture.operators import StandIns
 from accel.capture.placement import Owner, Placement, placements
+from accel.capture.recorder import Recorder
 from accel.capture.replay import Replay
 from accel.errors import UnsupportedError
 from accel.guard import ambient
@@ -38,6 +38,8 @@ from accel.store import digest
 _FAKE_ATTRIBUTES = frozenset(
     {"constant", "fake_device", "fake_mode", "pytype", "real_tensor", "dispatch_keys"}
 )
+# For each size that is to stay open, the axes that have it, each after its tensor's number.
+Axes = Sequence[Sequence[tuple[int, int]]]
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Lessons:
     """What earlier attempts have found out about a call."""
 
     symbolic: bool
+    open_axes: Axes = ()
     records_gradients: bool = False
     keeps_strides: bool = True
     held: dict[int, Tensor] = field(default_factory=dict)  # Real tensors that it reaches, by `id`.
@@ -57,19 +60,10 @@ class Lessons:
         return self.symbolic, self.records_gradients, len(self.held), self.originals
 
 
-class _Function(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self._function = function
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self._function(*tensors)
-
-
 class Attempt:
     """Creating one runs the trace.
 
-    The exported function takes the weights, then the tensors that the code holds in lists, closures
+    The recorded graph takes the weights, then the tensors that the code holds in lists, closures
     or globals, and then one tensor for each of the call's leaves.
     """
 
@@ -86,10 +80,13 @@ class Attempt:
         self._real += [leaf if torch.is_tensor(leaf) else as_tensor(leaf) for leaf in call.leaves]
         self.has_strides = lessons.keeps_strides and any(map(unusual_strides, self._real))
         self._context = contextvars.copy_context()  # A variable that is set cannot be unset.
+        self._symbols, self._shapes = _open_shapes(call, lessons.open_axes)
+        self._recorder = Recorder(self._symbols[0].node.shape_env if self._symbols else None)
+        self.observer.has_open_sizes = bool(self._symbols)
+        self._results: Sequence[Tensor] = ()
         try:
-            with _plain_modes(lessons.records_gradients), _without_stack_traces():
-                arguments = _Function(self._forward), _fakes(self._real, self.has_strides)
-                self._program = self._context.run(torch.export.export, *arguments, strict=False)
+            with _plain_modes(lessons.records_gradients):
+                self._results = self._context.run(self._record)
         except Exception as error:
             self.error = self.observer.failure or error
         except BaseException:  # Such as Ctrl-C.
@@ -135,10 +132,23 @@ class Attempt:
         self._snapshot.footprints[premises] = footprint
         return premises, footprint
 
+    def _record(self) -> Sequence[Tensor]:
+        recorder, shapes = self._recorder, iter(self._shapes)
+        first_leaf = len(self._real) - len(self._call.leaves)
+        fakes = []
+        for number, real in enumerate(self._real):
+            is_given = number >= first_leaf and real is self._call.leaves[number - first_leaf]
+            strides = unusual_strides(real) if self.has_strides else None
+            fakes.append(recorder.add_input(real, strides, next(shapes) if is_given else ()))
+        with recorder.recording():
+            results = self._forward(*fakes)
+        recorder.finish(results)
+        return results
+
     def _forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         for tensor, real in zip(tensors, self._real, strict=True):
             vars(tensor).update(vars(real), _is_param=isinstance(real, nn.Parameter))
-        versions, switches = [x._version for x in tensors], _switches()
+        switches = _switches()
         attributes = [vars(x).copy() for x in tensors]
         weights = dict(zip(self._snapshot.sources, tensors, strict=False))
         held = dict(zip(map(id, self._held), tensors[len(weights) :], strict=False))
@@ -157,13 +167,9 @@ class Attempt:
         results = self.replay(weights, stand_ins, self.observer, StandIns(held, reals))
         if _switches() != switches:
             raise UnsupportedError("a call leaves one of PyTorch's switches changed")
-        if [x._version for x in tensors] != versions:
-            raise UnsupportedError(graphs.CHANGES_A_TENSOR)
         befores = dict(zip(map(id, tensors), attributes, strict=True))
         for tensor in (*tensors, *results):
             self._require_same_attributes(tensor, befores.get(id(tensor), {}))
-        if not all(type(size) is int for result in results for size in result.shape):
-            raise UnsupportedError("the size of a result depends on a tensor's values")
         owners: dict[Owner, Tensor] = dict(enumerate(tensors))
         self._placements = placements(results, owners)
         return *results, *self.replay.operators.assertions
@@ -183,78 +189,80 @@ class Attempt:
         lost = self.replay.operators.unexpected or set(map(id, self._held)) - footprint.names.keys()
         if footprint.problem or lost:
             raise UnsupportedError(footprint.problem or "it uses a tensor that accel cannot find")
-        graphs.require_nothing_lost(self._program.graph, footprint.has_arrays)
-        with _plain_modes(False):
-            program = graphs.functional(self._program, bool(self._call.autocast))
+        recorded, made = self._recorder.graph, self._recorder.constants
+        graphs.require_nothing_lost(recorded)
+        # A trace copies the memory that `torch.from_numpy` shares.
+        if footprint.has_arrays and self._recorder.exposes_a_constant(self._results):
+            raise UnsupportedError("it changes or returns a tensor that may be a NumPy array's")
         if self.has_strides:
-            graphs.for_any_strides(program.graph)
-        placeholders = program.graph.find_nodes(op="placeholder")
-        constants = _constants(program, len(placeholders) - len(self._real))
+            graphs.for_any_strides(recorded)
+        placeholders = recorded.find_nodes(op="placeholder")
+        constants = [Tracked(f"constant {digest(repr(version(x)))}", x) for x in made.values()]
         held = [footprint.names[id(tensor)] for tensor in self._held]
         owners: list[Owner] = [*self._snapshot.sources, *held, *range(len(self._call.leaves))]
-        named = dict(zip(placeholders, [*(x.version for x in constants), *owners], strict=True))
-        nodes = graphs.live_nodes(program.graph)
+        named = dict(zip(placeholders, [*owners, *(x.version for x in constants)], strict=True))
+        nodes = graphs.live_nodes(recorded)
         used = {node: named[node] for node in nodes if node in named}
-        graph = graphs.assemble(nodes, {n: name for n, name in used.items() if type(name) is str})
-        values = [node.meta["val"] for node in nodes[-1].args[0]]  # type: ignore[union-attr]
+        weights = {node: name for node, name in used.items() if type(name) is str}
+        graph = graphs.assemble(nodes, weights, self._symbols)
+        facts = sizes.dumps(self._sized_facts(graph, owners))
+        fingerprint, opening = graphs.fingerprint(graph), None
+        if self._symbols:
+            shapes = [[_name(size) for size in shape] for shape in self._shapes]
+            opening = Opening(shapes, sizes.conditions(self._symbols[0]), facts, fingerprint)
+        examples = {str(_name(each)): sizes.example(each) for each in self._symbols}
         capture = Capture(
+            **sized_facts(**sizes.loads(facts, examples)),
             premises=premises,
-            fingerprint=graphs.fingerprint(graph),
-            peak_bytes=graphs.peak_bytes(graph),
-            flops=graphs.count_flops(graph),
+            fingerprint=fingerprint,
+            opening=opening,
             inputs=[position for position in used.values() if type(position) is int],
             structure=self.replay.structure,
             changed=self.replay.changed,
-            outputs=[
-                (list(value.shape), str(value.dtype).removeprefix("torch."))
-                for value in values[: len(self._placements)]
-            ],
-            placements=[
-                each._replace(owner=None if each.owner is None else owners[int(each.owner)])
-                for each in self._placements
-            ],
             held=[name for name in held if name in graph.weights],
             constants={str(x.version): x for x in constants if x.version in graph.weights},
         )
         return capture, graph
 
-
-def _fakes(real: list[Tensor], with_strides: bool) -> tuple[Tensor, ...]:
-    kinds = [(x.shape, with_strides and unusual_strides(x), x.dtype, x.device) for x in real]
-    with FakeTensorMode():
-        return tuple(
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            if strides
-            else torch.empty(shape, dtype=dtype, device=device)
-            for shape, strides, dtype, device in kinds
+    def _sized_facts(self, graph: Graph, owners: Sequence[Owner]) -> dict[str, Any]:
+        return dict(
+            memory_levels=graphs.memory_levels(graph),
+            flops=graphs.count_flops(graph),
+            outputs=[
+                (list(result.shape), str(result.dtype).removeprefix("torch."))
+                for result in self._results[: len(self._placements)]
+            ],
+            placements=[
+                each._replace(owner=None if each.owner is None else owners[int(each.owner)])
+                for each in self._placements
+            ],
         )
+
+
+def _open_shapes(call: Call, axes: Axes) -> tuple[tuple[torch.SymInt, ...], list[list[Any]]]:
+    """The symbols, and the shapes of the call's tensors with them in place."""
+    shapes: list[list[Any]] = [list(shape) for shape in call.shapes]
+    if not axes:
+        return (), shapes
+    known = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    symbols = []
+    for count, places in enumerate(axes):
+        symbols.append(sizes.symbol(known, f"size{count}", shapes[places[0][0]][places[0][1]]))
+        for number, axis in places:
+            shapes[number][axis] = symbols[-1]
+    return tuple(symbols), shapes
+
+
+def _name(size: Any) -> int | str:
+    """A symbol's own, though the trace may have found that it equals something else."""
+    return size if type(size) is int else str(size.node._expr)
 
 
 def _switches() -> list[object]:
     return [read() for read in ambient.SWITCHES.values()]
 
 
-def _constants(program: ExportedProgram, count: int) -> list[Tracked]:
-    constants = []
-    for spec in program.graph_signature.input_specs[:count]:
-        value: Any = program.constants[spec.target or ""]
-        tensor = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        constants.append(Tracked(f"constant {digest(repr(version(tensor)))}", tensor))
-    return constants
-
-
 @contextlib.contextmanager
 def _plain_modes(records_gradients: bool) -> Iterator[None]:
     with torch.inference_mode(False), torch.set_grad_enabled(records_gradients):
         yield
-
-
-@contextlib.contextmanager
-def _without_stack_traces() -> Iterator[None]:
-    """Nodes' stack traces are unused and take a fifth of a trace. torch 2.8 has no switch."""
-    before = getattr(fx_config, "do_not_emit_stack_traces", False)
-    fx_config.do_not_emit_stack_traces = True
-    try:
-        yield
-    finally:
-        fx_config.do_not_emit_stack_traces = before

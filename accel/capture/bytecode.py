@@ -16,6 +16,7 @@ _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _WHOLE_NAMESPACE = frozenset({"vars", "dir", "__dict__", "attrgetter", "getmembers"})
+_NUMBERS = frozenset({"int", "float", "bool", "Number", "Real", "Integral"})
 _IMPORTERS = frozenset({"modules", "import_module", "__import__"})
 
 
@@ -30,6 +31,11 @@ class Line:
     @property
     def names(self) -> set[str]:
         return self.reads.attributes.union(name for _, name in self.reads.globals)
+
+    @property
+    def asks_if_number(self) -> bool:
+        """As `isinstance(size, int)` does, which is false of a symbol."""
+        return self.asks_type or ("isinstance" in self.names and bool(self.names & _NUMBERS))
 
 
 def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None, Line]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 
+from accel import sizes
 from accel.capture.call import Call
 from accel.capture.numbers import Expression, as_tensor, outcome
 from accel.capture.placement import Placement
@@ -18,6 +21,7 @@ from accel.guard.footprint import Footprint
 from accel.guard.reads import Reads
 from accel.guard.snapshot import Snapshot
 from accel.guard.versions import Tracked
+from accel.store import digest
 
 _FACTS, _CONSTANTS = "capture.json", "constants.safetensors"
 REQUIRES_GRAD = "Tensor.requires_grad"  # Among a call's reads, if it has asked any tensor that.
@@ -51,6 +55,34 @@ def outcomes_of(
     return [outcome(condition, call.leaves) for condition in conditions] + owned
 
 
+class Opening(NamedTuple):
+    """What makes a capture hold for other sizes, in the text that `accel.sizes` writes."""
+
+    shapes: list[list[int | str]]  # The call's tensors', with a symbol's name for an open size.
+    conditions: str
+    facts: str  # The capture's fields that depend on sizes.
+    fingerprint: str
+
+    @property
+    def axes(self) -> list[list[tuple[int, int]]]:
+        """Those that have each symbol."""
+        by_name: dict[str, list[tuple[int, int]]] = {}
+        for number, shape in enumerate(self.shapes):
+            for axis, size in enumerate(shape):
+                if isinstance(size, str):
+                    by_name.setdefault(size, []).append((number, axis))
+        return list(by_name.values())
+
+    def sizes_in(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
+        found: dict[str, int] = {}
+        for wanted, size in zip(chain(*self.shapes), chain(*shapes), strict=True):
+            if size != (found.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
+                return None
+        with contextlib.suppress(ArithmeticError):
+            return found if sizes.evaluate(self.conditions, found) else None
+        return None
+
+
 @dataclass(frozen=True, eq=False)
 class Capture:
     """The graph's results are the `outputs`, and then one boolean for each of its assertions."""
@@ -66,6 +98,22 @@ class Capture:
     placements: list[Placement]
     held: list[str]  # The footprint's tensors that the graph takes.
     constants: dict[str, Tracked]  # Those that the code makes, each named by a hash of its values.
+    opening: Opening | None = None
+
+    def at(self, shapes: Sequence[Sequence[int]]) -> Capture | None:
+        """An open capture for a call of these shapes, if it holds for them."""
+        if not (self.opening and (found := self.opening.sizes_in(shapes))):
+            return None
+        fingerprint = digest([self.opening.fingerprint, found])
+        facts = sized_facts(**sizes.loads(self.opening.facts, found))
+        return replace(self, fingerprint=fingerprint, **facts)
+
+    def agrees_with(self, traced: Capture) -> bool:
+        """Whether a build of that trace's graph can stand in for one of this."""
+        if not self.opening:
+            return self.fingerprint == traced.fingerprint
+        ours, theirs = ((x.inputs, x.held, x.constants.keys(), x.outputs) for x in (self, traced))
+        return ours == theirs
 
     def gather_inputs(self, leaves: Sequence[Any]) -> list[torch.Tensor]:
         chosen = map(leaves.__getitem__, self.inputs)
@@ -91,5 +139,13 @@ class Capture:
         reads = Reads.from_json(facts["premises"]["reads"])
         facts["premises"] = Premises(**facts["premises"] | {"reads": reads})
         facts["placements"] = [Placement(*each) for each in facts["placements"]]
+        facts["opening"] = facts["opening"] and Opening(*facts["opening"])
         facts["constants"] = {name: Tracked(name, tensor) for name, tensor in tensors.items()}
         return cls(**facts)
+
+
+def sized_facts(
+    memory_levels: list[int], flops: int, outputs: list[Any], placements: list[Any]
+) -> dict[str, Any]:
+    places = [Placement(*each) for each in placements]
+    return dict(peak_bytes=max(memory_levels), flops=flops, outputs=outputs, placements=places)

@@ -58,8 +58,6 @@ def require_pure_builtin(function: Any) -> None:
 def require_pure_line(line: Line) -> None:
     if names := _IMPURE_LINES.keys() & line.names:
         raise UnsupportedError(_IMPURE_LINES[min(names)])
-    if "enabled" in line.names and (names := line.names & {"cudnn", "mkldnn"}):
-        raise UnsupportedError(f"it uses {min(names)}.enabled, which is off in any trace")
 
 
 def require_blind_to_fakes(line: Line) -> None:

@@ -1,26 +1,25 @@
-"""From an exported program to the protocol's `Graph`, in a form that equal calls share."""
+"""From a recorded graph to the protocol's `Graph`, in a form that equal calls share."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
 from accel import flops
+from accel.capture.fakes import is_convolution, kind_of
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
+from accel.sizes import add_copy, conditions, example
 
 aten = torch.ops.aten
-_CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.conv_", "aten.convolution")
 _MAY_RAISE = ("aten.linalg_cholesky.", "aten.linalg_inv.", "aten.linalg_solve.", "aten.inverse.")
 CHANGES_A_TENSOR = "a call changes an input, a weight or a buffer in place"
 _RESHAPES: dict[Any, Any] = {
@@ -30,46 +29,15 @@ _RESHAPES: dict[Any, Any] = {
 }
 
 
-def functional(program: ExportedProgram, autocast: bool) -> ExportedProgram:
-    """Remove in-place operators and subgraphs, and spell out what autocast does."""
-    for node in program.graph.find_nodes(op="call_function", target=aten.detach_.default):
-        node.target = aten.detach.default
-    if autocast or any(map(_is_impure, program.graph.nodes)):  # This pass is as slow as exporting.
-        program.graph_module.recompile()
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            program = program.run_decompositions({})
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-        raise UnsupportedError(CHANGES_A_TENSOR)
-    for node in program.graph.nodes:
-        if _is_impure(node):
-            raise UnsupportedError(f"it uses {node.target}, which has a subgraph or side effects")
-        _require_not_random(node)
-    return program
-
-
-def require_nothing_lost(graph: fx.Graph, has_arrays: bool) -> None:
+def require_nothing_lost(graph: fx.Graph) -> None:
     """Refuse a graph with effects besides its result, which removing unused nodes would lose."""
     for node in graph.nodes:
-        _require_not_random(node)
-        if _updates_statistics(node):
-            raise UnsupportedError(CHANGES_A_TENSOR)
-        if not node.users and str(node.target).startswith(_MAY_RAISE):
-            raise UnsupportedError(f"it calls {node.target} only to see whether that raises")
-        # A trace copies the memory that `torch.from_numpy` shares.
-        if has_arrays and node.target is aten.lift_fresh_copy.default and _is_exposed(node):
-            raise UnsupportedError("it changes or returns a tensor that may be a NumPy array's")
-
-
-def _is_exposed(node: fx.Node) -> bool:
-    """Whether its memory is written to, or returned."""
-    for user in node.users:
-        is_first = user.all_input_nodes[0] is node
-        if user.target in (operator.getitem, aten.detach_.default) or _may_alias(user):
-            if is_first and _is_exposed(user):
-                return True
-        elif user.op == "output" or (_is_impure(user) and (is_first or "out" in user.kwargs)):
-            return True
-    return False
+        if isinstance(node.target, torch._ops.OpOverload):
+            require_not_random(node.target, node.args, node.kwargs)
+            if _updates_statistics(node):
+                raise UnsupportedError(CHANGES_A_TENSOR)
+            if not node.users and str(node.target).startswith(_MAY_RAISE):
+                raise UnsupportedError(f"it calls {node.target} only to see whether that raises")
 
 
 def for_any_strides(graph: fx.Graph) -> None:
@@ -93,17 +61,19 @@ def live_nodes(graph: fx.Graph) -> list[fx.Node]:
     return list(ordered)
 
 
-def assemble(nodes: Sequence[fx.Node], weights: dict[fx.Node, str]) -> Graph:
+def assemble(
+    nodes: Sequence[fx.Node], weights: dict[fx.Node, str], symbols: tuple[torch.SymInt, ...] = ()
+) -> Graph:
     inputs = [node for node in nodes if node.op == "placeholder" and node not in weights]
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in (*weights, *inputs, *(node for node in nodes if node.op != "placeholder")):
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    return Graph(fx.GraphModule(torch.nn.Module(), graph), tuple(weights.values()))
+        copies[node] = add_copy(graph, node, copies)
+    return Graph(_LazyGraphModule(torch.nn.Module(), graph), tuple(weights.values()), symbols)
 
 
-def peak_bytes(graph: Graph) -> int:
-    """The most memory that the graph takes at once, if PyTorch runs it node by node."""
+def memory_levels(graph: Graph) -> list[int]:
+    """What the graph takes as PyTorch runs it node by node. Which is most may depend on sizes."""
     nodes = [node for node in graph.module.graph.nodes if node.op != "placeholder"]
     owners: dict[fx.Node, fx.Node] = {}
     last_uses: dict[fx.Node, int] = {}
@@ -117,27 +87,29 @@ def peak_bytes(graph: Graph) -> int:
         if owners[node] is node and not _may_alias(node):
             changes[time] += _bytes(node)
             changes[last_uses[node] + 1] -= _bytes(node)
-        if str(node.target).startswith(_CONVOLUTIONS):
+        if is_convolution(node.target):
             # oneDNN copies the input to a layout of its own, and then the result back.
-            scratch = max(map(_bytes, (node, *node.all_input_nodes)))
+            scratch = max(map(_bytes, (node, *node.all_input_nodes)), key=example)
             changes[time] += scratch
             changes[time + 1] -= scratch
-    return max(itertools.accumulate(changes))
+    return list({str(level): level for level in itertools.accumulate(changes)}.values())
 
 
 def count_flops(graph: Graph) -> int:
-    """Without the products whose sizes depend on values."""
-    counts = (
-        flops.of_call(node.target, *fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"]))
-        for node in graph.module.graph.nodes
-        if flops.may_multiply(node.target)
-    )
-    return sum(count for count in counts if type(count) is int)
+    counted: dict[Any, int] = {}
+    total = 0
+    for node in graph.module.graph.nodes:
+        if flops.may_multiply(node.target):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+            if (key := (node.target, kind_of((args, [*kwargs.items()])))) not in counted:
+                counted[key] = flops.of_call(node.target, args, kwargs)
+            total += counted[key]
+    return total
 
 
 def _bytes(node: fx.Node) -> int:
     values = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
-    return sum(x.numel() * x.itemsize for x in values if type(x.numel()) is int)
+    return sum(x.numel() * x.itemsize for x in values)
 
 
 def _may_alias(node: fx.Node) -> bool:
@@ -161,6 +133,8 @@ def fingerprint(graph: Graph, any_strides: bool = False) -> str:
         return "device" if isinstance(argument, torch.device) else argument
 
     hashed = hashlib.sha256(repr(graph.weights).encode())
+    if graph.symbols:
+        hashed.update(conditions(graph.symbols[0]).encode())
     for node in nodes:
         arguments = fx.node.map_aggregate((node.args, node.kwargs), name)
         value, result = node.meta.get("val"), None
@@ -172,33 +146,26 @@ def fingerprint(graph: Graph, any_strides: bool = False) -> str:
     return hashed.hexdigest()
 
 
-def _is_impure(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.is_mutable
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
-
-
 def _updates_statistics(node: fx.Node) -> bool:
     """The norms' schemas do not say that they write to their running statistics."""
-    if "_norm" not in str(node.target) or not isinstance(node.target, torch._ops.OpOverload):
+    if "_norm" not in str(node.target):
         return False
-    given = _arguments(node)
+    given = _arguments(node.target, node.args, node.kwargs)
     by_name = "update_stats" in str(node.target)
     updates = given.get("training", given.get("use_input_stats", by_name))
     return bool(updates) and given.get("running_mean") is not None
 
 
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    given = {argument.name: argument.default_value for argument in schema}
-    return given | dict(zip(given, node.args, strict=False)) | node.kwargs
+def _arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    given = {argument.name: argument.default_value for argument in target._schema.arguments}
+    return given | dict(zip(given, args, strict=False)) | kwargs
 
 
-def _require_not_random(node: fx.Node) -> None:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+def require_not_random(target: Any, args: Any, kwargs: Any) -> None:
+    if torch.Tag.nondeterministic_seeded not in target.tags:
         return
-    given = _arguments(node)
-    chance = given.get("p") if "dropout" in str(node.target) else None
+    given = _arguments(target, args, kwargs)
+    chance = given.get("p") if "dropout" in str(target) else None
     switches = [chance, *map(given.get, ("train", "training", "dropout", "dropout_p"))]
     if not any(switch is not None and not switch for switch in switches):
-        raise UnsupportedError(f"it draws random numbers, in {node.target}")
+        raise UnsupportedError(f"it draws random numbers, in {target}")

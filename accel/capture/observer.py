@@ -6,6 +6,7 @@ the call depends on, can undo what it changes, and stops it before it does what 
 
 from __future__ import annotations
 
+import _lsprof
 import contextlib
 import gc
 import logging
@@ -29,6 +30,7 @@ from accel.errors import UnsupportedError
 from accel.guard import ambient, origins
 from accel.guard.follow import Follower
 from accel.guard.reads import Reads
+from accel.sizes import SYMBOLIC
 
 # These report on the installation or write to a log. Nothing that they call is observed.
 _UNOBSERVED = (
@@ -38,14 +40,11 @@ _UNOBSERVED = (
     *("transformers.utils.import_utils", "transformers.utils.logging"),
 )
 _ASKS_IF_TRACED = frozenset(
-    {"is_compiling", "is_exporting", "is_fx_tracing", "is_fx_symbolic_tracing"}
-    | {"is_torchdynamo_compiling", "is_torchdynamo_exporting"}
+    {"is_compiling", "is_exporting", "is_torchdynamo_compiling", "is_torchdynamo_exporting"}
 )
-_TRACING_FLAGS = (
-    (torch.compiler, "_is_compiling_flag"),
-    (torch.compiler, "_is_exporting_flag"),
-    (torch.fx._symbolic_trace, "_is_fx_tracing_flag"),
-)
+_TRACING_FLAGS = ((torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag"))
+_SIZE_METHODS = ("SymInt.", "SymFloat.", "SymBool.", "_make_user_magic.")
+_READ_SIZES = {"shape", "size", "numel", "stride"}
 _CHECKPOINT = "torch.utils.checkpoint"
 _MODULE_NAME = re.compile(r"\w[\w.]*")
 
@@ -78,7 +77,7 @@ class Observer:
     def __init__(self, follower: Follower, memos: Memos, failed_imports: set[str]) -> None:
         self.follower, self.memos, self._failed_imports = follower, memos, failed_imports
         self.failure: Exception | None = None
-        self.has_symbols = False
+        self.has_symbols = self.has_open_sizes = False
         self._lines: dict[int, dict[int | None, Line]] = {}  # Those yet to run, by code.
         self._codes: list[types.CodeType] = []  # Kept, so that no `id` is used again.
         self._unobserved_frame: types.FrameType | None = None  # The unobserved call under way.
@@ -100,14 +99,15 @@ class Observer:
         except Exception as error:
             self.failure = self.failure or error
         finally:
-            self._hook(*hooks)
+            self._hook(None, None)
             self._is_on = False
+            _reinstall(*hooks)
             if self._modes:
                 self._modes.close()
             if collects:
                 gc.enable()
-        if self.failure:  # For some errors of its own, `torch.export` would print the graph.
-            raise RuntimeError("the trace has failed")
+        if self.failure:
+            raise self.failure
 
     def stop(self, failure: Exception) -> NoReturn:
         self.failure = self.failure or failure
@@ -186,6 +186,8 @@ class Observer:
                 return None
             if code.co_name == "__torch_dispatch__":  # Straight from C, as by `torch.from_numpy`.
                 return self._skip_frame(frame, torch._C.DisableTorchFunction())
+            if self.has_open_sizes and code.co_qualname.startswith(_SIZE_METHODS):
+                return self._before_size_method(frame)
             return self._before_platform(frame, home)
         if id(code) not in self._lines:
             self._before_first_run(frame, home)
@@ -203,7 +205,7 @@ class Observer:
             kind, error, _ = argument
             if kind is Stop:  # Python drops this hook too, if that is where it came from.
                 sys.setprofile(self._on_builtin)
-            if self.has_symbols and issubclass(kind, TypeError):
+            if (self.has_symbols or self.has_open_sizes) and issubclass(kind, TypeError):
                 self.failure = self.failure or NeedsValuesError()
             elif origins.package_of(kind) == "torch":  # Such as a branch on a fake value.
                 self.failure = self.failure or error
@@ -257,6 +259,12 @@ class Observer:
         elif home.startswith("torch."):
             self._stop_unless(effects.require_pure_function, frame, home)
 
+    def _before_size_method(self, frame: types.FrameType) -> Any:
+        """A symbol's text is its name. Libraries write sizes only into error messages."""
+        if frame.f_code.co_name == "__repr__" and _is_users(frame.f_back):
+            self.stop(NeedsValuesError())
+        return self._skip_frame(frame)
+
     def _before_first_run(self, frame: types.FrameType, home: str) -> None:
         code = frame.f_code
         self.note(Reads(functions={(home, code.co_qualname)}))
@@ -275,11 +283,14 @@ class Observer:
         if _is_users(frame):
             self._stop_unless(effects.require_blind_to_fakes, line)
         self.note(line.reads)
-        if not (line.names_modules or (line.asks_type and self.has_symbols)):
+        may_tell_sizes = self.has_open_sizes and line.asks_if_number
+        if not (line.names_modules or may_tell_sizes or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
             return
         values = list(map(frame.f_locals.get, line.variables))
         if line.asks_type and any(type(value) is Symbol for value in values):
+            self.stop(NeedsValuesError())
+        if may_tell_sizes and (line.names & _READ_SIZES or any(map(_holds_size, values))):
             self.stop(NeedsValuesError())
         if line.names_modules:
             texts = line.texts.union(value for value in values if type(value) is str)
@@ -304,6 +315,14 @@ class Observer:
             self.stop(error)
 
 
+def _reinstall(trace: Any, profile: Any) -> None:
+    sys.settrace(trace)
+    if profile is None or callable(profile):
+        sys.setprofile(profile)
+    elif isinstance(profile, _lsprof.Profiler):  # cProfile's hook is native, and this is its state.
+        profile.enable()
+
+
 @contextlib.contextmanager
 def _as_if_untraced() -> Iterator[None]:
     """Hide the trace from user code, whose path for tracers may compute something else."""
@@ -315,6 +334,12 @@ def _as_if_untraced() -> Iterator[None]:
     finally:
         for flag, value in zip(_TRACING_FLAGS, before, strict=True):
             setattr(*flag, value)
+
+
+def _holds_size(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_size, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, SYMBOLIC)
 
 
 def _home(frame: types.FrameType) -> str:

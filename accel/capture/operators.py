@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from accel.capture.captures import REQUIRES_GRAD
 from accel.capture.graphs import CHANGES_A_TENSOR
@@ -22,7 +22,6 @@ from accel.guard.reads import Reads
 
 _READ_DATA, _WRITE_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _ASSERTIONS = ("_assert", "_assert_async")
-_TO_NUMBERS = ("item", "tolist")
 # On a fake tensor these give an answer, but not the real tensor's.
 _UNKNOWABLE = frozenset(
     {"__repr__", "__format__", "data_ptr", "storage", "storage_offset", "untyped_storage"}
@@ -33,8 +32,6 @@ _UNKNOWABLE_IF_NAMED = frozenset(
     {"grad", "grad_fn", "is_leaf", "_base", "_is_view", "_version", "is_conj", "is_neg"}
 )
 _RECORDS_GRADIENTS = "it turns gradients on"
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-READS_VALUES = "its control flow or a Python number depends on a tensor's values"
 
 
 @dataclass(frozen=True)
@@ -86,8 +83,6 @@ class Operators(TorchFunctionMode):
             self.assertions.append(args[0])
             return True
         result = self._run(function, args, kwargs)
-        if name in _TO_NUMBERS and any(isinstance(x, _SYMBOLIC) for x in tree_leaves(result)):
-            self._refuse(READS_VALUES)
         if self._observer and isinstance(result, Tensor):
             with torch._C.DisableTorchFunction():
                 is_half, requires_grad = result.dtype in HALF_DTYPES, result.requires_grad

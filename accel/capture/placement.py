@@ -10,14 +10,13 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from accel.capture.fakes import storage_of
 from accel.errors import UnsupportedError
 
 # The position of an input among the call's leaves, or the name of a weight.
 Owner = int | str
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Placement(NamedTuple):
@@ -33,18 +32,18 @@ class Placement(NamedTuple):
 
 def placements(results: Sequence[Tensor], owners: Mapping[Owner, Tensor]) -> list[Placement]:
     """Read from a trace's fake tensors."""
-    owned = {_storage_of(tensor): (owner, tensor) for owner, tensor in owners.items()}
+    owned = {storage_of(tensor): (owner, tensor) for owner, tensor in owners.items()}
     firsts = {id(result): number for number, result in reversed(list(enumerate(results)))}
     groups: dict[int, list[int]] = {}
     for number in sorted(firsts.values()):
-        groups.setdefault(_storage_of(results[number]), []).append(number)
+        groups.setdefault(storage_of(results[number]), []).append(number)
 
     def place(number: int, result: Tensor) -> Placement:
-        strides, offset = result.stride(), int(result.storage_offset())
+        strides, offset = result.stride(), result.storage_offset()
         if firsts[id(result)] != number:
             return Placement(strides, repeats=firsts[id(result)])
-        owner, tensor = owned.get(_storage_of(result), (None, None))
-        group = [results[each] for each in groups[_storage_of(result)]]
+        owner, tensor = owned.get(storage_of(result), (None, None))
+        group = [results[each] for each in groups[storage_of(result)]]
         sharers = group if tensor is None else [tensor, *group]
         if len({(each.dtype, each.is_conj(), each.is_neg()) for each in sharers}) > 1:
             raise UnsupportedError("a result shares its memory with a tensor of another dtype")
@@ -53,8 +52,8 @@ def placements(results: Sequence[Tensor], owners: Mapping[Owner, Tensor]) -> lis
         is_dense = not result.numel() or _extent(result.shape, strides) == result.numel()
         if len(group) == 1 and is_dense:
             return Placement(strides)
-        start = min(int(each.storage_offset()) for each in group)
-        return Placement(strides, offset - start, group=groups[_storage_of(result)][0])
+        start = min(each.storage_offset() for each in group)
+        return Placement(strides, offset - start, group=groups[storage_of(result)][0])
 
     return [place(*each) for each in enumerate(results)]
 

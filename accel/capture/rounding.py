@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from accel.capture.fakes import storage_of
 from accel.guard.quantised import torchao_encoding
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _DATA = vars(torch._C.TensorBase)["data"]
 _CASTS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16, Tensor.float: torch.float32}
 
@@ -56,7 +56,7 @@ def with_rounding(
         return result
     if _is_in_place(function):
         return result.copy_(_rounded(result))
-    is_view = any(_storage_of(result) == _storage_of(each) for each in operands)
+    is_view = any(storage_of(result) == storage_of(each) for each in operands)
     return result if is_view else _rounded(result)
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from accel.capture.attempt import Attempt, Lessons
+from accel.capture.attempt import Attempt, Axes, Lessons
 from accel.capture.call import Call
 from accel.capture.captures import Capture, Premises
 from accel.capture.graphs import fingerprint
 from accel.capture.observer import NeedsImportError
-from accel.capture.operators import READS_VALUES
 from accel.errors import UnsupportedError, summarise
 from accel.guard.snapshot import Snapshot
 from accel.guard.watch import Change
@@ -20,8 +19,9 @@ from accel.protocol import Graph, tracing
 
 Traced = tuple[Capture, Graph]
 _CHANGED_DURING_TRACE = "it was changed while it was being traced"
+_READS_VALUES = "its control flow, a size or a Python number depends on a tensor's values"
 _GRADIENT_MODE = ("is_grad_enabled", "set_grad_enabled")
-_DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent")
+_DATA_DEPENDENT = ("DataDependent", "DynamicOutputShape")
 
 
 class ChangedMeanwhileError(UnsupportedError):
@@ -36,9 +36,9 @@ class Refusal:
     reason: str
 
 
-def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
+def trace(snapshot: Snapshot, call: Call, open_axes: Axes = ()) -> Traced | Refusal:
     with tracing:
-        tracer = _Tracer(snapshot, call)
+        tracer = _Tracer(snapshot, call, open_axes)
         outcome = tracer.outcome()
         if isinstance(outcome, tuple) and tracer.has_strides:
             outcome = tracer.with_contiguous_graph(outcome)
@@ -48,11 +48,13 @@ def trace(snapshot: Snapshot, call: Call) -> Traced | Refusal:
 
 
 class _Tracer:
-    def __init__(self, snapshot: Snapshot, call: Call) -> None:
+    def __init__(self, snapshot: Snapshot, call: Call, open_axes: Axes) -> None:
         self._snapshot, self._call = snapshot, call
         originals = filter(snapshot.describer.has_seen, snapshot.root.module.modules())
         self._lessons = Lessons(
-            symbolic=len(call.leaves) > len(call.tensors), originals=frozenset(map(id, originals))
+            symbolic=len(call.leaves) > len(call.tensors),
+            open_axes=open_axes,
+            originals=frozenset(map(id, originals)),
         )
         self.has_strides = False
         self._undone: dict[object, Change] = {}
@@ -132,9 +134,11 @@ class _Tracer:
         except UnsupportedError as error:
             return self._refusal(attempt, error)
         except Exception as error:
-            cause = f"torch.export cannot trace it ({summarise(error)})"
+            cause = f"it cannot be traced ({summarise(error)})"
             is_of_values = type(error).__name__.startswith(_DATA_DEPENDENT)
-            return self._refusal(attempt, UnsupportedError(READS_VALUES if is_of_values else cause))
+            return self._refusal(
+                attempt, UnsupportedError(_READS_VALUES if is_of_values else cause)
+            )
 
     def _refusal(self, attempt: Attempt, error: UnsupportedError) -> Refusal:
         if self._symbolic:  # Its conditions hold for many values, so each need not be traced.

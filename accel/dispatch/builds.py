@@ -6,6 +6,7 @@ trace to the same graph share one.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import time
@@ -16,19 +17,21 @@ from typing import Any
 
 import torch
 
+from accel.capture.captures import Opening
 from accel.capture.trace import ChangedMeanwhileError
 from accel.dispatch.contexts import CallContext, StaleCaptureError, StoreContext
 from accel.dispatch.lookup import Captures
 from accel.dispatch.records import Record
 from accel.dispatch.refusals import GraphRefusedError
 from accel.errors import AccelError, UnsupportedError, summarise
-from accel.protocol import Compiler, Executable, Item
+from accel.protocol import Compiler, Executable, Item, OpenBuild, Resizer
 from accel.support.lru import LruCache
 
 # A tiled VAE goes round nine shapes.
 LOADED_BUILDS = 12
 # A fault such as a full disk may pass.
 _RETRY_SECONDS = 300
+_KIND = "builds"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Builds:
     def __init__(self, record: Record, captures: Captures) -> None:
         self._record, self.captures = record, captures
         self._builds: LruCache[Build | _FailedBuild] = LruCache(LOADED_BUILDS)
+        self._open_builds: LruCache[OpenBuild | _FailedBuild] = LruCache(LOADED_BUILDS)
 
     def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
         try:
@@ -86,25 +90,67 @@ class Builds:
     def _load(self, context: CallContext, compiler: Compiler) -> Build:
         # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
         self._drop(lambda build: build.dtypes != context.state.dtypes)
-        load = functools.partial(compiler.load, context)
-        return Build(
-            stored_build(context, compiler, self._record, load), compiler, context.state.dtypes
-        )
+        opening = context.capture.opening
+        executable = self._resized(context, compiler, opening) if opening else None
+        if executable is None:
+            load = functools.partial(compiler.load, context)
+            is_stored = context.store.find(_KIND, _key(self._record, compiler, context.fingerprint))
+            if not is_stored:
+                context.graph()  # Tracing needs the model, which building does not.
+            with contextlib.nullcontext() if is_stored else context.unlocked():
+                executable = stored_build(context, compiler, self._record, load)
+        return Build(executable, compiler, context.state.dtypes)
+
+    def _resized(self, context: CallContext, compiler: Any, opening: Opening) -> Executable | None:
+        """None if this size needs a build of its own."""
+        key = opening.fingerprint, compiler
+        try:
+            build = _fetch_or_raise(self._open_builds, key, context, self._open, compiler, opening)
+        except (UnsupportedError, StaleCaptureError):
+            return None
+        with context.unlocked():  # The size may need a kernel that no other has.
+            return build.at(context, opening.sizes_in(context.call.shapes) or {})
+
+    def _open(self, context: CallContext, compiler: Any, opening: Opening) -> OpenBuild:
+        if not isinstance(compiler, Resizer):
+            raise UnsupportedError("its backend builds each size")
+        key = _key(self._record, compiler, opening.fingerprint)
+        graph = None if context.store.find(_KIND, key) else context.open_graph(opening)
+
+        def build(folder: Path) -> None:
+            compiler.build_open(graph or context.open_graph(opening), folder)
+
+        with context.unlocked() if graph else contextlib.nullcontext():
+            return _stored(context, key, self._record, build, compiler.load_open)
 
 
 def stored_build(
     context: StoreContext, compiler: Compiler, record: Record, use: Callable[[Path], Item]
 ) -> Item:
     """Call `use` on the build's folder, which is made first if the store lacks it."""
+    key = _key(record, compiler, context.fingerprint)
+    return _stored(context, key, record, functools.partial(compiler.build, context), use)
+
+
+def _key(record: Record, compiler: Any, fingerprint: str) -> object:
+    return [record.backend, compiler.key, fingerprint]
+
+
+def _stored(
+    context: StoreContext,
+    key: object,
+    record: Record,
+    make: Callable[[Path], None],
+    use: Callable[[Path], Item],
+) -> Item:
     earlier_builds = record.builds
 
     def build(folder: Path) -> None:
-        compiler.build(context, folder)
+        make(folder)
         record.builds += 1
 
-    key = [record.backend, compiler.key, context.fingerprint]
     description = f"{record.backend}: {context.description}"
-    with context.store.open("builds", key, build, description) as folder:
+    with context.store.open(_KIND, key, build, description) as folder:
         record.cache_hits += record.builds == earlier_builds
         if folder not in record.artifacts:
             record.artifacts.append(folder)

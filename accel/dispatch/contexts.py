@@ -6,6 +6,7 @@ import abc
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from accel.capture.call import DEVICE_TYPES, Call, Entry, forward, is_leaf, require_unobserved
-from accel.capture.captures import Capture
+from accel.capture.captures import Capture, Opening
 from accel.capture.placement import Owner, corrections, in_order, placed
 from accel.capture.replay import flatten_result, with_changes
 from accel.capture.structure import Flattener, changeable, unflatten
 from accel.capture.trace import Refusal, Traced, trace
+from accel.dispatch.forking import CallLock
 from accel.errors import UnsupportedError
 from accel.guard import lora
 from accel.guard.current import Guard, State
@@ -74,6 +76,9 @@ class CallContext(StoreContext):
         self.capture: Capture
         self.footprint: Footprint
         self._traced: Traced | Refusal | None = None
+        self.open_trace: Traced | None = None
+        # Other threads' calls may run within this, so it must not look at the model.
+        self.unlocked: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
     @property
     def description(self) -> str:
@@ -97,7 +102,13 @@ class CallContext(StoreContext):
 
     def graph(self) -> Graph:
         traced = self.trace()
-        if isinstance(traced, Refusal) or traced[0].fingerprint != self.fingerprint:
+        if isinstance(traced, Refusal) or not self.capture.agrees_with(traced[0]):
+            raise StaleCaptureError
+        return traced[1]
+
+    def open_graph(self, opening: Opening) -> Graph:
+        traced = self.open_trace or trace(self.state.snapshot, self.call, opening.axes)
+        if isinstance(traced, Refusal) or traced[0].fingerprint != opening.fingerprint:
             raise StaleCaptureError
         return traced[1]
 
@@ -193,7 +204,10 @@ class open_context:
         args: tuple,
         kwargs: dict[str, Any],
         entry: Entry = forward,
+        lock: CallLock | None = None,
     ) -> None:
+        """With a `lock`, which the caller holds, the context may release it for a while."""
+        self._lock = lock
         self._module = snapshot.root.module
         self._scale, rest = lora.split_scale(self._module, kwargs)
         self._name, self._store, self._guard, self._snapshot = name, store, guard, snapshot
@@ -204,7 +218,9 @@ class open_context:
         self._token = inside_accel.set(True)
         try:
             call = Call(self._snapshot, *self._arguments)
-            return CallContext(self._name, self._store, self._guard.state(self._snapshot), call)
+            context = CallContext(self._name, self._store, self._guard.state(self._snapshot), call)
+            context.unlocked = self._unlocked
+            return context
         except BaseException:
             self.__exit__()
             raise
@@ -212,3 +228,12 @@ class open_context:
     def __exit__(self, *error: object) -> None:
         inside_accel.reset(self._token)
         lora.remove_scale(self._module, self._scale)
+
+    @contextlib.contextmanager
+    def _unlocked(self) -> Iterator[None]:
+        lora.remove_scale(self._module, self._scale)
+        try:
+            with self._lock.released() if self._lock else contextlib.nullcontext():
+                yield
+        finally:
+            lora.apply_scale(self._module, self._scale)

@@ -19,7 +19,7 @@ from accel.dispatch.race import Races
 from accel.dispatch.records import Record
 from accel.dispatch.refusals import BuildRejectedError, GraphRefusedError, SlowerError
 from accel.errors import AccelError, UnsupportedError, summarise
-from accel.protocol import Compiler, Executable, Precision
+from accel.protocol import Compiler, Executable, Precision, Resizer
 
 RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
 
@@ -32,6 +32,7 @@ class Executor:
         self._moves = MovesByCheckpoint(config.backend_name)
         self._races = Races(config.backend_name) if config.may_yield else None
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
+        self.resizes = False
         self.missing_hardware: str | None  # For the device that the component was last seen on.
         self.key = self.compiler(config.device, config.precision).key
 
@@ -40,6 +41,7 @@ class Executor:
         if compiler is None:
             compiler = self._config.compiler(device, precision)
             self._compilers[device, precision] = compiler
+            self.resizes = isinstance(compiler, Resizer)
         self.missing_hardware = compiler.missing_hardware
         return compiler
 

@@ -6,10 +6,12 @@ or PyTorch's classes as a tracer had patched them.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 
 from accel.protocol import tracing
 
@@ -24,6 +26,7 @@ class CallLock:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self._building: CallLock | None = None
         with _forking:
             _locks.add(self)
 
@@ -35,6 +38,21 @@ class CallLock:
 
     def __exit__(self, *error: object) -> None:
         self.lock.release()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Let other calls by during a build. Builds take turns, and a fork waits for them."""
+        self.lock.release()
+        try:
+            if self.lock._is_owned():  # type: ignore[attr-defined]
+                yield
+                return
+            with _forking:
+                self._building = self._building or CallLock()
+            with self._building:
+                yield
+        finally:
+            self.__enter__()
 
 
 def _before_fork() -> None:

@@ -87,9 +87,12 @@ class ModuleRunner:
         vet: Callable[[CallContext], None] | None = None,
     ) -> Any:
         name, store, start = self.config.label, self.config.store, time.perf_counter()
-        with open_context(name, store, self._guard, snapshot, args, kwargs, entry) as context:
+        # A language model's steps have fixed sizes, and share a cache that no other call may touch.
+        lock = self._lock if entry is forward else None
+        may_open = entry is forward and not rehearsing and self._executor.resizes
+        with open_context(name, store, self._guard, snapshot, args, kwargs, entry, lock) as context:
             self.record.guard_seconds += time.perf_counter() - start
-            self.record.guard_seconds += self._builds.captures.find(context)
+            self.record.guard_seconds += self._builds.captures.find(context, may_open=may_open)
             if vet:
                 vet(context)
             outputs = self._executor.outputs(context, rehearsing)

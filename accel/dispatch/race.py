@@ -57,7 +57,7 @@ class Race:
     """One build against eager. `eager_wins` is None while that has to be found out."""
 
     def __init__(self, context: CallContext, contestants: object) -> None:
-        self._key = [_Result._fields, contestants, context.fingerprint]
+        self._key = [_Result._fields, contestants, _course(context)]
         form = repr(context.call.form)
         self._key_for_any_size = [_Result._fields, contestants, context.state.key, form]
         self._verdict: _Result | None = None
@@ -141,7 +141,7 @@ class Races:
 
     def of(self, context: CallContext, compiler: Compiler) -> Race:
         threads = torch.get_num_threads()
-        key = context.fingerprint, compiler, threads
+        key = _course(context), compiler, threads
         race = self._races.fetch(key, self._new, context, compiler, threads)
         race.refresh(context)
         return race
@@ -153,6 +153,14 @@ class Races:
 
 def hardware_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else machine.processor()
+
+
+def _course(context: CallContext) -> object:
+    """The sizes of an open build share a race while their work is within a factor of 4."""
+    capture = context.capture
+    if not capture.opening:
+        return capture.fingerprint
+    return capture.opening.fingerprint, capture.flops.bit_length() // 2
 
 
 def _limit(eager_seconds: float) -> float:

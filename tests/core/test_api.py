@@ -134,7 +134,7 @@ def test_an_example_does_not_train_a_module():
 
 def test_a_warm_store_neither_traces_nor_checks(tmp_path, monkeypatch):
     small.run(accel.compile(small.make(), "tvm", work_dir=tmp_path))
-    monkeypatch.delattr(torch.export, "export")
+    monkeypatch.delattr(accel.capture.attempt, "Recorder")
     monkeypatch.delattr(accel.dispatch.check, "reference")
     model = accel.compile(small.make(), "tvm", work_dir=tmp_path, strict=True)
     assert distance(small.run(model), small.run(small.make())) < TOLERANCE

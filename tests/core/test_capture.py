@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import accel
+from accel.capture.recorder import Recorder
 from accel.dispatch.lookup import MOST_VARIANTS
 from tests.core.programs import outcome, same_as_eager
 from tests.models import Applying
@@ -114,7 +115,7 @@ def count(x):
         (lambda x: x + np.random.rand(), "random numbers"),
         (lambda x: x if x.sum() > 0 else -x, "depends on a tensor's values"),
         (lambda x: x[x > 0], "depends on a tensor's values"),
-        (lambda x: (x, x.numpy().sum()), "cannot trace|no graph can hold"),
+        (lambda x: (x, x.numpy().sum()), "cannot be traced|no graph can hold"),
     ],
 )
 def test_what_no_graph_can_hold_runs_eagerly(function, reason):
@@ -161,18 +162,17 @@ def test_a_number_that_needs_a_graph_for_each_value_stops_causing_builds():
 
 
 def test_what_another_thread_changes_during_a_trace_is_kept(monkeypatch, tmp_path):
-    settings, export = {"gain": 1.0}, torch.export.export
+    settings, finish = {"gain": 1.0}, Recorder.finish
 
-    def export_meanwhile(*args, **kwargs):
+    def finish_meanwhile(*args):
         monkeypatch.undo()
-        program = export(*args, **kwargs)
+        finish(*args)
         settings["gain"] = 3.0
-        return program
 
     model = accel.compile(
         Applying(lambda x: x.cos() * settings["gain"]), "eager", work_dir=tmp_path
     )
-    monkeypatch.setattr(torch.export, "export", export_meanwhile)
+    monkeypatch.setattr(Recorder, "finish", finish_meanwhile)
     with pytest.warns(accel.FallbackWarning, match="changed while"):
         assert [model(torch.zeros(1)).item() for _ in range(2)] == [3, 3]
     settings["gain"] = 1.0

@@ -19,7 +19,7 @@ from tests.core.programs import script
         ("not isinstance(x, torch._subclasses.FakeTensor)", False),
         ("self.dense.bias.requires_grad", True),
         ("self.dense.weight.t().requires_grad", True),
-        ("torch.backends.mkldnn.enabled", False),
+        ("torch.backends.mkldnn.enabled", True),
     ],
 )
 def test_a_branch_that_matters_only_on_a_later_input(question, is_compiled):

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from accel.sizes import add_call
+
 aten = torch.ops.aten
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 CONV, DECONV = aten.conv2d.default, aten.conv_transpose2d.input
@@ -95,7 +97,7 @@ def describe(node: fx.Node, value: Any) -> None:
 def before(place: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Add a call of an operator, or of a function that works on fake tensors."""
     with place.graph.inserting_before(place):
-        node = place.graph.call_function(target, args, kwargs)
+        node = add_call(place.graph, target, args, kwargs)
     infer(node)
     return node
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from accel.errors import UnsupportedError
 from accel.protocol import Graph
+from accel.sizes import add_copy
 
 from . import epilogue, layout, precision, rewrites, simplify
 from .nodes import HALF_DTYPES, aten, before, calls, cast, describe, infer, val
@@ -32,7 +33,7 @@ def editable(graph: Graph) -> fx.Graph:
         if isinstance(node.meta.get("val"), torch.dtype):
             copies[node] = val(node)
         elif node.users or node.op != "call_function":
-            new = copies[node] = copy.node_copy(node, copies.__getitem__)
+            new = copies[node] = add_copy(copy, node, copies)
             if node.op == "placeholder":
                 name = next(names, None)
                 new.meta = {"val": _on_meta(node), "fixed": name is not None, "weight": name}
@@ -45,8 +46,6 @@ def _on_meta(node: fx.Node) -> Any:
     def like(x: Any) -> torch.Tensor | None:
         if x is None:
             return None
-        if not torch.is_tensor(x) or not all(type(size) is int for size in x.shape):
-            raise UnsupportedError(f"the result of {node.target} depends on a tensor's values")
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     return tree_map(like, node.meta.get("val"))

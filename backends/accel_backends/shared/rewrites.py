@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._pytree import tree_leaves
+
+from accel.sizes import SYMBOLIC
 
 from . import source
 from .nodes import (
@@ -44,12 +47,14 @@ def is_layer(node: Any) -> bool:
 
 
 def drop_empty_masks(graph: fx.Graph) -> None:
-    """Under export, transformers spells out an attention mask even where there is no padding."""
+    """In a trace, transformers spells out an attention mask even where there is no padding."""
 
     @functools.cache
     def hides_nothing(mask: fx.Node) -> bool:
         body = ancestors(mask)
         if any(node.op == "placeholder" for node in body):  # A weight may change.
+            return False
+        if any(isinstance(x, SYMBOLIC) for node in body for x in tree_leaves(node.args)):
             return False
         with unset_fake_temporarily():
             value = source.load(source.write([], body, mask), torch.device("cpu"))()

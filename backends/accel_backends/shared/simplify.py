@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import fx
 
+from accel.sizes import always_equal
+
 from .nodes import (
     CONV,
     DECONV,
@@ -55,7 +57,7 @@ def _reshape(node: Any) -> fx.Node | None:
     source, result = node.args[0], val(node)
     if val(source).dtype != result.dtype:  # A view of the bits.
         return None
-    if val(source).shape == result.shape:
+    if always_equal(val(source).shape, result.shape):
         return source
     if source.target is aten.reshape.default:
         source = source.args[0]
@@ -63,7 +65,7 @@ def _reshape(node: Any) -> fx.Node | None:
 
 
 def _same_shape(node: Any) -> fx.Node | None:
-    return node.args[0] if val(node.args[0]).shape == val(node).shape else None
+    return node.args[0] if always_equal(val(node.args[0]).shape, val(node).shape) else None
 
 
 def _padding(node: Any) -> fx.Node | None:

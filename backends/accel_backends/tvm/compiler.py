@@ -127,6 +127,10 @@ class TvmCompiler(abc.ABC):
         plan = self._plan(self._lower(fused, state), state)
         for place in filter(None, (folder, state.dump)):
             plan.save(place / PLAN)
+        self._write_kernels(context, state, folder)
+        return plan
+
+    def _write_kernels(self, context: Context, state: BuildState, folder: Path) -> None:
         # Threads suffice, since nearly all the time goes to native code that releases the GIL.
         pool, launches = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS)), state.launches
         try:
@@ -135,7 +139,6 @@ class TvmCompiler(abc.ABC):
         finally:
             pool.shutdown(cancel_futures=True)
         self._link(list(zip(launches.values(), built, strict=True)), folder)
-        return plan
 
     def _dump_folder(self) -> Path | None:
         if not self._dump:

@@ -14,9 +14,10 @@ import torch
 from accel_backends.tvm import TvmBackend
 from accel_backends.tvm.cpu.runtime.program import Program
 from torch import Tensor, nn
-from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves
 
+from accel.capture.graphs import assemble
+from accel.capture.recorder import Recorder
 from accel.protocol import Graph, InexactError, Precision, Settings
 
 NO_TEMPLATES = "llvm -mcpu=x86-64"
@@ -135,13 +136,19 @@ class Built:
 
 
 def capture(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Graph, dict[str, StoredWeight]]:
-    with torch.no_grad():
-        exported = torch.export.export(module.eval(), tuple(inputs), strict=False)
-    values = exported.state_dict | exported.constants
-    specs = exported.graph_signature.input_specs
-    names = tuple(spec.target for spec in specs if spec.kind != InputKind.USER_INPUT)
-    weights = {name: StoredWeight(values[name]) for name in names}
-    return Graph(exported.graph_module, names), weights
+    values = dict((*module.eval().named_parameters(), *module.named_buffers()))
+    recorder = Recorder()
+    weights = {name: recorder.add_input(value) for name, value in values.items()}
+    fakes = tuple(recorder.add_input(each) for each in inputs)
+    with torch.no_grad(), recorder.recording():
+        results = tree_leaves(torch.func.functional_call(module, weights, fakes))
+    recorder.finish(results)
+    placeholders = recorder.graph.find_nodes(op="placeholder")
+    names = dict(zip(placeholders, values, strict=False))
+    for node, constant in recorder.constants.items():
+        names[node], values[node.name] = node.name, constant
+    graph = assemble(list(recorder.graph.nodes), names)
+    return graph, {name: StoredWeight(values[name]) for name in graph.weights}
 
 
 def compiler_for(precision: Precision = "auto", target: Any = None, **options: Any) -> Any:

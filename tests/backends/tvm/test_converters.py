@@ -203,7 +203,6 @@ def test_16_bit_models_compute_in_fp32(any_harness: Harness, dtype: torch.dtype)
     ("function", "cause"),
     [
         (lambda w, x: x.as_strided((2, 2), (1, 1)), "as_strided"),
-        (lambda w, x: x[x > 0], "depends on a tensor's values"),
         (lambda w, x: x.to(torch.float8_e5m2), "float8"),
     ],
 )

@@ -10,23 +10,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch._dispatch.python import enable_python_dispatcher
+
 from accel.errors import AccelError
-from accel.protocol import Context, Settings
+from accel.protocol import Context, Graph, Settings
+from accel.sizes import conditions
 
 from ..compiler import Tune, TvmCompiler
+from ..graph.frontend import import_graph
 from ..graph.ir import Module
 from ..graph.passes import plan_memory
+from ..graph.pipeline import optimise
 from ..graph.state import BuildState
 from ..runtime.kept import RecentBuilds
 from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
 from ..runtime.weights import PreparedWeights
 from ..tir import objects
-from . import codegen, dispatcher, loading, loops
+from . import codegen, dispatcher, loading, loops, open_build
 from .hardware import Processor
 from .kernels.generated import Generated
 from .kernels.launch import Launch
 from .passes import choose_kernels, lower_copies, mixed_precision, watch
+from .runtime.kernels import Kernels
 from .runtime.movable import MovableProgram
 from .runtime.program import Program
 from .state import CpuState
@@ -56,6 +62,7 @@ class CpuCompiler(TvmCompiler):
         self._weights, self._recent = PreparedWeights(), RecentBuilds()
         self._arenas = settings.shared.setdefault("arenas", ArenaCache())
         self._undecided = processor if settings.precision != "fp32" else None
+        self._libraries: dict[tuple[str, ...], Kernels | None] = {}
         self._deciding = threading.Lock()
 
     def choose_loop(self, context: Context) -> None:
@@ -74,6 +81,15 @@ class CpuCompiler(TvmCompiler):
         # It is read now, since the folder may be pruned before a layer moves.
         fused = (folder / FUSED).read_bytes() if (folder / FUSED).exists() else b""
         return MovableProgram(self._program(folder), functools.partial(self._replan, fused))
+
+    def build_open(self, graph: Graph, folder: Path) -> None:
+        state = self.state()
+        with enable_python_dispatcher():  # Not all of PyTorch's own shape rules take symbols.
+            fused = optimise(import_graph(graph, state.has_kernels), state)
+        open_build.save(folder, fused, conditions(graph.symbols[0]))
+
+    def load_open(self, folder: Path) -> open_build.OpenProgram:
+        return open_build.OpenProgram(folder, self._planned)
 
     def state(self, **fields: Any) -> BuildState:
         if not self.isa:
@@ -109,9 +125,23 @@ class CpuCompiler(TvmCompiler):
         return plan
 
     def _program(self, folder: Path) -> Program:
-        plan = Plan.load(folder / PLAN)
+        return self._bound(Plan.load(folder / PLAN), _kernels_in(folder))
+
+    def _bound(self, plan: Plan, kernels: Kernels | None) -> Program:
         packers = functools.partial(loading.packer, self.isa and self.isa.plain)
-        return Program(plan, folder / LIBRARY, self._weights, self._arenas, self._recent, packers)
+        return Program(plan, kernels, self._weights, self._arenas, self._recent, packers)
+
+    def _planned(self, context: Context, fused: Module, moved: Mapping[str, str]) -> Program:
+        """A program whose plan is never stored. Sizes that use the same kernels share them."""
+        self.choose_loop(context)
+        state = self.state(tuned=self._tuned.choose, moved=moved)
+        plan = self._plan(self._lower(fused, state), state)
+        symbols = tuple(sorted(state.launches))
+        if symbols not in self._libraries:
+            write = functools.partial(self._write_kernels, context, state)
+            folder = context.cached("builds", [self.key, symbols], write)
+            self._libraries[symbols] = _kernels_in(folder)
+        return self._bound(plan, self._libraries[symbols])
 
     def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
         def make(folder: Path) -> None:
@@ -121,3 +151,7 @@ class CpuCompiler(TvmCompiler):
 
         key = [self.key, hashlib.sha256(fused).hexdigest(), dict(moved)]
         return self._program(context.cached("builds", key, make))
+
+
+def _kernels_in(folder: Path) -> Kernels | None:
+    return Kernels(folder / LIBRARY) if (folder / LIBRARY).exists() else None

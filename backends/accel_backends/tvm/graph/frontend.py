@@ -7,7 +7,6 @@ a call back into PyTorch, so any graph can be imported. 16-bit floats are widene
 from __future__ import annotations
 
 import inspect
-import json
 import operator
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,7 @@ def module_of(context: Context, for_kernels: bool = True) -> Module:
     function = ir.Function(
         from_relax(tvm.ir.load_json(context.exported.read_text(encoding="utf-8")))
     )
-    return import_graph(_trace(function), for_kernels, str(function.attrs["outputs"]))
+    return import_graph(_trace(function), for_kernels, function.attrs["outputs"])
 
 
 def export_module(context: Context, file: Path) -> None:
@@ -73,16 +72,16 @@ def _trace(function: ir.Function) -> Graph:
     with tracing, passes.plain_mode(_CPU), torch._subclasses.FakeTensorMode():
         examples = [torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=_CPU) for x in params]
         module = make_fx(run, pre_dispatch=True)(*examples)
-    return Graph(module, tuple(json.loads(str(function.attrs["weights"]))))
+    return Graph(module, tuple(function.attrs["weights"]))
 
 
-def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> Module:
+def import_graph(graph: Graph, for_kernels: bool = True, layouts: Any = None) -> Module:
     """The parameters of "main" are the inputs and then the weights.
 
-    `layouts` has the results' dtypes and strides as JSON, if they are not the graph's own.
+    `layouts` has the results' dtypes and strides, if they are not the graph's own.
     """
     copy = passes.editable(graph)
-    layouts = layouts or json.dumps([_layout(val(x)) for x in tree_leaves(copy.output_node().args)])
+    layouts = layouts or [_layout(val(x)) for x in tree_leaves(copy.output_node().args)]
     with passes.plain_mode(_CPU):
         passes.rewrite(copy)
         rewrites.fold_batch_norms(copy, into_weights=False)
@@ -103,7 +102,7 @@ def import_graph(graph: Graph, for_kernels: bool = True, layouts: str = "") -> M
                 values[node] = _convert(emit, node, values)
         return [values[result] for result in tree_leaves(output.args)]
 
-    attrs = {"num_input": len(params) - count, "weights": json.dumps(graph.weights)}
+    attrs = {"num_input": len(params) - count, "weights": list(graph.weights)}
     return ir.write(list(params.values()), attrs | {"outputs": layouts}, body)
 
 

@@ -5,13 +5,14 @@ The passes run for each size that a model is called with, so they must be quick.
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from accel.sizes import Sizes, always_equal, dumps, loads
 
 from .operators import STANDARD, Shape, result_shape, with_defaults
 
@@ -56,13 +57,11 @@ class Module:
             [x.op, [numbers[arg] for arg in x.args], x.attrs, x.shape, x.dtype, x.fixed]
             for x in numbers
         ]
-        return json.dumps(
-            [len(self.params), rows, [numbers[x] for x in function.outputs], self.attrs]
-        )
+        return dumps([len(self.params), rows, [numbers[x] for x in function.outputs], self.attrs])
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Module:
-        count, rows, outputs, function_attrs = json.loads(text)
+    def from_json(cls, text: str | bytes, sizes: Sizes | None = None) -> Module:
+        count, rows, outputs, function_attrs = loads(text, sizes or {})
         made: list[Node] = []
         for op, args, attrs, shape, dtype, fixed in rows:
             made.append(Node(op, [made[n] for n in args], attrs, tuple(shape), dtype, fixed))
@@ -137,14 +136,12 @@ class Emitter:
         dtype: str = "float32",
     ) -> Node:
         """Emit any other operator. Its attributes become what a stored plan would give back."""
-        return self._bind(op, args, json.loads(json.dumps(attrs)), tuple(shape), dtype)
+        return self._bind(op, args, _with_lists(attrs), tuple(shape), dtype)
 
     def like(self, node: Node, args: Sequence[Node] | None = None, **changes: Any) -> Node:
         """Emit an old node again, perhaps with other arguments or attributes."""
         args = [self.renewed.get(arg, arg) for arg in node.args] if args is None else args
-        if not changes and [(x.shape, x.dtype) for x in args] == [
-            (x.shape, x.dtype) for x in node.args
-        ]:
+        if not changes and len(args) == len(node.args) and all(map(_is_alike, args, node.args)):
             return self._bind(node.op, args, node.attrs, node.shape, node.dtype)
         if node.op in STANDARD:
             return self(node.op, *args, **node.attrs | changes)
@@ -153,9 +150,9 @@ class Emitter:
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         """One size may be -1, as in PyTorch."""
         shape = [math.prod(x.shape) // -math.prod(shape) if n == -1 else n for n in shape]
-        if x.op == "reshape" and x.shape != tuple(shape):
+        if x.op == "reshape" and not always_equal(x.shape, shape):
             x = x.args[0]
-        return x if x.shape == tuple(shape) else self("reshape", x, shape=list(shape))
+        return x if always_equal(x.shape, shape) else self("reshape", x, shape=list(shape))
 
     def permute(self, x: Node, axes: Sequence[int]) -> Node:
         if x.op == "permute_dims":
@@ -164,7 +161,7 @@ class Emitter:
 
     def slice(self, x: Node, axis: int, begin: int, end: int) -> Node:
         axis %= len(x.shape)
-        if (begin, end) == (0, x.shape[axis]):
+        if always_equal((begin, end), (0, x.shape[axis])):
             return x
         return self("strided_slice", x, axes=[axis], begin=[begin], end=[end])
 
@@ -176,6 +173,16 @@ class Emitter:
     ) -> Node:
         self.nodes.append(Node(op, args, attrs, shape, dtype, all([arg.fixed for arg in args])))
         return self.nodes[-1]
+
+
+def _is_alike(a: Node, b: Node) -> bool:
+    return a.dtype == b.dtype and (a.shape is b.shape or always_equal(a.shape, b.shape))
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(name): _with_lists(each) for name, each in value.items()}
+    return [*map(_with_lists, value)] if isinstance(value, list | tuple) else value
 
 
 def write(

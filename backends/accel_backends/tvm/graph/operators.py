@@ -53,12 +53,13 @@ def result_shape(op: str, shapes: Sequence[Shape], attrs: dict[str, Any]) -> Sha
 
 
 def _broadcast(*shapes: Shape) -> Shape:
-    if shapes[0] == shapes[-1]:
-        return shapes[0]
-    axes = [{*sizes} - {1} for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(sizes) > 1 for sizes in axes):
-        raise ValueError(f"the shapes {shapes} do not broadcast")
-    return tuple(max(sizes, default=1) for sizes in reversed(axes))
+    result = shapes[0]
+    for shape in shapes[1:]:
+        pairs = [*itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)]
+        if not all(a == 1 or b == 1 or a == b for a, b in pairs):
+            raise ValueError(f"the shapes {shapes} do not broadcast")
+        result = tuple([b if a == 1 else a for a, b in reversed(pairs)])
+    return result
 
 
 def _reshape(x: Shape, shape: Sequence[int]) -> Shape:
@@ -72,7 +73,7 @@ def _with_size(x: Shape, axis: int, size: int) -> Shape:
 
 
 def _slice(x: Shape, axes: list[int], begin: list[int], end: list[int]) -> Shape:
-    return _with_size(x, axes[0], len(range(x[axes[0]])[begin[0] : end[0]]))
+    return _with_size(x, axes[0], end[0] - begin[0])
 
 
 def _picture(batch: int, channels: int, size: Sequence[int], layout: str) -> Shape:

@@ -17,6 +17,8 @@ from . import ir
 from .ir import Emitter, Module, Node
 from .operators import STANDARD
 
+_AS_JSON = ("weights", "outputs")
+
 
 def to_relax(module: Module) -> tvm.IRModule:
     function, builder = ir.Function(module), relax.BlockBuilder()
@@ -24,7 +26,10 @@ def to_relax(module: Module) -> tvm.IRModule:
         x: relax.Var(f"{x.op}{number}", relax.TensorType(x.shape, x.dtype))
         for number, x in enumerate(function.params)
     }
-    with builder.function("main", list(exprs.values()), attrs=function.attrs):
+    attrs = function.attrs | {
+        name: json.dumps(function.attrs[name]) for name in _AS_JSON if name in function.attrs
+    }
+    with builder.function("main", list(exprs.values()), attrs=attrs):
         with builder.dataflow():
             for node in function.nodes:
                 args = [
@@ -50,6 +55,7 @@ def _call(node: Node, args: list[Any]) -> Any:
 def from_relax(module: tvm.IRModule) -> Module:
     main = module["main"]
     attrs = {str(name): _plain(value) for name, value in dict(main.attrs).items()}
+    attrs |= {name: json.loads(attrs[name]) for name in _AS_JSON}
     known = {
         var: ir.parameter(*_type(var), is_weight=number >= attrs["num_input"])
         for number, var in enumerate(main.params)

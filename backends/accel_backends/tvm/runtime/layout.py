@@ -30,5 +30,5 @@ def reshaped_strides(
     """The strides that show the same memory in a new shape, or None if that takes a copy."""
     try:
         return torch.empty_strided(shape, strides, device="meta").view(tuple(new_shape)).stride()
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # The second is for symbolic sizes.
         return None

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from accel import kv_cache
 from accel.errors import UnsupportedError
+from accel.sizes import SYMBOLIC
 
 from . import cancellation
 from .dtypes import torch_dtype, widened
@@ -32,7 +33,7 @@ def encode_argument(value: object) -> object:
         return {"device": "cpu"}
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or isinstance(value, (bool, int, float, str, *SYMBOLIC)):
         return value
     raise UnsupportedError(f"the tvm backend cannot store an argument of {type(value)}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -91,5 +92,5 @@ class PreparedWeights(DerivedValues[Prepared]):
         return {n: self._get(buffer) for n, buffer in enumerate(plan.buffers) if buffer.recipe}
 
     def _get(self, buffer: Buffer) -> Prepared:
-        key = repr(buffer)
+        key = json.dumps(buffer, default=vars)
         return self._values.get(key) or self._values.setdefault(key, self._kind(buffer))

@@ -4,7 +4,6 @@ A layer has its module's name, or several if layers were joined. Attention has n
 named after the module that holds its queries' layer.
 """
 
-import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
@@ -23,7 +22,7 @@ def _upstream(start: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:
 
 
 def name_products(function: Function) -> dict[Node, list[str]]:
-    weights = json.loads(str(function.attrs["weights"]))
+    weights = function.attrs["weights"]
     first, names, counts = int(function.attrs["num_input"]), {}, Counter[str]()
 
     def numbered(name: str) -> list[str]:

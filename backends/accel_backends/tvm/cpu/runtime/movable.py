@@ -17,10 +17,10 @@ Replan = Callable[[Context, Mapping[str, str]], Program]
 class MovableProgram:
     """Forwards to one `Program` at a time. Layers that do not move keep their packed weights."""
 
-    def __init__(self, program: Program, replan: Replan) -> None:
+    def __init__(self, program: Program, replan: Replan, moved: Mapping[str, str] = {}) -> None:
         self.program, self._replan = program, replan
-        self._movable = program.plan.movable
-        self._moved: Mapping[str, str] = {}
+        self._movable = program.plan.movable.union(moved)
+        self._moved = moved
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.program, name)

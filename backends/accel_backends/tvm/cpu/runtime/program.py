@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import torch
 
@@ -35,7 +34,7 @@ class Program:
     def __init__(
         self,
         plan: Plan,
-        library: Path,
+        library: Kernels | None,
         shared: PreparedWeights,
         arenas: ArenaCache,
         recent: RecentBuilds,
@@ -44,7 +43,7 @@ class Program:
         self.plan, self.kernels, self.library_share = plan, plan.kernel_names, plan.library_share
         self._shared, self._arenas, self._packers = shared, arenas, packers
         self._kept, self._recent = KeptResults(plan), recent
-        self._library = Kernels(library) if library.exists() else None
+        self._library = library
         self._call_bytes = _call_bytes(plan)
         self._scratch_bytes = 4 * max((x.attrs.get("scratch", 0) for x in plan.steps), default=0)
         self._scratch, self._workers = Memory(0), 0

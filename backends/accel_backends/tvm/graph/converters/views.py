@@ -49,8 +49,11 @@ def _permute(call: Call) -> Node:
 
 @TABLE.converts("slice", any_dtype=True)
 def _slice(call: Call) -> Node | None:
-    begin, end, _ = slice(call["start"], call["end"]).indices(call.x.shape[call["dim"]])
-    return call.emit.slice(call.x, call["dim"], begin, end) if call["step"] == 1 else None
+    if call["step"] != 1:
+        return None
+    axis, start = call["dim"], call["start"] or 0
+    begin = start if start >= 0 else max(start + call.x.shape[axis], 0)
+    return call.emit.slice(call.x, axis, begin, begin + call.shape[axis])
 
 
 @TABLE.converts("select", any_dtype=True)

@@ -13,7 +13,7 @@ def run(module: Module, state: BuildState) -> Module:
         if node.op == "attend":  # It writes to the KV cache.
             return None
         args = [repr(x.attrs) if x.op == "constant" else emit[x] for x in node.args]
-        key = node.op, repr(node.attrs), node.shape, node.dtype, *args
+        key = node.op, repr((node.attrs, node.shape)), node.dtype, *args
         return seen.get(key) or seen.setdefault(key, emit.like(node))
 
     return rewrite(Function(module), rule)

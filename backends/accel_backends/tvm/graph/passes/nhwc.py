@@ -9,6 +9,8 @@ from operator import attrgetter
 
 import torch
 
+from accel.sizes import always_equal
+
 from ...runtime.layout import dense_strides, reshaped_strides
 from ...tir.formula import OPERATORS, SWAP_PAIRS
 from ..ir import Emitter, Function, Module, Node, rewrite
@@ -130,7 +132,7 @@ def _rule(emit: Emitter, node: Node) -> Node | None:
     if node.op in (SWAP_PAIRS, "nn.layer_norm", "nn.rms_norm"):
         return _along_last_axis(emit, node, args)
     if node.op in OPERATORS:
-        order = _stored_order([arg for arg in args if arg.shape == node.shape])
+        order = _stored_order([arg for arg in args if always_equal(arg.shape, node.shape)])
     else:
         order = _stored_order(args) if node.op in ("concat", "strided_slice", "nn.pad") else None
     return _sink(emit, node, args, order) if order else None

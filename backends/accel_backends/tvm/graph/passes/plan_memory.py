@@ -7,7 +7,6 @@ follows when those weights change.
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -63,7 +62,7 @@ class _Planner:
     spares_work: bool
 
     def __post_init__(self) -> None:
-        self.weights = json.loads(str(self.function.attrs["weights"]))
+        self.weights = self.function.attrs["weights"]
         self.input_count = len(self.function.params) - len(self.weights)
         self.buffers: list[Buffer] = []
         self.steps: list[Step] = []
@@ -78,7 +77,7 @@ class _Planner:
         for node in live:
             if node.op == "concat":
                 self.reserve_parts(node)
-        layouts = json.loads(str(self.function.attrs["outputs"]))
+        layouts = self.function.attrs["outputs"]
         results, early = self.function.outputs[: len(layouts)], {}
         for node in live:
             self.views[node] = self.place(node)
