@@ -40,6 +40,10 @@ class Contest:
     def missing_hardware(self) -> str | None:
         return self._latest.missing_hardware
 
+    @property
+    def resizes(self) -> bool:
+        return self._latest.resizes
+
     def outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
         if not self._config.is_automatic or self._config.target is not None:
             return self._first.outputs(context, rehearsing)
