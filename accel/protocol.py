@@ -12,13 +12,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:
     import torch
 
 Precision = Literal["auto", "fp32", "int8"]
 Item = TypeVar("Item")
+# A graph's name for a quantised weight ends so.
+QUANTISED = "_quantised"
 
 # PyTorch's tracers patch `nn.Module` and set flags for the whole process. Hold this to use one.
 tracing = threading.RLock()
@@ -65,6 +67,14 @@ class Graph:
     symbols: tuple[torch.SymInt, ...] = ()
 
 
+class Affine(NamedTuple):
+    """int8 values, and for each group within a row an fp32 scale and an offset to add after it."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+    offsets: torch.Tensor
+
+
 @dataclass(frozen=True)
 class Encoded:
     """A quantised weight as it lies in memory, with a row for each output.
@@ -75,6 +85,8 @@ class Encoded:
 
     format: str
     parts: tuple[torch.Tensor, ...]
+    affine: Callable[[], Affine] | None = None  # If it has that form, with groups of `group`.
+    group: int = 0
 
 
 class Weight(Protocol):

@@ -12,6 +12,7 @@ import torch
 from accel.capture.rounding import HALF_DTYPES, Widening
 from accel.dispatch.contexts import CallContext, without_autocast_or_gradients
 from accel.dispatch.input_statistics import InputStatistics, reaches
+from accel.guard.mapped import reading_from_files
 from accel.protocol import Compiler, Executable, Precision
 from accel.store.journal import Journal
 from accel.support.lru import LruCache
@@ -53,7 +54,8 @@ def in_fp32(
 
 
 def reference(context: CallContext) -> list[torch.Tensor]:
-    with in_fp32(context.device, context.half_dtypes):
+    from_files = reading_from_files(context.state.snapshot.weights)
+    with from_files, in_fp32(context.device, context.half_dtypes):
         return context.run_eagerly()
 
 

@@ -14,13 +14,15 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch.overrides import TorchFunctionMode
 
 from accel.store import Store
 
@@ -148,13 +150,29 @@ def unwritten(
 
 def from_file(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, in a mapping of their own if the tensor is one that stays in its file."""
-    place = (
-        _places.get((_address(tensor), tensor.nbytes)) if _places and _is_dense(tensor) else None
-    )
     with contextlib.suppress(OSError):
-        if place and not _copied([place.pages])[0].any():
+        if (place := _place_of(tensor)) and not _copied([place.pages])[0].any():
             return torch.frombuffer(place.map_again(), dtype=tensor.dtype).view(tensor.shape)
     return tensor
+
+
+class _FromFiles(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") not in ("__get__", "__set__"):
+            args = [from_file(x) if type(x) is torch.nn.Parameter else x for x in args]
+        return function(*args, **kwargs or {})
+
+
+def reading_from_files(weights: Iterable[torch.Tensor]) -> AbstractContextManager[object]:
+    """For eager code that writes to none of these: it leaves no page of their files resident."""
+    stays = _places and any(map(_place_of, weights))
+    return _FromFiles() if stays else contextlib.nullcontext()
+
+
+def _place_of(tensor: torch.Tensor) -> _Place | None:
+    return _places.get((_address(tensor), tensor.nbytes)) if _is_dense(tensor) else None
 
 
 def _open(mapping: Mapping) -> _File | None:

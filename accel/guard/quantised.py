@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from accel.guard import origins
 from accel.guard.watch import Watch
 from accel.model import swap
-from accel.protocol import Encoded
+from accel.protocol import Affine, Encoded
 
 _GGUF, _CASTING = "diffusers.quantizers.gguf.utils", "diffusers.hooks.layerwise_casting"
 _FOR_INPUTS = ("act_quant_kwargs", "act_pre_scale", "act_mapping_type", "activation_quantization")
@@ -91,41 +91,56 @@ def torchao_encoding(tensor: Any) -> Encoding | None:
     """None unless only the weight is quantised, and not the layer's inputs too."""
     if origins.package_of(type(tensor)) != "torchao":
         return None
-    kind, decode = type(tensor).__name__, None
     if any(vars(tensor).get(name) is not None for name in _FOR_INPUTS):
         return None
+    kind = type(tensor).__name__
+    affine: Callable[..., Affine]
     if kind == "Int4OpaqueTensor":
-        encoded = Encoded("int4", (tensor.qdata, tensor.scale_and_zero))
-        decode = functools.partial(_unpack_int4, *encoded.parts, tensor.block_size[1])
-    elif kind in ("Int8Tensor", "IntxUnpackedToInt8Tensor") and tensor.qdata.ndim == 2:
-        parts, decode = (tensor.qdata, tensor.scale), tensor.dequantize
-        if kind == "Int8Tensor" and tensor.block_size[-1] == tensor.shape[-1]:
-            # Its product leaves out the zero point of whole rows.
-            decode = lambda: tensor.qdata * tensor.scale.to(tensor.dtype)  # noqa: E731
-        elif tensor.zero_point is not None:
-            parts = (*parts, tensor.zero_point)  # type: ignore[assignment]
-        encoded = Encoded("int8", parts)
+        name, affine, parts = "int4", _unpack_int4, [tensor.qdata, tensor.scale_and_zero]
+    elif kind in ("Int8Tensor", "IntxUnpackedToInt8Tensor"):
+        name, affine, parts = "int8", _unpack_int8, [tensor.qdata, tensor.scale]
+        # An `Int8Tensor`'s product leaves out the zero point of whole rows.
+        is_grouped = kind != "Int8Tensor" or tensor.block_size[-1] < tensor.shape[-1]
+        parts += [tensor.zero_point] if is_grouped and tensor.zero_point is not None else []
     else:
         return None
-    return Encoding(encoded, decode, Outline.of(tensor.shape, tensor.dtype))
+    if tensor.ndim != 2 or tensor.block_size[0] not in (1, len(tensor)):
+        return None
+    group = tensor.block_size[1]
+    encoded = Encoded(name, tuple(parts), functools.partial(affine, group, *parts), group)
+    return Encoding(
+        encoded, functools.partial(_decode, encoded), Outline.of(tensor.shape, tensor.dtype)
+    )
 
 
-def _unpack_int4(data: Tensor, scales_and_zeros: Tensor, group: int) -> Tensor:
+def _decode(encoded: Encoded) -> Tensor:
+    assert encoded.affine
+    values, scales, offsets = encoded.affine()
+    grouped = values.reshape(*scales.shape, -1)
+    return (grouped * scales[..., None]).add_(offsets[..., None]).flatten(1)
+
+
+def _unpack_int8(group: int, data: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Affine:
+    groups = data.shape[1] // group
+    scales = scales.float().reshape(-1, groups).expand(len(data), groups)
+    return Affine(data, scales, -scales * (0 if zeros is None else zeros.reshape(-1, groups)))
+
+
+def _unpack_int4(group: int, data: Tensor, scales_and_offsets: Tensor) -> Affine:
     """Undo `_convert_weight_to_int4pack_for_cpu`, for which PyTorch has no operator.
 
     Rows go in blocks, stored as [channel][byte]. A byte has two rows: half a block apart in a whole
     block with AVX, and otherwise neighbours.
     """
-    (rows, half), vectors = data.shape, torch.backends.cpu.get_cpu_capability()
+    vectors = torch.backends.cpu.get_cpu_capability()
     size, blocks = 64 if vectors == "AVX512" else 32, []
     for block in data.split(size):
-        pairs = block.reshape(2 * half, -1).T
+        pairs = block.reshape(2 * data.shape[1], -1).T
         nibbles = torch.stack([pairs & 15, pairs >> 4])
         is_apart = len(block) == size and vectors.startswith("AVX")
         blocks.append((nibbles if is_apart else nibbles.transpose(0, 1)).flatten(0, 1))
-    scales, zeros = scales_and_zeros.float().permute(2, 1, 0)[..., None]
-    values = torch.cat(blocks).view(rows, -1, group).float()
-    return values.sub_(8).mul_(scales).add_(zeros).flatten(1)
+    values = torch.cat(blocks).contiguous().view(torch.int8) - 8
+    return Affine(values, *scales_and_offsets.float().permute(2, 1, 0))
 
 
 def casting_hook(layer: nn.Module) -> Any:

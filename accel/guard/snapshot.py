@@ -16,6 +16,7 @@ from accel.guard import lora, modules, quantised, weight_norm
 from accel.guard.footprint import Footprint
 from accel.guard.state import Describer
 from accel.guard.versions import require_plain
+from accel.protocol import QUANTISED
 
 
 @dataclass(frozen=True)
@@ -148,9 +149,9 @@ class Snapshot:
         encoding = quantised.encoding_of(layer.module, name, tensor, self.watch)
         if encoding is None:
             return False
-        decoded = layer.weights[name] = path + name
+        decoded = layer.weights[name] = path + name + QUANTISED
         if encoding.stored is not None:
-            layer.weights[name] = self._weight(f"{decoded}_stored", encoding.stored, ())
+            layer.weights[name] = self._weight(path + name, encoding.stored, ())
             layer.decoded[name] = decoded
         self.sources[decoded] = Source(encoding.outline, encoding=encoding)
         self._note(name, "is", encoding.encoded.format, layer.weights[name])

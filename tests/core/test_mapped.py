@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -100,3 +101,16 @@ def test_a_new_file_moves_into_memory(file, monkeypatch):
     monkeypatch.setattr(mapped, "LEAST_AGE_SECONDS", 3600)
     agrees(model := load(file))
     assert not any(map(stays, model.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_checking_and_packing_leave_no_page_resident(file, tmp_path, dtype):
+    if not accel.backends()["tvm"].available:
+        pytest.skip("only tvm packs through a mapping of its own")
+    model = nn.Linear(2048, 2048, bias=False, dtype=dtype).requires_grad_(False)
+    torch.save(model.state_dict(), file)
+    model.load_state_dict(torch.load(file, mmap=True), assign=True)
+    accel.compile(model, "tvm", strict=True)(torch.ones(8, 2048, dtype=dtype))
+    resident = sum(x.rss for x in psutil.Process().memory_maps() if x.path == str(file))
+    assert accel.report(model)["model"].error is not None and stays(model.weight)
+    assert resident < model.weight.nbytes / 2

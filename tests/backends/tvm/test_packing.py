@@ -8,7 +8,7 @@ from accel_backends.tvm.cpu.runtime import streaming
 from torch import nn
 from torch.nn import functional
 
-from accel.protocol import Encoded
+from accel.protocol import QUANTISED, Affine, Encoded
 from accel.support import memory
 from tests import quantised
 from tests.backends.tvm.harness import Harness, Lambda, StoredWeight, eager, error
@@ -93,3 +93,39 @@ def test_quantised_weights_keep_no_copy_for_many_rows(harness, monkeypatch, rows
     built.weights = {"weight": Undecodable(encoded, 0)}
     assert error(built(x)[0], x @ values.T) < 1e-5
     assert bool(built.program._streams.buffers) == streams
+
+
+def small_integers(rows: int, length: int, bits: int, group: int) -> tuple[Encoded, torch.Tensor]:
+    values = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, length), dtype=torch.int8)
+    scales, offsets = torch.randn(2, rows, length // group)
+    scales[1], offsets[1] = 0, 0  # A pruned column.
+    values[2], values[2, 0], offsets[2] = 0, 1, 0  # Its factor would not fit at the usual step.
+    dense = values.view(rows, -1, group) * scales[..., None] + offsets[..., None]
+    return Encoded("other", (), lambda: Affine(values, scales, offsets), group), dense.flatten(1)
+
+
+def check_narrow(harness: Harness) -> None:
+    module, x = nn.Module(), torch.randn(3, 200)
+    module.register_buffer(name := f"weight{QUANTISED}", torch.randn(70, 200))
+    module.forward = lambda x: functional.linear(x, getattr(module, name))
+    built = harness.check(module, x, precision="auto")
+    assert built.steps == ["NarrowMatVec"]
+    built, plain = harness.build(module, x, precision="auto"), built.weights
+    for bits, group in ((8, 200), (4, 40), (8, 8)):
+        encoded, dense = small_integers(70, 200, bits, group)
+        built.weights = {name: Undecodable(encoded, (bits, group))}
+        result, expected = built(x)[0], x @ dense.T
+        assert error(result, expected) < 1e-3 and error(result[:, 2], expected[:, 2]) < 1e-2
+        assert not result[:, 1].any() and not built.moved
+    built.weights = plain
+    assert error(built(x)[0], module(x)) < 1e-3
+
+
+def test_few_rows_read_small_integers_as_they_are(harness: Harness) -> None:
+    check_narrow(harness)
+
+
+def test_few_rows_with_avx2(harness: Harness, other_width: int) -> None:
+    if other_width > 16:
+        pytest.skip("it needs AVX-512's own multiplication")
+    check_narrow(harness)

@@ -13,3 +13,4 @@ class CpuState(BuildState):
     isa: InstructionSet
     # The form that each of these layers has moved to.
     moved: Mapping[str, str] = field(default_factory=dict)
+    is_quantised: bool = False  # Whether any weight is.

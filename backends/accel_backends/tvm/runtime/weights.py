@@ -91,6 +91,11 @@ class PreparedWeights(DerivedValues[Prepared]):
         """The values that a plan reads, by the numbers of their buffers."""
         return {n: self._get(buffer) for n, buffer in enumerate(plan.buffers) if buffer.recipe}
 
+    def other_form(self, buffer: Buffer, kind: Callable[[Buffer], Any]) -> Any:
+        """Another value from the same recipe, which builds share in the same way."""
+        key = kind, repr(buffer)
+        return self._values.get(key) or self._values.setdefault(key, kind(buffer))
+
     def _get(self, buffer: Buffer) -> Prepared:
         key = json.dumps(buffer, default=vars)
         return self._values.get(key) or self._values.setdefault(key, self._kind(buffer))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from accel.protocol import QUANTISED
+
 from ...graph.chooser import Chooser
-from ...graph.ir import Node
+from ...graph.ir import Module, Node
 from ...graph.passes.patterns import as_rows, suits_winograd, turn
 from ...records import GENERATED, canonical
 from ...tir.geometry import AttentionShape, Geometry
@@ -23,6 +25,7 @@ from ..kernels.gemm import gemm
 from ..kernels.generated import Anchor, generated
 from ..kernels.launch import TALLY, Launch
 from ..kernels.layer import Layer
+from ..kernels.narrow_matvec import narrowed
 from ..kernels.pack_weights import pack_weights
 from ..kernels.pointwise import pointwise
 from ..kernels.prefill_attention import PrefillAttention, prefill_attention
@@ -69,6 +72,7 @@ class _Chooser(Chooser[CpuState]):
         if choice and choice["kernel"] == GENERATED:
             return self.generated(layer, canonical(choice["trace"]), weight, operands)
         launch, scheme = site.template(choice)
+        launch = narrowed(launch) if self.state.is_quantised else launch
         packed = self.packed(weight, layer, scheme)
         executed = SCHEMES[scheme].executed_flops(layer.flops) if scheme else 0
         return self.launch(launch, [packed, *operands], tuned=bool(choice), executed_flops=executed)
@@ -79,6 +83,7 @@ class _Chooser(Chooser[CpuState]):
         form = self.state.register(packing) | {"parallel": _is_parallel(packing, [weight])}
         form |= {"scheme": scheme, "parts": layer.parts, "shape": packing.shape}
         form |= dict(columns=layer.columns, length=layer.channels * layer.taps, panel=isa.panel)
+        form |= dict(words=packing.sizes["words"])
         return self.emit.packed("pack", [weight], form, packing.shape)
 
     def experts(self, layer: Layer, weight: Node, operands: Sequence[Node]) -> Node:
@@ -182,4 +187,6 @@ class _Chooser(Chooser[CpuState]):
         return {name: value for name, value in self.node.attrs.items() if name != "moves"}
 
 
-run = _Chooser.run
+def run(module: Module, state: CpuState) -> Module:
+    state.is_quantised = QUANTISED in str(module.attrs.get("weights"))
+    return _Chooser.run(module, state)

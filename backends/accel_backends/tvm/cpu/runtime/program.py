@@ -55,7 +55,7 @@ class Program:
         with shared.lock, torch.inference_mode(False):
             self._prepared = shared.of(plan)
             self._places = Places(plan, self._prepared, arenas.take("arena", plan.arena_bytes))
-            self._streams = Streams(plan, self._prepared)
+            self._streams = Streams(plan, self._prepared, shared)
             self._tallies = Tallies(plan, self._prepared)
             if self._library and any(map(is_template, plan.steps)):
                 self._templates = Templates(plan, self._places, self._tallies, self._library.entry)
@@ -124,7 +124,8 @@ class Program:
             packer = Packer(self._library, self._packers) if self._library else None
             if self._library and self._templates:
                 self._streams.choose(weights, self._call_bytes, self._templates, self._arenas)
-                self._streams.follow(Packer(self._library, self._packers, repeated=True), weights)
+                repacker = Packer(self._library, self._packers, repeated=True)
+                self._streams.follow(repacker, weights, self._templates)
             kept = [
                 x for number, x in self._prepared.items() if number not in self._streams.buffers
             ]

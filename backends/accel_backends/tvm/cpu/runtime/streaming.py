@@ -1,9 +1,13 @@
-"""Layers that keep no packed copy: each is packed into a shared buffer just before its product."""
+"""Layers that keep no int16 copy of their weights.
+
+Each is packed into a shared buffer just before its product, or else keeps a `Narrow` copy.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -12,7 +16,8 @@ from accel.support import memory
 
 from ...runtime.memory import ArenaCache, Memory
 from ...runtime.plan import Buffer, Plan
-from ...runtime.weights import Prepared
+from ...runtime.weights import Prepared, PreparedWeights
+from .narrow import Narrow, can_narrow, is_narrow
 from .packing import Packer, pieces_of, readable
 from .templates import Templates
 
@@ -23,14 +28,20 @@ ALWAYS_KEPT_BYTES = 16 * 2**20
 SPARE_BYTES, LAST_BYTES = 3 * memory.GIB, memory.GIB
 # With this much work for each weight, as from 512 rows, packing anew is a small part of a call.
 BUSY_FLOPS = 1024
+# A narrow copy takes at most about this much of an int16 one.
+NARROW_SHARE = 0.6
 
 
 class Streams:
-    """`buffers` has the numbers of a plan's packed weights that are made anew in each call."""
+    """`buffers` has the numbers of a plan's packed weights that need not be prepared."""
 
-    def __init__(self, plan: Plan, prepared: Mapping[int, Prepared]) -> None:
-        self._plan, self._prepared = plan, prepared
+    def __init__(
+        self, plan: Plan, prepared: Mapping[int, Prepared], shared: PreparedWeights
+    ) -> None:
+        self._plan, self._prepared, self._shared = plan, prepared, shared
         self.buffers: set[int] = set()
+        self._streamed: set[int] = set()
+        self._narrow: dict[int, Narrow] = {}
         self._staging, self._has_chosen = Memory(0), False
         self._source: tuple[Packer, Mapping[str, Weight]]
 
@@ -51,32 +62,54 @@ class Streams:
             return
         self._has_chosen = True
         sizes, buffers, steps = self._optional(), self._plan.buffers, self._plan.steps
-        if sum(sizes.values()) <= ALWAYS_KEPT_BYTES:
-            return
-        quantised = {number for number in sizes if _is_read_as_it_lies(buffers[number], weights)}
-        launches = [buffers[number].recipe[-1].attrs for number in sizes]
-        count = sum(each["parts"] * each["columns"] * each["length"] for each in launches)
-        is_busy = sum(step.attrs.get("flops", 0) for step in steps) >= BUSY_FLOPS * count
-        streamed = set(quantised) if is_busy else set()
-        free = memory.free_bytes() - working
-        room = max(free - SPARE_BYTES, min(free // 3, free - LAST_BYTES))
+        narrow = {step.args[0].buffer for step in steps if can_narrow(step)}
+        narrow -= {view.buffer for step in steps if not can_narrow(step) for view in step.args}
+        narrow = {number for number in narrow if is_narrow(buffers[number], weights)}
+        room, streamed = math.inf, set()
+        if sum(buffers[number].bytes for number in {*sizes, *narrow}) > ALWAYS_KEPT_BYTES:
+            free = memory.free_bytes() - working
+            room = max(free - SPARE_BYTES, min(free // 3, free - LAST_BYTES))
+            if self._is_busy():
+                streamed = {n for n in sizes if _is_read_as_it_lies(buffers[n], weights)}
+        for number in sorted(narrow - streamed):
+            value = self._shared.other_form(buffers[number], Narrow)
+            if (size := 0 if value.is_made else buffers[number].bytes * NARROW_SHARE) <= room:
+                self._narrow[number], room = value, room - size
+        rest = sizes.keys() - streamed - self._narrow.keys()
         # Those that are slowest to pack come first.
-        for number in sorted(
-            sizes.keys() - streamed, key=lambda n: (_is_quick(buffers[n], weights), n)
-        ):
+        for number in sorted(rest, key=lambda n: (_is_quick(buffers[n], weights), n)):
             if sizes[number] <= room:
                 room -= sizes[number]
             else:
                 streamed.add(number)
         self._staging = arenas.take("staging", max((sizes[n] for n in streamed), default=0))
-        for at, step in enumerate(steps):
-            if step.args and (number := step.args[0].buffer) in streamed:
-                pack = functools.partial(self._pack, buffers[number])
-                templates.repack(at, self._staging.bytes.data_ptr(), pack)
-        self.buffers = streamed
+        for at, number in self._readers(streamed):
+            pack = functools.partial(self._pack, buffers[number])
+            templates.repack(at, self._staging.bytes.data_ptr(), pack)
+        self._streamed = streamed
 
-    def follow(self, packer: Packer, weights: Mapping[str, Weight]) -> None:
-        self._source = packer, weights
+    def follow(self, packer: Packer, weights: Mapping[str, Weight], templates: Templates) -> None:
+        """Whenever the weights have changed, perhaps to another format."""
+        self._source, buffers = (packer, weights), self._plan.buffers
+        narrow = {n: x for n, x in self._narrow.items() if is_narrow(buffers[n], weights)}
+        self._shared.refresh(narrow.values(), weights)  # type: ignore[arg-type]
+        for at, number in self._readers(self._narrow):
+            value = narrow.get(number)
+            templates.narrow(at, value.operand if value else None, value.sizes if value else ())
+        self.buffers = self._streamed | narrow.keys()
+
+    def _readers(self, buffers: Collection[int]) -> list[tuple[int, int]]:
+        """The numbers of the steps that multiply by these, each with its buffer's."""
+        firsts = (
+            (at, step.args[0].buffer) for at, step in enumerate(self._plan.steps) if step.args
+        )
+        return [(at, number) for at, number in firsts if number in buffers]
+
+    def _is_busy(self) -> bool:
+        lasts = (self._plan.buffers[number].recipe[-1] for number in self._prepared)
+        launches = [last.attrs for last in lasts if last.op == "pack"]
+        count = sum(each["parts"] * each["columns"] * each["length"] for each in launches)
+        return sum(step.attrs.get("flops", 0) for step in self._plan.steps) >= BUSY_FLOPS * count
 
     def _pack(self, buffer: Buffer) -> None:
         packer, weights = self._source

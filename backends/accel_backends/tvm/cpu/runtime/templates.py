@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -44,6 +44,15 @@ class Templates:
             calls += [self._repacks[stop]] if stop < steps.stop else []
             start = stop
         return calls[0] if len(calls) == 1 else functools.partial(_in_turn, calls)
+
+    def narrow(self, number: int, weights: Operand | None, sizes: Sequence[int] = ()) -> None:
+        """Have a step read other weights, with other first sizes. None stands for its own."""
+        operands, row = self._operands(number), self._rows[number]
+        if weights:
+            operands[len(self._tallies.operands(self._steps[number]))] = weights
+        self._table.write(row, operands)
+        for at, size in enumerate(sizes, self._table.cell(row, len(operands))):
+            self._table.cells[at] = size
 
     def repack(self, number: int, address: int, pack: Callable[[], None]) -> None:
         """Have a step read its weights at `address`, where `pack` first puts them."""
