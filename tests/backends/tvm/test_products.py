@@ -56,6 +56,13 @@ def test_experts_whose_runs_change(harness: Harness, precision: str) -> None:
         assert error(built(x, ends)[0], eager(model, x, ends)[0]) < 2e-3 and not built.moved
 
 
+def test_wide_bf16_experts_in_int8(harness: Harness) -> None:
+    weights, x = torch.randn(2, 136, 128).bfloat16(), torch.randn(9, 128).bfloat16()
+    model = Lambda(lambda w, x, ends: torch._grouped_mm(x, w.mT, ends), weights)
+    built = harness.check(model, x, torch.tensor([4, 9], dtype=torch.int32), precision="int8")
+    assert ours(built, "Experts") == 1 and built.packings[0]["arithmetic"] == "int8"
+
+
 def test_a_batch_of_weights_and_weights_that_are_picked(harness: Harness, precision: str) -> None:
     def products(w: Tensor, x: Tensor, picks: Tensor) -> list[Tensor]:
         return [x @ w, torch.bmm(x, w[picks]), torch.bmm(w[picks], x[:, 0, :, None])]

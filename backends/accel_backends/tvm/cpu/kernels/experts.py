@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from tvm import tirx
 
 from ...tir.builder import Expr, index, let, loop, when
+from ..bound import TALLY_SIZE
 from .launch import TALLY, Kernel, Launch
 from .thread import Register, Worker, double, least
 
@@ -21,8 +22,10 @@ class Experts:
 
     def emit(self, worker: Worker) -> None:
         n, tensors = worker.sizes, worker.tensors
-        done, totals = Register(index(0)), [Register(double(0)), Register(double(0))]
+        done = Register(index(0))
+        # Each product leaves its own tally, and they are added up.
         cells = tensors[TALLY].row(0, worker.number) if TALLY in tensors else None
+        totals = [(cells + at, Register(double(0))) for at in range(TALLY_SIZE)] if cells else []
         with loop(n.runs) as run:
             end, matrix = (
                 let(tirx.Cast("int64", (tensors["runs"].row(0, at) + run).scalar()))
@@ -31,11 +34,11 @@ class Experts:
             start, stop = let(done.value), let(least(end, n.pixels))
             with when(start < stop):
                 self.product.emit(self._within(worker, start, stop, matrix))
-                for at, total in enumerate(totals if cells else ()):
-                    total.value += (cells + at).scalar()
+                for cell, total in totals:
+                    total.value += cell.scalar()
                 done.value = stop
-        for at, total in enumerate(totals if cells else ()):
-            (cells + at).store(total.value)
+        for cell, total in totals:
+            cell.store(total.value)
 
     def _within(self, worker: Worker, start: Expr, stop: Expr, matrix: Expr) -> Worker:
         """The same thread, for which one run is the whole layer."""

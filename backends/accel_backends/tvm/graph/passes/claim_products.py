@@ -99,11 +99,11 @@ def _product(emit: Emitter, left: Node, right: Node) -> Node | None:
     if terms < MIN_TERMS or (left.fixed and right.fixed):
         return None
     if shape[-1] >= MIN_COLUMNS and (chosen := _chosen(emit, right)):
-        ends = _range(emit, *batch, step=rows, start=rows)
+        ends = _range(emit, batch[0], step=rows, start=rows)
         return emit.reshape(_experts(emit, emit[left], chosen[0], ends, chosen[1]), shape)
     if shape[-1] == 1 and rows >= MIN_COLUMNS and (chosen := _chosen(emit, left)):
         x, matrices = turn(emit, emit[right]), turn(emit, chosen[0])
-        ends = _range(emit, *batch, start=1)
+        ends = _range(emit, batch[0], start=1)
         return emit.reshape(_experts(emit, x, matrices, ends, chosen[1]), shape)
     if shape[-1] < MIN_COLUMNS or rows < MIN_ROWS:
         return None
@@ -195,14 +195,11 @@ def _is_claimable(node: Node) -> bool:
 
 
 def run(module: Module, state: BuildState) -> Module:
-    if not state.claims_products:
-        return module
-    function = Function(module)
-    if not any(map(_is_claimable, function.nodes)):
+    if not state.claims_products or not any(map(_is_claimable, module.nodes)):
         return module
 
     def rule(emit: Emitter, node: Node) -> Node | None:
         found = _is_claimable(node) and _RULES[node.target](emit, node, _arguments(node))
         return emit.reshape(found, node.shape) if found else None
 
-    return rewrite(function, rule)
+    return rewrite(Function(module), rule)
