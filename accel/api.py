@@ -49,7 +49,8 @@ def compile(
     Args:
         backend: a name from `accel.backends()`, or "auto" for the fastest that is installed.
         target: the hardware to build for, such as "llvm -mcpu=cascadelake". None is this machine.
-        precision: "auto" uses 16 bits where that is faster, "fp32" never does, "int8" is lossy.
+        precision: "auto" uses 16 bits where that is faster, and "fp32" never does. "mixed" adds
+            int8 in the layers that tolerate it, within the same error. "int8" is lossy.
         components: the names to compile, such as "unet" or "vae.decoder". None is all of them.
         example: one call's keyword arguments, or a list of such, to build now and not on first use.
         work_dir: where builds are kept. None is `$ACCEL_WORK_DIR`, else the user's cache folder.
@@ -67,7 +68,7 @@ def compile(
     for name, module in modules.items():
         device = device_of(module)
         config = choose(name, backend, device, target, precision, options, store, strict)
-        runner, earlier = _runner_type(module)(module, config), swap.handler_of(module)
+        runner, earlier = runner_type(module)(module, config), swap.handler_of(module)
         missing = runner.missing_hardware or missing
         if isinstance(earlier, Runner) and earlier.is_like(runner):
             runner = earlier
@@ -96,7 +97,7 @@ def compile(
     return model
 
 
-def _runner_type(module: nn.Module) -> type[Runner]:
+def runner_type(module: nn.Module) -> type[Runner]:
     is_causal = is_language_model(module)
     if not is_causal and separate_encoder(module) is None:
         return Runner

@@ -7,6 +7,7 @@ Weights are never part of a build: they arrive with each call.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +18,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, r
 if TYPE_CHECKING:
     import torch
 
-Precision = Literal["auto", "fp32", "int8"]
+# A backend that is not `Mixed` takes "mixed" as "auto".
+Precision = Literal["auto", "fp32", "mixed", "int8"]
 Item = TypeVar("Item")
 # A graph's name for a quantised weight ends so.
 QUANTISED = "_quantised"
@@ -181,6 +183,30 @@ class Movable(Executable, Protocol):
 
 
 @dataclass(frozen=True)
+class LossyLayer:
+    """A product in a faster and coarser form than usual. `moves` gives it the usual one."""
+
+    moves: Mapping[str, str]
+    saving: int  # The time that it saves, in any unit that the others share.
+
+    @functools.cached_property
+    def name(self) -> str:
+        return min(self.moves)
+
+
+class Mixed(Movable, Protocol):
+    """A `Movable` with lossy layers. accel moves as many as it takes to pass the check."""
+
+    @property
+    def lossy(self) -> Sequence[LossyLayer]:
+        """Those that have not moved."""
+
+    @property
+    def noises(self) -> Sequence[float]:
+        """The relative error that each added to its own result in the last call, or 0."""
+
+
+@dataclass(frozen=True)
 class KernelNote:
     """What `torch.profiler`, and so `accel.profile`, learns of a kernel that is not PyTorch's.
 
@@ -268,6 +294,9 @@ class Workload:
     name: str
     context: Context
     calls: int
+    # The layers that tuning has moved out of their lossy forms, and a sentence for the summary.
+    moved: Mapping[str, str] = field(default_factory=dict)
+    finding: str = ""
 
 
 @runtime_checkable

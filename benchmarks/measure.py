@@ -17,7 +17,14 @@ from benchmarks.plan import Plan
 from benchmarks.summary import FAILURES, Figure, or_failure
 
 Contenders = Sequence[str | Mapping[str, Any]]
-PRECISIONS: dict[str, Precision] = {"accel": "auto", "accel-int8": "int8", "accel-fp32": "fp32"}
+PRECISIONS: dict[str, Precision] = {
+    "accel": "auto",
+    "accel-mixed": "mixed",
+    "accel-int8": "int8",
+    "accel-fp32": "fp32",
+}
+# Each contender with int8, and those that keep to the same error.
+_PEERS = (("accel-mixed", "accel"), ("accel-mixed", "openvino"), ("accel-int8", "openvino-int8"))
 _TIMEOUT = 24 * 3600  # Eager takes hours for a picture of 999 steps.
 
 
@@ -69,10 +76,17 @@ def _figures(results: accel.Benchmark, column: str, prefix: str) -> Iterator[Fig
         rows["openvino"] = min(tried, key=median)
     times = {name: median(row) for name, row in rows.items() if "emulated" not in name}
     yield from (figure("Time", name, seconds, "s") for name, seconds in times.items())
+    for ours_too, peer in _PEERS:
+        if {ours_too, peer} <= times.keys():
+            yield figure(
+                "Speed-up with int8", f"{ours_too} over {peer}", times[peer] / times[ours_too], "x"
+            )
     if own := times.pop("accel", None):
         for name, seconds in times.items():
             yield figure("accel's speed-up", f"over {name}", seconds / own, "x")
-        if others := [seconds for name, seconds in times.items() if "accel" not in name]:
+        if others := [
+            seconds for name, seconds in times.items() if "accel" not in name and "int8" not in name
+        ]:
             yield figure("accel's speed-up", "over the fastest peer", min(others) / own, "x")
     for name, row in rows.items():
         if row.relative_error is not None:

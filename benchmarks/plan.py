@@ -22,7 +22,8 @@ SECTIONS = {
 }
 WORKLOADS: tuple[str, ...] = ("unet", "vae-decode", "vae-encode", "clip", "picture")
 WORKLOADS += ("flux", "sd3", "wan", "t5", "vit")
-CONTENDERS = ("eager", "accel", "accel-int8", "openvino", "inductor", "eager-bf16", "accel-fp32")
+CONTENDERS: tuple[str, ...] = ("eager", "accel", "accel-mixed", "accel-int8", "accel-fp32")
+CONTENDERS += ("openvino", "openvino-int8", "inductor", "eager-bf16")
 
 
 @dataclass(frozen=True)

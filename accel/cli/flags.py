@@ -110,7 +110,7 @@ def add_prompt_flags(parser: argparse.ArgumentParser, files: bool = True) -> Non
 
 def _add_backend_flags(add: Callable[..., object]) -> None:
     add("--target", help="such as 'llvm -mcpu=cascadelake' (default: the device)")
-    add("--precision", default="auto", help="auto (the default), fp32, or the lossy int8")
+    add("--precision", default="auto", help="auto (the default), fp32, mixed, or the lossy int8")
     add(
         "--option",
         type=values.option,

@@ -39,11 +39,6 @@ def run(args: Namespace) -> None:
         raise AccelError(f"Only the tvm backend can be tuned, not {args.backend}. Drop --backend.")
     model = None if is_export(args) else load_from_flags(args)
     example = None if model is None else example_from_flags(model, args)
-    if example and "max_new_tokens" in example:
-        raise AccelError(
-            "A language model's prefill and decode cannot be tuned. `accel compile` builds them "
-            "with the default kernels."
-        )
     summary = accel.tune(
         args.model if model is None else model,
         args.target,

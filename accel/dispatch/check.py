@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypedDict
 
 import torch
 
 from accel.capture.rounding import HALF_DTYPES, Widening
+from accel.dispatch import selection
 from accel.dispatch.contexts import CallContext, without_autocast_or_gradients
 from accel.dispatch.input_statistics import InputStatistics, reaches
 from accel.guard.mapped import reading_from_files
@@ -19,7 +20,7 @@ from accel.support.lru import LruCache
 from accel.support.timing import timed
 
 # Relative L2 error of the worst result. "auto" is about what eager bf16 has on a UNet.
-TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "fp32": 1e-4, "int8": 1e-1}
+TOLERANCES: dict[Precision, float] = {"auto": 1e-2, "mixed": 1e-2, "fp32": 1e-4, "int8": 1e-1}
 # A model in a 16-bit dtype is allowed this many of that dtype's epsilons more.
 ROUNDING_ALLOWANCE = 8
 # The errors of regions add up, so each may have only this share of the limit.
@@ -113,6 +114,11 @@ def region_error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tenso
     return worst
 
 
+def limit(allowed: float, is_region: bool) -> tuple[float, Callable[..., float]]:
+    """A component's or a region's limit, and the error that is held to it."""
+    return (allowed * REGION_SHARE, region_error) if is_region else (allowed, relative_error)
+
+
 def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0.0 if torch.equal(result, expected) else math.inf
@@ -155,6 +161,7 @@ class Finding(TypedDict):
     kernels: list[str]
     inputs: InputStatistics
     error: float
+    noises: dict[str, float]  # Of its lossy layers.
 
 
 class Verdict:
@@ -165,12 +172,12 @@ class Verdict:
     """
 
     def __init__(self, journal: Journal, allowed: float, is_region: bool = False) -> None:
-        self.allowed = allowed * REGION_SHARE if is_region else allowed
-        self.measure = region_error if is_region else relative_error
+        self.allowed, self.measure = limit(allowed, is_region)
         self.error: float | None = None  # The worst that has passed.
         self._journal, self._entries_read = journal, 0
         # For each check that has passed, a test of whether it vouches for given inputs.
         self._passes: list[Callable[[InputStatistics], bool]] = []
+        self._passed: list[Finding] = []
         self._with_infinities: list[InputStatistics] = []
         self._failures: list[Finding] = []
         self._kernels: set[str] = set()
@@ -209,12 +216,23 @@ class Verdict:
             return self._covers(executable, inputs)
         return True
 
+    def covers_noises(
+        self, inputs: InputStatistics, noises: Mapping[str, float], allowed: float
+    ) -> bool:
+        """Whether a check on like inputs would still pass with its lossy layers this noisy."""
+        most = allowed * selection.VOUCHED
+        return not noises or any(
+            passed["error"] * selection.growth(passed["noises"], noises) <= most and vouches(inputs)
+            for passed, vouches in zip(self._passed[::-1], self._passes[::-1], strict=True)
+        )
+
     def add(
         self, context: CallContext, executable: Executable, inputs: InputStatistics, error: float
     ) -> None:
         kernels = sorted(executable.kernels - self._kernels)
+        noises = selection.noises_of(executable)
         self._journal.append(
-            Finding(kernels=kernels, inputs=inputs, error=error), context.description
+            Finding(kernels=kernels, inputs=inputs, error=error, noises=noises), context.description
         )
         self._read_journal()
 
@@ -243,6 +261,7 @@ class Verdict:
                 self._failures.append(finding)
             else:
                 self._passes.append(self._vouching(finding))
+                self._passed.append(finding)
                 self._kernels.update(finding["kernels"])
                 self.error = max(finding["error"], self.error or 0.0)
         self._entries_read = len(self._journal.entries)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from accel.capture.call import forward
-from accel.dispatch import admission, check
+from accel.dispatch import admission, check, selection
 from accel.dispatch.builds import Builds
 from accel.dispatch.configuration import Configuration
 from accel.dispatch.contexts import CallContext
@@ -19,17 +20,28 @@ from accel.dispatch.race import Races
 from accel.dispatch.records import Record
 from accel.dispatch.refusals import BuildRejectedError, GraphRefusedError, SlowerError
 from accel.errors import AccelError, UnsupportedError, summarise
-from accel.protocol import Compiler, Executable, Precision, Resizer
+from accel.protocol import Compiler, Executable, LossyLayer, Precision, Resizer
 
-RISING: tuple[Precision, ...] = ("int8", "auto", "fp32")
+RISING: tuple[Precision, ...] = ("int8", "mixed", "auto", "fp32")
+# "mixed" reaches "auto" by itself, a layer at a time.
+_FALLBACKS: dict[Precision, tuple[Precision, ...]] = {
+    "int8": ("auto", "fp32"),
+    "mixed": ("fp32",),
+    "auto": ("fp32",),
+    "fp32": (),
+}
+
+# Tuning answers the calls itself.
+Observer = Callable[[Configuration, CallContext, Compiler, Builds], list[torch.Tensor]]
+observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 
 
 class Executor:
     def __init__(self, config: Configuration, builds: Builds, record: Record) -> None:
         self._config, self._builds, self._record = config, builds, record
-        self._precisions = RISING[RISING.index(config.precision) :]
+        self._precisions = config.precision, *_FALLBACKS[config.precision]
         self._verdicts = check.Verdicts(config.backend_name, config.precision, bool(config.region))
-        self._moves = MovesByCheckpoint(config.backend_name)
+        self._moves = MovesByCheckpoint(config.backend_name, config.precision)
         self._races = Races(config.backend_name) if config.may_yield else None
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self.resizes = False
@@ -55,6 +67,9 @@ class Executor:
             raise BuildRejectedError(str(error)) from error
 
     def _outputs(self, context: CallContext, rehearsing: bool) -> list[torch.Tensor]:
+        if observe := observer.get():
+            compiler = self.compiler(context.device, self._config.precision)
+            return observe(self._config, context, compiler, self._builds)
         expected, inputs = check.Expected(context), statistics_of(context.call.tensors)
         for precision in self._precisions:
             try:
@@ -71,11 +86,11 @@ class Executor:
             verdict = self._verdicts.of(context, compiler)
             if (failure := verdict.failure_for(inputs)) is None:
                 moves = self._moves.of(context, compiler, is_flat(inputs))
-                outputs = self._try_build(
-                    context, compiler, _CheckedCall(verdict, moves, inputs, expected)
-                )
+                attempt = _CheckedCall(verdict, moves, inputs, expected, precision != "int8")
+                outputs = self._try_build(context, compiler, attempt)
                 failure = None if outputs is not None else verdict.failure_for(inputs)
                 self._record.precision, self._record.moved = precision, moves.forms
+                self._record.lossy = [name for x in attempt.lossy for name in x.moves]
                 self._record.error = failure or verdict.error
                 if outputs is not None:
                     return outputs
@@ -126,6 +141,8 @@ class _CheckedCall:
     moves: Moves
     inputs: InputStatistics
     expected: check.Expected
+    selects: bool  # Whether lossy layers move when the check is near its limit.
+    lossy: Sequence[LossyLayer] = ()  # Those that the call ran with.
 
     def checked(
         self,
@@ -145,13 +162,23 @@ class _CheckedCall:
             if not trusted:
                 expected.tensors()  # First, so that its memory is free before the build's is used.
             outputs, in_doubt = run()
+            self.lossy = getattr(executable, "lossy", ())
+            selects = self.selects and bool(self.lossy)
+            allowed = selection.limit_for(context, verdict.allowed)
             if trusted:
                 # Check again after a move: the same input may have made other layers inexact.
-                trusted = self.moves.forms is forms or self._may_skip_check(context, executable)
+                trusted = self.moves.forms is forms
+                if trusted and selects:
+                    noises = selection.noises_of(executable)
+                    trusted = verdict.covers_noises(self.inputs, noises, allowed)
+                trusted = trusted or self._may_skip_check(context, executable)
                 if trusted and not in_doubt and verdict.looks_sound(outputs, self.inputs):
                     return outputs
                 admission.require_to_check(context, executable)
             error = verdict.measure(outputs, expected.tensors())
+            if selects and not in_doubt and error > selection.MOST * allowed:
+                outputs, trusted = self._step_down(context, executable, allowed), False
+                error = verdict.measure(outputs, expected.tensors())
         except admission.InsufficientMemoryError:
             raise
         except Exception as fault:
@@ -165,6 +192,19 @@ class _CheckedCall:
         if not trusted and (error > verdict.allowed or not check.is_blank(outputs)):
             verdict.add(context, executable, self.inputs, error)
         return outputs if error <= verdict.allowed else None
+
+    def _step_down(
+        self, context: CallContext, executable: Executable, allowed: float
+    ) -> list[torch.Tensor]:
+        def measure(trial: Mapping[str, str]) -> float:
+            outputs, _ = self.moves.run(context, executable, trial)
+            return self.verdict.measure(outputs, self.expected.tensors())
+
+        chosen = selection.Trials(executable, measure, allowed).choose()
+        self.moves.add(context, {k: v for k, v in chosen.items() if k not in self.moves.forms})
+        outputs, _ = self.moves.run(context, executable, {})
+        self.lossy = getattr(executable, "lossy", ())
+        return outputs
 
     def _may_skip_check(self, context: CallContext, executable: Executable) -> bool:
         """Whether it has passed a check and bounds its error, and another check would not fit."""

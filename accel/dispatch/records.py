@@ -24,6 +24,7 @@ class Record:
     guard_seconds: float = 0.0
     artifacts: list[Path] = field(default_factory=list)
     moved: dict[str, str] = field(default_factory=dict)
+    lossy: list[str] = field(default_factory=list)
     regions: list[str] = field(default_factory=list)
     divided: dict[str, str] = field(default_factory=dict)
 

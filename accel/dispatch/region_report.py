@@ -79,6 +79,7 @@ class Reporter:
         record.error = max((part.error for part in parts if part.error is not None), default=None)
         has_kernels = any(part.library_share is not None for part in parts)
         record.library_share = shares.in_libraries if has_kernels else None
+        record.lossy = [_path(name, x) for name, part in call.compiled.items() for x in part.lossy]
         record.moved = {
             _path(name, layer): form
             for name, part in call.compiled.items()

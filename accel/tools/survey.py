@@ -52,7 +52,7 @@ def _without_cache(model: nn.Module, example: Mapping[str, Any]) -> Mapping[str,
     settings = vars(model.generation_config).keys() - of_forward
     if of_generate := sorted(settings.intersection(example)):
         raise AccelError(
-            "A language model's prefill and decode cannot be tuned or exported, only a pass with "
+            "A language model's prefill and decode cannot be exported, only a pass with "
             f"no cache. Leave {of_generate[0]} out of `example`, or use `accel.compile` alone."
         )
     return {"use_cache": False, **example}

@@ -21,8 +21,22 @@ def contender(precision: str) -> dict[str, Any]:
     return peers.contender(f"openvino:{precision}", peer)
 
 
+def quantised() -> dict[str, Any]:
+    """NNCF's int8 weights and activations, calibrated on the first call."""
+    peer = peers.traced(functools.partial(_compile, PRECISIONS[0], int8=True))
+    return peers.contender("openvino-int8", peer)
+
+
+def _quantise(model: Any, example: tuple[torch.Tensor, ...]) -> Any:
+    os.environ["NNCF_CI"] = "1"  # NNCF then sends no usage data either.
+    import nncf
+
+    calibration = nncf.Dataset([[tensor.numpy() for tensor in example]])
+    return nncf.quantize(model, calibration, subset_size=1, model_type=nncf.ModelType.TRANSFORMER)
+
+
 def _compile(
-    precision: str, module: torch.nn.Module, example: tuple[torch.Tensor, ...]
+    precision: str, module: torch.nn.Module, example: tuple[torch.Tensor, ...], int8: bool = False
 ) -> peers.Forward:
     # Unless this is set first, importing OpenVINO sends usage data.
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -31,6 +45,7 @@ def _compile(
     exported = torch.export.export(module, example)
     output_structure = exported.call_spec.out_spec
     model = openvino.convert_model(exported, input=[list(tensor.shape) for tensor in example])
+    model = _quantise(model, example) if int8 else model
     settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     compiled = openvino.Core().compile_model(model, "CPU", settings)
 

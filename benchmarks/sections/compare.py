@@ -28,7 +28,8 @@ def workloads(plan: Plan) -> Iterator[Figure]:
 
 
 def other_models(plan: Plan) -> Iterator[Figure]:
-    peers = _contenders(plan, (name for name in plan.contenders if name not in PRECISIONS))
+    left_out = [*PRECISIONS, "openvino-int8"]
+    peers = _contenders(plan, (name for name in plan.contenders if name not in left_out))
     for case in sample.draw(plan.seed, plan.cases, plan.tiny):
         own = ours(plan, dtype=torch.bfloat16 if case.model == "sdxl" else None)
         rivals = [own] * ("accel" in plan.contenders) + peers
@@ -97,6 +98,7 @@ def _contenders(plan: Plan, names: Iterable[str]) -> list[dict[str, Any]]:
     every = {name: [ours(plan, name)] for name in PRECISIONS} | {
         "eager": [],  # It is always there, as the baseline.
         "openvino": [*map(openvino.contender, openvino.PRECISIONS)],
+        "openvino-int8": [openvino.quantised()],
         "inductor": [contender("inductor", inductor.frozen)],
         "eager-bf16": [contender("eager-bf16" + " (emulated)" * (not has_bf16()), bf16.in_bf16)],
     }

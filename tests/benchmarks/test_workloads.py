@@ -25,3 +25,13 @@ def test_steps_differ_in_all_but_the_text_and_openvino_follows_them(name, tmp_pa
     for step in steps:
         result, expected = (tree_leaves(calling.run(m, example | step))[0] for m in (peer, plain))
         assert relative_error(result, expected) < 1e-4
+
+
+def test_openvinos_int8_is_coarser_than_its_floats_but_close(tmp_path):
+    plan = parse(["--tiny", "--workloads", "vit", "--work-dir", str(tmp_path)])
+    (load,) = _components(plan).values()
+    (plain, example), errors = load(), []
+    for contender in (openvino.contender(openvino.PRECISIONS[0]), openvino.quantised()):
+        peer = contender["prepare"](load()[0])
+        errors.append(relative_error(*(calling.run(m, example)[0] for m in (peer, plain))))
+    assert errors[0] < errors[1] < 0.2

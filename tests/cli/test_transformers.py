@@ -59,7 +59,6 @@ def test_an_image_model_is_compiled_on_noise_of_the_given_size(run, reports):
         ("generate lm-alone --prompt fox", "tokenizer"),
         ("generate resnet --out pictures", "generates nothing"),
         ("generate ddpm --beams 2 --out pictures", "takes no beams"),
-        ("tune lm --new-tokens 2", "prefill and decode cannot be tuned"),
         ("compile resnet --new-tokens 2", "takes no new_tokens"),
     ],
 )

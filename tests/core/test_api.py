@@ -35,7 +35,7 @@ def test_importing_accel_imports_nothing_heavy():
         (dict(backend=["tvm"]), "Unknown backend"),
         (dict(target="nvidia/geforce-9000"), "Unknown target.*llvm"),
         (dict(backend="eager", target="llvm"), "takes no target"),
-        (dict(precision="fp8"), "Unknown precision 'fp8'. Choose one of: auto, fp32, int8"),
+        (dict(precision="fp8"), "Unknown precision 'fp8'. Choose one of: auto, fp32, mixed, int8"),
         (dict(components=["unet", "unte"]), "Unknown component 'unte'.*vae.decoder.*unet"),
         (dict(components=3), "Unknown component 3"),
         (dict(options={"speed": 11}), "Unknown option 'speed'.*dump_ir"),

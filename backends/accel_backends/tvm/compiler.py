@@ -95,8 +95,8 @@ class TvmCompiler(abc.ABC):
         state = self.state(tuned=self._tuned.choose)
         return self._plan(self._lower(self._fuse(context, state), state), state), state
 
-    def sites(self, context: Context) -> Sequence[Site]:
-        state = self.state()
+    def sites(self, context: Context, moved: Mapping[str, str] | None = None) -> Sequence[Site]:
+        state = self.state(moved=moved or {})
         self._lower(self._fuse(context, state), state)
         return state.sites
 

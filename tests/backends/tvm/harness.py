@@ -22,7 +22,7 @@ from accel.protocol import Graph, InexactError, Precision, Settings
 
 NO_TEMPLATES = "llvm -mcpu=x86-64"
 # Relative L2 against eager fp32, for one layer. Eager bf16 is near 3e-3.
-TOLERANCE = {"fp32": 1e-5, "auto": 2e-3, "int8": 4e-2}
+TOLERANCE = {"fp32": 1e-5, "auto": 2e-3, "mixed": 4e-2, "int8": 4e-2}
 
 
 class Lambda(nn.Module):

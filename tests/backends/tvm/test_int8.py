@@ -81,9 +81,19 @@ def test_rows_parallel_to_the_weights_do_not_overflow(any_width: Harness, channe
 
 def test_an_outlier_costs_only_its_own_group(harness: Harness) -> None:
     linear, x = nn.Linear(1024, 128, bias=False), torch.randn(8, 1024)
-    x[:, 5], linear.weight.data[:, :128] = 1e4, 0
+    x[:, 5], linear.weight.data[:, :256] = 1e4, 0
     built = harness.build(linear, x, precision="int8")
     assert error(built.unmoved(x)[0], eager(linear, x)[0]) < TOLERANCE["int8"]
+
+
+@pytest.mark.parametrize("channels", [256, 448])
+def test_rotation_spreads_outliers_and_offsets(any_width: Harness, channels: int) -> None:
+    linear, x = nn.Linear(channels, 128, bias=False), torch.randn(3, 32, channels)
+    x[1, :, 5::128] *= 30
+    x[2] += 30
+    (result,) = any_width.build(linear, x, precision="int8").unmoved(x)
+    usual, *others = map(error, result, eager(linear, x)[0])
+    assert usual < 2.5e-2 and max(others) < 1.25 * usual
 
 
 def test_extreme_values(harness: Harness) -> None:

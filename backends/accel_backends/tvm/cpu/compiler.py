@@ -27,7 +27,7 @@ from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
 from ..runtime.weights import PreparedWeights
 from ..tir import objects
-from . import codegen, dispatcher, loading, loops, open_build
+from . import codegen, dispatcher, library_race, loading, loops, open_build
 from .hardware import Processor
 from .kernels.generated import Generated
 from .kernels.launch import Launch
@@ -64,9 +64,10 @@ class CpuCompiler(TvmCompiler):
         self._undecided = processor if settings.precision != "fp32" else None
         self._libraries: dict[tuple[str, ...], Kernels | None] = {}
         self._deciding = threading.Lock()
+        self._winners: frozenset[str] | None = None
 
     def choose_loop(self, context: Context) -> None:
-        """Call this before making kernels. Loading a build measures nothing."""
+        """Call this before making kernels. Loading a build does not need it."""
         with self._deciding:
             if self._undecided:
                 self.isa = loops.choose(self._undecided, context, self._code_key)
@@ -80,7 +81,9 @@ class CpuCompiler(TvmCompiler):
     def load(self, context: Context, folder: Path) -> MovableProgram:
         # It is read now, since the folder may be pruned before a layer moves.
         fused = (folder / FUSED).read_bytes() if (folder / FUSED).exists() else b""
-        return MovableProgram(self._program(folder), functools.partial(self._replan, fused))
+        library = self._library_kinds(context) if fused else frozenset()
+        replan = functools.partial(self._replan, fused, library)
+        return MovableProgram(replan(context, {}) if library else self._program(folder), replan)
 
     def build_open(self, graph: Graph, folder: Path) -> None:
         state = self.state()
@@ -134,7 +137,8 @@ class CpuCompiler(TvmCompiler):
     def _planned(self, context: Context, fused: Module, moved: Mapping[str, str]) -> Program:
         """A program whose plan is never stored. Sizes that use the same kernels share them."""
         self.choose_loop(context)
-        state = self.state(tuned=self._tuned.choose, moved=moved)
+        library = self._library_kinds(context)
+        state = self.state(tuned=self._tuned.choose, moved=moved, library=library)
         plan = self._plan(self._lower(fused, state), state)
         symbols = tuple(sorted(state.launches))
         if symbols not in self._libraries:
@@ -143,13 +147,28 @@ class CpuCompiler(TvmCompiler):
             self._libraries[symbols] = _kernels_in(folder)
         return self._bound(plan, self._libraries[symbols])
 
-    def _replan(self, fused: bytes, context: Context, moved: Mapping[str, str]) -> Program:
+    def _library_kinds(self, context: Context) -> frozenset[str]:
+        def build(probe: Context, library: frozenset[str]) -> Program:
+            fused = zlib.compress(self._fuse(probe, self.state()).to_json().encode(), 1)
+            return self._replan(fused, library, probe, {})
+
+        if self.settings.precision == "fp32" or not isinstance(self.hardware, Processor):
+            return frozenset()
+        key = ["library", self.key["source"], self.settings.precision]
+        if self._winners is None:
+            self._winners = library_race.winners(self.hardware, context, key, build)
+        return self._winners
+
+    def _replan(
+        self, fused: bytes, library: frozenset[str], context: Context, moved: Mapping[str, str]
+    ) -> Program:
         def make(folder: Path) -> None:
             self.choose_loop(context)
             module = Module.from_json(zlib.decompress(fused))
-            self._write(context, module, self.state(tuned=self._tuned.choose, moved=moved), folder)
+            state = self.state(tuned=self._tuned.choose, moved=moved, library=library)
+            self._write(context, module, state, folder)
 
-        key = [self.key, hashlib.sha256(fused).hexdigest(), dict(moved)]
+        key = [self.key, hashlib.sha256(fused).hexdigest(), dict(moved), sorted(library)]
         return self._program(context.cached("builds", key, make))
 
 

@@ -6,7 +6,8 @@ it. By Cauchy-Schwarz no int32 sum can then overflow, whatever the data, so noth
 calibration.
 
 In int8 each group of `GROUP_WORDS` words has a scale of its own. It holds the first two bytes of
-the words, and the last two, to a norm whose product with the other operand's fits int16.
+the words, and the last two, to a norm whose product with the other operand's fits int16. With VNNI
+a group is twice as long, in the same room, and its scale takes its largest value to 127.
 
 An int16 scale is followed by two notes for `kernels/paired_product`: a term that corrects its sums,
 and the peak, which is the largest size among the paired values. Weights have them on every
@@ -41,9 +42,13 @@ NOTES = SCALE, TERM, PEAK = range(3)
 STEP_WORDS = 3
 
 GROUP_WORDS, GROUP_EXTRA_ROWS = 32, 2
+GROUP_VALUES = GROUP_WORDS * VALUES_PER_WORD["int8"]
 # Rounding 64 values adds at most 4 to a norm, and 199 * 164 < 2**15. Weights stop at 64, since
 # vpmaddubsw saturates where two products exceed int16.
 ROW_BOUNDS, COLUMN_BOUNDS = Bounds(195.0, 127.0), Bounds(160.0, 64.0)
+# With VNNI only the largest value is bounded. Normal values then have about this norm.
+FULL_GROUP_WORDS = 2 * GROUP_WORDS
+FULL_BOUNDS = Bounds(487.0, 127.0)
 
 
 def extra_words(arithmetic: Arithmetic, words: int) -> int:

@@ -17,6 +17,7 @@ from ..sites import Site
 from ..tir.geometry import PAIRS, AttentionShape
 from .isa import InstructionSet
 from .kernels.attention import KEY_BLOCK, QUERY_BLOCK, Attention
+from .kernels.blocks import SLICE_WORDS
 from .kernels.gemm import gemm
 from .kernels.generated import Anchor
 from .kernels.launch import Launch
@@ -30,6 +31,8 @@ TOLERANCE = {"int8": 4e-2, "int16": 2e-3, "fp32": 2e-5}
 TOLERANCE_CHANNELS = 256
 BLOCKS = {"gemm": (12, 24, 48, 96, 192, 384), "winograd": (6, 12, 24, 48, 96, 192)}
 STRIPS = {"gemm": (16, 32, 64, 128, 256, 512), "winograd": (32, 64, 128)}
+# Other slices for the paired loop, in words. Each is whole steps and whole vectors.
+SLICE_UNIT, SLICES = 48, (48, 144, 192)
 KEY_BLOCKS, QUERY_BLOCKS = (24, 48, 96, 192, 384), (16, 32, 64, 128, 256)
 MAX_PARAMETER = 1024
 
@@ -104,7 +107,8 @@ class LayerSite(Site):
         if choice is None:
             return self._launch(self.schemes[0]), self.schemes[0]
         scheme = choice.get("scheme")
-        return self._launch(scheme, block=choice["block"], strip=choice["strip"]), scheme
+        sizes = {name: choice[name] for name in ("block", "strip", "slice") if name in choice}
+        return self._launch(scheme, **sizes), scheme
 
     def _launch(self, scheme: str | None, **sizes: int) -> Launch:
         if scheme:
@@ -127,11 +131,16 @@ class LayerSite(Site):
                 self._choice(first.get("scheme"), block=block, strip=strip)
                 for block, strip in itertools.product(BLOCKS[kernel], strips)
             ]
+        if None in self.schemes and self._launch(None).sizes.get("slice") == SLICE_WORDS:
+            strip = self._choice(None)["strip"]
+            plain = [x for x in choices if x["kernel"] == "gemm" and x["strip"] == strip]
+            choices += [{**choice, "slice": words} for choice in plain for words in SLICES]
         return list({canonical(choice): choice for choice in choices}.values())[1:]
 
     def accepts(self, choice: Choice) -> bool:
         units = {"block": 1, "strip": self.isa.panel}
         if choice["kernel"] == "gemm":
+            units |= {"slice": SLICE_UNIT} if "slice" in choice else {}
             return None in self.schemes and _has_multiples(choice, units, set())
         return (
             choice["kernel"] == "winograd"

@@ -1,7 +1,6 @@
 """What the passes of a build for a processor share, beyond those of any build."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..graph.state import BuildState
 from .isa import InstructionSet
@@ -11,6 +10,6 @@ from .isa import InstructionSet
 class CpuState(BuildState):
     has_frames = claims_products = True
     isa: InstructionSet
-    # The form that each of these layers has moved to.
-    moved: Mapping[str, str] = field(default_factory=dict)
+    # The kinds of layer that oneDNN computes faster on this processor.
+    library: frozenset[str] = frozenset()
     is_quantised: bool = False  # Whether any weight is.

@@ -1,6 +1,6 @@
 """What the passes of one build share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +17,8 @@ class BuildState:
     precision: Precision
     # A site's tuned kernel, or None for its default.
     tuned: Callable[[Site], Choice | None] = lambda site: None
+    # The form that each of these layers has moved to, on a target that has forms.
+    moved: Mapping[str, str] = field(default_factory=dict)
     # Without kernels for the target nothing is fused, and PyTorch computes every operator.
     has_kernels: bool = True
     # Whether its convolutions can have a window in time.

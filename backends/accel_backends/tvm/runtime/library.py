@@ -19,7 +19,7 @@ from accel import kv_cache
 from accel.errors import UnsupportedError
 from accel.sizes import SYMBOLIC
 
-from . import cancellation
+from . import cancellation, onednn
 from .dtypes import torch_dtype, widened
 
 
@@ -145,6 +145,9 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "nn.rms_norm": lambda x, gain, epsilon, **_: functional.rms_norm(x, gain.shape, gain, epsilon),
     "nn.silu": functional.silu,
     "normalize": lambda x, least: functional.normalize(x, dim=-1, eps=least),
+    "onednn_attention": onednn.attention,
+    "onednn_layer": onednn.layer,
+    "onednn_pack": onednn.pack,
     "permute_dims": lambda x, axes: x.permute(axes),
     "reshape": lambda x, shape: x.reshape(shape),
     "rotary": _rotary,

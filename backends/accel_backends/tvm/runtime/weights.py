@@ -41,6 +41,8 @@ def follow(
         else:
             value = OPERATORS[step.op](*(values[i] for i in step.args), **step.attrs)
         values.append(value.to(device))
+    if values[-1].is_mkldnn:
+        return values[-1], False
     storage = values[-1].untyped_storage()
     return values[-1], any(source.untyped_storage() is storage for source in sources)
 

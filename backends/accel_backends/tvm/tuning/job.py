@@ -60,7 +60,9 @@ def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -
             contextlib.closing(Machines(platform, tracker, clock.deadline)) as machines,
         ):
             with clock.phase("extracting"):
-                tasks = group((s, w.calls) for w in workloads for s in compiler.sites(w.context))
+                tasks = group(
+                    (s, w.calls) for w in workloads for s in compiler.sites(w.context, w.moved)
+                )
                 trials, torn_trials = records.read(tuning_dir, name, records.TRIALS)
                 verdicts, torn_verdicts = records.read(tuning_dir, name, records.VERDICTS)
                 unfit = restore(tasks, trials, verdicts)
@@ -76,7 +78,10 @@ def tune(compiler: TvmCompiler, workloads: Sequence[Workload], budget: Budget) -
             f"{folder} and {tempfile.gettempdir()} are writable and have room, and run it again."
         ) from error
     unused = dict(unfit_records=unfit, unreadable_lines=torn_trials + torn_verdicts)
-    return Summary.of(histories, clock, folder=folder, earlier_trials=earlier, **unused)
+    findings = list(dict.fromkeys(w.finding for w in workloads if w.finding))
+    return Summary.of(
+        histories, clock, folder=folder, earlier_trials=earlier, findings=findings, **unused
+    )
 
 
 @dataclass

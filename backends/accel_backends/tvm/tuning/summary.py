@@ -63,6 +63,7 @@ class Summary:
     unreadable_lines: int
     seconds: Mapping[str, float]  # by phase
     folder: Path
+    findings: Sequence[str] = ()  # of the search for lossy layers
 
     @classmethod
     def of(cls, histories: Sequence[History], clock: Clock, **fields: Any) -> Summary:
@@ -106,7 +107,7 @@ class Summary:
             "lines are torn, damaged or from a later release": self.unreadable_lines,
         }
         notes += [f"{n} {why}. They are kept, and not used." for why, n in unused.items() if n]
-        return [*notes, f"Records: {self.folder}"]
+        return [*self.findings, *notes, f"Records: {self.folder}"]
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *(task.cells for task in self.tasks)]

@@ -15,7 +15,7 @@ from tvm import tirx
 from ...runtime.cancellation import QUANTILE
 from ...tir.builder import Expr, index, let, loop, when
 from ...tir.formula import LOG2_E
-from ..formats import NORM
+from ..formats import FULL_GROUP_WORDS, NORM
 from .functions import exp2
 from .judge import Tally
 from .pack_keys import Layout
@@ -56,6 +56,8 @@ class Rounding:
 class AttentionJudge:
     def __init__(self, worker: Worker, layout: Layout, score_noise: float) -> None:
         self._worker, self._layout, self._score_noise = worker, layout, score_noise
+        if layout.arithmetic == "int8" and worker.isa.dot_accumulates:  # A head is part of a group.
+            self._score_noise *= math.sqrt(layout.used_key_words / FULL_GROUP_WORDS)
         self.tally = Tally(worker)
 
     def note_steps(self, sequence: Expr) -> None:
@@ -96,9 +98,10 @@ class AttentionJudge:
         with loop(count) as query, when(tirx.Not((staged[0] + query).scalar() == 0.0)):
             faint_count, size_of_all, limit = (let((row + query).scalar()) for row in staged[1:])
             self.tally.count(faint_count, live.value)
-            self.tally.weigh(
-                double(limit) * double(limit), double(size_of_all) * double(size_of_all)
-            )
+            squares = [let(double(each) * double(each)) for each in (limit, size_of_all)]
+            self.tally.weigh(*squares)
+            if self._layout.arithmetic == "int8":
+                self.tally.measure(*squares)
             self.tally.require(size_of_all + limit < math.inf)
 
     def _noise(self, rounding: Rounding, step: Expr, total: Expr) -> Expr:

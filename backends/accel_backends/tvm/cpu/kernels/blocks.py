@@ -28,7 +28,9 @@ def row_stride(words: int) -> int:
     return (ceil_div(words, CACHE_LINE_WORDS) | 1) * CACHE_LINE_WORDS
 
 
-def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> dict[str, int]:
+def packed_sizes(
+    isa: InstructionSet, arithmetic: Arithmetic, values: int, slice_words: int = SLICE_WORDS
+) -> dict[str, int]:
     """The run-time sizes that a product of rows of so many values reads.
 
     A block has `row_stride` words for each of its rows, however it arranges them.
@@ -37,7 +39,7 @@ def packed_sizes(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> di
     sizes = dict(words=words, panel_rows=panel_rows(arithmetic, words))
     if not isa.pairs(arithmetic):
         return sizes | dict(row_stride=row_stride(words + extra_words(arithmetic, words)))
-    size = round_up(words, isa.lanes) if words <= MAX_UNSLICED_WORDS else SLICE_WORDS
+    size = round_up(words, isa.lanes) if words <= MAX_UNSLICED_WORDS else slice_words
     stride = round_up(words, size) + len(NOTES)
     return sizes | dict(row_stride=stride, slice=size, paired_rows=isa.paired_rows)
 

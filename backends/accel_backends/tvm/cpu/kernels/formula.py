@@ -49,10 +49,13 @@ class Formula(formula.Formula):
     def _users(self, of: int) -> list[int]:
         return [at for at, step in enumerate(self.steps) if step[0] in OPERATORS and of in step[1:]]
 
-    def reading_product(self) -> Formula:
-        """An epilogue on its own: its first step, the product, becomes its first operand."""
-        assert self.steps[0] == ("product", 0)
-        return Formula(self.name, (("operand", "_product", True, True), *self.steps[1:]))
+    def reading_products(self) -> Formula:
+        """An epilogue on its own. Each part's product becomes an operand, "_product0" and so on."""
+        steps = (
+            ("operand", f"_product{step[1]}", True, True) if step[0] == "product" else step
+            for step in self.steps
+        )
+        return Formula(self.name, tuple(steps))
 
     def on_row(self, worker: Worker, batch: Expr, row: Expr) -> Callable[..., Expr]:
         """Return a function of (column, mask, *products) that gives a vector of one row.

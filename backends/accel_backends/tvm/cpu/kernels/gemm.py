@@ -14,7 +14,7 @@ from ...tir.builder import Expr, index, let, loop, when
 from ..formats import Arithmetic
 from ..isa import InstructionSet
 from .arithmetics import product_in
-from .blocks import blocks_and_strips, even_block, packed_sizes, row_stride
+from .blocks import SLICE_WORDS, blocks_and_strips, even_block, packed_sizes, row_stride
 from .fetcher import Stream
 from .formula import Formula
 from .frames import window_frames
@@ -22,6 +22,7 @@ from .judge import Finisher, Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
+from .rotation import rotate_row
 from .thread import Pointer, Register, Worker, chunks, divide
 
 BLOCK_WORDS, STREAMED_WORDS = 48 * 1024, 640 * 1024
@@ -57,6 +58,8 @@ class Gemm:
             with loop(count) as row:
                 squares = self._gather(worker, *divide(first + row, n.pixels))
                 staged, packed = worker.scratch["row"], worker.scratch["packed"]
+                if self.arithmetic == "int8":
+                    rotate_row(worker, staged, n.words * product.per_word)
                 [step] = product.pack_into([packed], row, [staged], [squares])
                 finisher.note_row(row, step)
 
@@ -153,15 +156,24 @@ class Gemm:
 
 
 def gemm(
-    isa: InstructionSet, layer: Layer, block: int = 0, strip: int = 0, upsampled: bool = False
+    isa: InstructionSet,
+    layer: Layer,
+    block: int = 0,
+    strip: int = 0,
+    upsampled: bool = False,
+    slice: int = 0,
 ) -> Launch:
-    """`block` is the most rows in a block, and `strip` each part's columns. 0 is the default."""
+    """`block` is the most rows in a block, and `strip` each part's columns.
+
+    `slice` is the words that the paired loop sums at a time. For each, 0 is the default.
+    """
     values = layer.taps * layer.channels
-    packed = packed_sizes(isa, layer.arithmetic, values)
+    packed = packed_sizes(isa, layer.arithmetic, values, slice or SLICE_WORDS)
     stride = packed["row_stride"]
     rows = layer.batch * layer.pixels
-    # The paired loop streams its rows, so a wide layer's need not stay in the second-level cache.
-    streamed = isa.pairs(layer.arithmetic) and layer.columns * layer.parts >= WIDE
+    # A sliced loop streams its rows, so a wide layer's need not stay in the second-level cache.
+    sliced = isa.pairs(layer.arithmetic) or layer.arithmetic == "int8"
+    streamed = sliced and layer.columns * layer.parts >= WIDE
     fitting = (STREAMED_WORDS if streamed else BLOCK_WORDS) // stride
     block = block or min(max(fitting, MIN_BLOCK), MAX_BLOCK)
     block = even_block(isa, layer.arithmetic, rows, block)

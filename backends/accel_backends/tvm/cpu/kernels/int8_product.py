@@ -3,6 +3,8 @@
 The byte dot products take one unsigned operand, so rows are stored with 128 added. Each group's
 sums start from an offset that takes this away again. Without VNNI they are kept as two int16
 halves, which may wrap round on the way, since only their final values must fit.
+
+A block's sum is cut into slices, whose weights stay in the first-level cache for all its rows.
 """
 
 from __future__ import annotations
@@ -13,17 +15,29 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...tir.builder import Expr, let, loop
-from ..formats import COLUMN_BOUNDS, GROUP_EXTRA_ROWS, GROUP_WORDS, LEAST_SCALE, ROW_BOUNDS, Bounds
+from ...tir.builder import Expr, index, let, loop, when
+from ..formats import (
+    COLUMN_BOUNDS,
+    FULL_BOUNDS,
+    FULL_GROUP_WORDS,
+    GROUP_EXTRA_ROWS,
+    GROUP_WORDS,
+    LEAST_SCALE,
+    ROW_BOUNDS,
+    Bounds,
+)
+from .fetcher import Stream
 from .functions import ROUNDER
-from .product import Product, at_least_unless_zero, inverse, is_out_of_range
+from .product import TAIL_ROWS, Product, at_least_unless_zero, inverse, is_out_of_range
 from .thread import (
+    CACHE_LINE_WORDS,
     Pointer,
     Register,
     across_lanes,
     as_float,
     as_int,
     chunks,
+    divide,
     double,
     lane_sum,
     lanes_of,
@@ -32,18 +46,18 @@ from .thread import (
 )
 
 _UNSIGNED = 128
+SLICE_WORDS = 128
 
 
-@contextmanager
-def _groups(words: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """Yields each group's number, its first word and its count of words."""
-    with loop(chunks(words, GROUP_WORDS)) as group:
-        first = let(group * GROUP_WORDS)
-        yield group, first, let(least(GROUP_WORDS, words - first))
+def _larger(largest: Expr, value: Expr) -> Expr:
+    """Sizes are compared as integers, among which a NaN is the largest."""
+    return tirx.max(largest, as_int(tirx.abs(value)))
 
 
 def _scale(halves: Sequence[Expr], largest: Expr, bounds: Bounds) -> Expr:
     """From the sum of squares in each half of the words, and the largest size."""
+    if bounds is FULL_BOUNDS:
+        return at_least_unless_zero(LEAST_SCALE, largest * (1 / bounds.largest))
     total = let(halves[0] + halves[1])
     needed = tirx.max(tirx.max(*halves) * bounds.norm**-2, largest * largest * bounds.largest**-2)
     # `max` may drop a NaN, so a tiny multiple of the sum is added to keep it.
@@ -56,8 +70,23 @@ def _scale(halves: Sequence[Expr], largest: Expr, bounds: Bounds) -> Expr:
 class Int8Product(Product):
     @property
     def noise(self) -> float:
-        """Of one group, whose two halves each have the norm of their bounds at most."""
-        return math.hypot(ROW_BOUNDS.norm, COLUMN_BOUNDS.norm) / math.sqrt(6)
+        """Of one group, whose two halves each have the norm of their bounds."""
+        return math.hypot(*(self._bounds(x).norm for x in (ROW_BOUNDS, COLUMN_BOUNDS))) / 6**0.5
+
+    @property
+    def _group(self) -> int:
+        """Its words."""
+        return FULL_GROUP_WORDS if self.worker.isa.dot_accumulates else GROUP_WORDS
+
+    @contextmanager
+    def _groups(self, words: Expr, span: Sequence[Expr] = ()) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Yields each group's number, its first word and its count of words."""
+        with loop(*span or [chunks(words, self._group)]) as group:
+            first = let(group * self._group)
+            yield group, first, let(least(self._group, words - first))
+
+    def _bounds(self, narrow: Bounds) -> Bounds:
+        return FULL_BOUNDS if self.worker.isa.dot_accumulates else narrow
 
     def pack_rows(
         self,
@@ -69,17 +98,18 @@ class Int8Product(Product):
         lanes, splat = self.worker.isa.lanes, self.worker.splat
         squared = [Register(double(0)) for _ in rows]
         for source, row, squared_step in zip(sources, rows, squared, strict=True):
-            with _groups(words) as (group, first, count):
-                total, largest = Register(splat(0.0)), Register(splat(0.0))
+            with self._groups(words) as (group, first, count):
+                total, largest = Register(splat(0.0)), Register(splat(0, "int32"))
                 with loop(first, first + count, lanes // self.per_word) as word:
                     value = let((source + word * self.per_word).load())
                     total.value = value * value + total.value
-                    largest.value = tirx.max(largest.value, tirx.abs(value))
+                    largest.value = _larger(largest.value, value)
                 halves = [_sum_of_half(let(total.value), half) for half in (0, 1)]
-                scale = _scale(halves, across_lanes(tirx.max, largest.value), ROW_BOUNDS)
+                most = let(tirx.reinterpret("float32", across_lanes(tirx.max, largest.value)))
+                scale = _scale(halves, most, self._bounds(ROW_BOUNDS))
                 (row + words + group).store(scale)
                 squared_step.value += double(scale) * double(scale)
-            with _groups(words) as (group, first, count):
+            with self._groups(words) as (group, first, count):
                 factor = let(splat(inverse(let((row + words + group).scalar()))))
                 with loop(first, first + count, lanes // self.per_word) as word:
                     value = (source + word * self.per_word).load()
@@ -90,23 +120,24 @@ class Int8Product(Product):
     def column_steps(self, panel: Pointer) -> Expr:
         """The root mean square of their groups' scales."""
         words, squares = self.worker.sizes.words, Register(double(self.worker.splat(0.0)))
-        with _groups(words) as (group, first, count):
+        with self._groups(words) as (group, first, count):
             scales = panel + (first + group * GROUP_EXTRA_ROWS + count) * self.worker.isa.panel
             scale = let(double(scales.load()))
             squares.value = scale * scale + squares.value
-        groups = self.worker.splat(double(chunks(words, GROUP_WORDS)))
+        groups = self.worker.splat(double(chunks(words, self._group)))
         return single(tirx.sqrt(squares.value / groups))
 
     def pack_panel(self, read: Callable[[Expr], Expr], words: Expr, panel: Pointer) -> None:
         splat, width = self.worker.splat, self.worker.isa.panel
-        with _groups(words) as (group, first, count):
-            *halves, largest = (Register(splat(0.0)) for _ in range(3))
+        with self._groups(words) as (group, first, count):
+            halves, largest = [Register(splat(0.0)) for _ in range(2)], Register(splat(0, "int32"))
             with loop(first, first + count) as word:
                 for i in range(self.per_word):
                     value = let(read(word * self.per_word + i))
                     halves[i // 2].value += value * value
-                    largest.value = tirx.max(largest.value, tirx.abs(value))
-            scale = _scale([half.value for half in halves], largest.value, COLUMN_BOUNDS)
+                    largest.value = _larger(largest.value, value)
+            most = let(as_float(largest.value))
+            scale = _scale([half.value for half in halves], most, self._bounds(COLUMN_BOUNDS))
             factor, added = inverse(scale), Register(self._sums(splat(0.0)))
             target = (panel + (first + group * GROUP_EXTRA_ROWS) * width).fixed()
             all_128 = as_float(splat(-0x7F7F7F80, "int32"))
@@ -127,22 +158,78 @@ class Int8Product(Product):
         prefetch: Callable[[Expr], None],
         targets: Sequence[Pointer],
     ) -> None:
-        isa, words = self.worker.isa, self.worker.sizes.words
-        vectors = range(0, isa.panel, isa.lanes)
+        self._clear(targets)
+        with self._groups(self.worker.sizes.words) as group:
+            place = let(group[1] + group[0] * GROUP_EXTRA_ROWS)
+            self._add_group(rows, panel, *group, lambda word: prefetch(place + word), targets)
+
+    def block(
+        self,
+        rows: Pointer,
+        count: Expr,
+        panel: Pointer,
+        upcoming: Pointer,
+        out: Pointer,
+        stride: Expr,
+        streams: Sequence[Stream] = (),
+    ) -> None:
+        isa, n = self.worker.isa, self.worker.sizes
+        tiles, groups = divide(count, isa.tile_rows)[0], chunks(n.words, self._group)
+        group_size = (self._group + GROUP_EXTRA_ROWS) * isa.panel
+        # Each step fetches its own part of the following slice of weights.
+        pace = chunks(group_size, tirx.max(tiles, index(1)) * self._group)
+        at_once = SLICE_WORDS // self._group
+        with loop(0, groups, at_once) as start:
+            stop = let(least(start + at_once, groups))
+            following = tirx.Select(
+                stop == groups, upcoming.offset_in(panel), panel.offset + stop * group_size
+            )
+            fetched = Register(following)
+
+            def run(top: Expr, bottom: Expr, height: int) -> None:
+                with loop(top, bottom, height) as row:
+                    starts = [(rows + (row + i) * n.row_stride).fixed() for i in range(height)]
+                    targets = [(out + (row + i) * stride).fixed() for i in range(height)]
+                    with when(start == 0):
+                        self._clear(targets)
+                    with self._groups(n.words, (start, stop)) as (group, first, words):
+                        ahead = panel.take(fetched, pace * self._group)
+                        for each in starts:
+                            for at in range(0, self._group, CACHE_LINE_WORDS):
+                                (each + (height * n.row_stride + first + at)).prefetch(level=1)
+
+                        def prefetch(word: Expr) -> None:
+                            (ahead + word * pace).prefetch()
+
+                        self._add_group(starts, panel, group, first, words, prefetch, targets)
+
+            run(0, tiles * isa.tile_rows, isa.tile_rows)
+            run(tiles * isa.tile_rows, count, TAIL_ROWS)
+
+    def _clear(self, targets: Sequence[Pointer]) -> None:
         for target in targets:
-            for lane in vectors:
+            for lane in range(0, self.worker.isa.panel, self.worker.isa.lanes):
                 (target + lane).store(self.worker.splat(0.0))
-        with _groups(words) as (group, first, count):
-            place = let(first + group * GROUP_EXTRA_ROWS)
-            weights = (panel + place * isa.panel).fixed()
-            scales = (weights + count * isa.panel).fixed()
-            starts = [row + first for row in rows]
-            tile = self.tile(starts, weights, count, prefetch=lambda word: prefetch(place + word))
-            for row, sums, target in zip(rows, tile, targets, strict=True):
-                for lane, total in zip(vectors, sums, strict=True):
-                    scaled = total * (scales + lane).load()
-                    kept = (target + lane).load()
-                    (target + lane).store(scaled * (row + words + group).splat() + kept)
+
+    def _add_group(
+        self,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        group: Expr,
+        first: Expr,
+        count: Expr,
+        prefetch: Callable[[Expr], None],
+        targets: Sequence[Pointer],
+    ) -> None:
+        isa, words = self.worker.isa, self.worker.sizes.words
+        weights = (panel + (first + group * GROUP_EXTRA_ROWS) * isa.panel).fixed()
+        tile = self.tile([row + first for row in rows], weights, count, prefetch=prefetch)
+        scales = self._vectors(weights, count)
+        for row, sums, target in zip(rows, tile, targets, strict=True):
+            step = let((row + words + group).splat())
+            for i, (total, scale) in enumerate(zip(sums, scales, strict=True)):
+                place = target + i * isa.lanes
+                place.store(total * scale * step + place.load())
 
     def _first_sums(self, panel: Pointer, words: Expr) -> list[Expr]:
         isa = self.worker.isa

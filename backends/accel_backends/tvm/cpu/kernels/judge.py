@@ -3,6 +3,7 @@
 The first number counts faint results, less the share that is allowed. It is infinite if most of
 one span of results is faint, and NaN if a value may not be finite. The second holds the sum of
 the squared noise against that of the squared results, which finds what is too rare to count.
+An int8 step also sums those two on their own, after any bias, scale and residual.
 
 A span is a row's part of one panel, so the count does not depend on how threads share the work.
 """
@@ -17,6 +18,7 @@ from tvm import tirx
 
 from ...runtime.cancellation import DROWNED_EIGHTHS, ONE_IN, QUANTILE
 from ...tir.builder import Expr, index, let, loop, when
+from ..bound import EXCESS, FAINT, NOISE, SIZE
 from ..formats import NORM
 from .formula import Formula
 from .launch import TALLY
@@ -38,6 +40,7 @@ class Tally:
         self._worker = worker
         self._faint, self._worst = Register(index(0)), Register(index(0))
         self._doubt, self._noise = Register(double(0)), Register(double(0))
+        self._measures = Register(double(0)), Register(double(0))
 
     def count(self, faint: Expr, among: Expr) -> None:
         """Add one span."""
@@ -57,6 +60,12 @@ class Tally:
         """Add the squares of some results, and of the size under which they would be faint."""
         self._noise.value += squared_limit * double(QUANTILE**-2) - squared_size
 
+    def measure(self, squared_limit: Expr, squared_size: Expr) -> None:
+        """The same, for the step's noise."""
+        margin = double(self._worker.sizes.margin)
+        self._measures[0].value -= squared_limit / (margin * margin)
+        self._measures[1].value -= squared_size
+
     def require(self, is_finite: Expr) -> None:
         self._doubt.value = tirx.Select(is_finite, self._doubt.value, double(math.nan))
 
@@ -64,8 +73,10 @@ class Tally:
         cells = self._worker.tensors[TALLY].row(0, self._worker.number)
         drowned = self._worst.value >= _BEYOND_CHANCE * 8
         faint = tirx.Select(drowned, double(math.inf), double(self._faint.value))
-        cells.store(faint + self._doubt.value)
-        (cells + 1).store(self._noise.value)
+        (cells + FAINT).store(faint + self._doubt.value)
+        (cells + EXCESS).store(self._noise.value)
+        for at, total in zip((NOISE, SIZE), self._measures, strict=True):
+            (cells + at).store(total.value)
 
 
 class Finisher:
@@ -120,6 +131,7 @@ class Judge(Finisher):
         super().__init__(product, epilogue, ragged)
         self._tally, self._parts = Tally(product.worker), range(epilogue.parts)
         self._faint_below = let(single(product.worker.sizes.margin) * product.noise)
+        self._is_lossy = product.arithmetic == "int8"
 
     def note_row(self, row: Expr, step: Expr) -> None:
         (self.worker.scratch["row_steps"] + row).store(step)
@@ -131,7 +143,10 @@ class Judge(Finisher):
         self.start, self.stop = start, stop
         columns = self._note_columns(steps)
         self._rows, self._squares = Register(double(0)), Register(self.worker.splat(0.0))
+        self._measures = [Register(self.worker.splat(0.0)) for _ in range(2 * self._is_lossy)]
         yield
+        if self._is_lossy:
+            self._tally.measure(*(double(lane_sum(each.value)) for each in self._measures))
         rows, squares = self._rows.value, double(lane_sum(self._squares.value))
         self._tally.require(
             (rows + double(1)) * columns < double((_LARGEST_PRODUCT / NORM**2) ** 2)
@@ -174,9 +189,11 @@ class Judge(Finisher):
 
                 def inspect(part: int, product: Expr, result: Expr, gain: Expr | None) -> None:
                     limit = below * self._noted("column_steps", part, column).load()
-                    limit = limit if gain is None else limit * tirx.abs(gain)
+                    limit = let(limit if gain is None else limit * tirx.abs(gain))
                     faint[part].value += lane_count(tirx.abs(result) < limit)
                     self._squares.value = product * product + self._squares.value
+                    for total, value in zip(self._measures, (limit, result), strict=False):
+                        total.value = value * value + total.value
 
                 yield column, mask, inspect
             for part in self._parts:

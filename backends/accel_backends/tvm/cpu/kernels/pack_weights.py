@@ -23,6 +23,7 @@ from .decoders import DECODERS, Block
 from .launch import Launch
 from .layer import Layer
 from .paired_product import PairedProduct
+from .rotation import RUN_VECTORS, rotate_columns
 from .thread import Pointer, Register, Worker, divide, least, opaque, transposed
 
 # So many values of each column are decoded at a time, which stay in the first-level cache.
@@ -109,6 +110,8 @@ class PackWeights:
         words, width = worker.sizes.words, worker.isa.panel
         with loop(0, width, worker.isa.lanes) as lane:
             columns = target + lane
+            if self.arithmetic == "int8" and not self.scheme:
+                rotate_columns(worker, source + lane, worker.sizes.values, worker.scratch["signs"])
             product_in(worker, self.arithmetic, measured=bool(self.scheme)).pack_panel(
                 lambda row: (source + row * width + lane).load(), words, columns
             )
@@ -133,7 +136,9 @@ def pack_weights(isa: InstructionSet, layer: Layer, scheme: str | None) -> Launc
         words=words,
     )
     tap_size = padded * isa.panel
-    scratch = dict(run=RUN * isa.lanes, taps=(values + 1) * isa.panel)
+    scratch = dict(
+        run=RUN * isa.lanes, taps=(values + 1) * isa.panel, signs=RUN_VECTORS[0] * isa.lanes
+    )
     if scheme:
         scratch |= dict(row=3 * tap_size, point=tap_size, filters=3 * SCHEMES[scheme].points)
     products = SCHEMES[scheme].points ** 2 if scheme else layer.parts

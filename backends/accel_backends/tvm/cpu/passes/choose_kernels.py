@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from accel.protocol import QUANTISED
-
 from ...graph.chooser import Chooser
-from ...graph.ir import Module, Node
-from ...graph.passes.patterns import as_rows, suits_winograd, turn
+from ...graph.ir import Node
+from ...graph.passes.patterns import as_rows, suits_winograd, to_rows, turn
 from ...records import GENERATED, canonical
 from ...tir.geometry import AttentionShape, Geometry
-from ..bound import FORMS, arithmetic_of, margin
+from ..bound import FORMS, LOSSY, arithmetic_of, margin
 from ..kernels.attention import Attention, attention
 from ..kernels.batched_product import batched_product
 from ..kernels.cache_append import CacheAppend, cache_append
@@ -33,6 +31,7 @@ from ..kernels.statistics import group_statistics, row_statistics
 from ..schemes import SCHEMES
 from ..sites import AttentionSite, LayerSite
 from ..state import CpuState
+from .mixed_precision import saving
 
 # Work this small is done sooner than other threads can be woken.
 MAX_SERIAL_VALUES, MAX_SERIAL_FLOPS = 2**15, 2**21
@@ -50,6 +49,8 @@ class _Chooser(Chooser[CpuState]):
         attrs.setdefault("parallel", _is_parallel(launch, args))
         if TALLY in launch.inputs:
             attrs["moves"] = self.node.attrs.get("moves", {})
+            if self.node.attrs.get("form") in LOSSY:
+                attrs["saving"] = saving(self.node, launch.flops)
         if tuned:
             attrs["schedule"] = f"tuned: {launch.attrs['schedule']}"
         return super().launch(launch, args, **attrs)
@@ -59,12 +60,14 @@ class _Chooser(Chooser[CpuState]):
         layer = Layer.of(
             attrs | dict(batch=node.shape[0], channels=weight.shape[1], columns=node.shape[2]),
             arithmetic=arithmetic_of(attrs["form"]),
-            margin=margin(self.state.precision),
+            margin=margin(self.state.precision, attrs["form"]),
             frames=Frames(**attrs.get("frames", {})),
             **{name: Formula.from_json(name, attrs[name]) for name in ("prologue", "epilogue")},
         )
         if "experts" in attrs:
             return self.experts(layer, weight, operands)
+        if attrs["form"] == "bf16":
+            return self.onednn(layer, weight, operands)
         direct = attrs["form"] == FORMS[-1] and suits_winograd(node)
         site = LayerSite(isa, layer, node, direct)
         # The task's records may be for Winograd's method.
@@ -125,8 +128,37 @@ class _Chooser(Chooser[CpuState]):
             tuned=True,
             generated=True,
         )
-        epilogue = layer.epilogue.reading_product()
-        return self.launch(pointwise(isa, epilogue, layer.shape), [product, *operands[count:]])
+        return self._finish(layer, product, operands[count:])
+
+    def onednn(self, layer: Layer, weight: Node, operands: Sequence[Node]) -> Node:
+        count, x = len(layer.prologue.operands), operands[0]
+        rows = layer.batch, math.prod(layer.in_size), layer.channels
+        if len(layer.prologue.steps) > 1 or as_rows(x.shape) != rows:
+            x = self.launch(pointwise(self.state.isa, layer.prologue, rows), operands[:count])
+        form = {"form": [layer.padding, layer.stride, layer.dilation] if layer.windowed else None}
+        packed = self.emit.packed("onednn_pack", [weight], form, weight.shape)
+        x = self.emit.reshape(x, (layer.batch, *layer.in_size, layer.channels))
+        shape = layer.batch, *layer.out_size, layer.columns * layer.parts
+        product = self._in_bf16("onednn_layer", [packed, x], form, shape, layer.flops)
+        return self._finish(layer, to_rows(self.emit, product), operands[count:])
+
+    def _in_bf16(
+        self, op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Any, flops: int
+    ) -> Node:
+        attrs = attrs | {"moves": self.node.attrs["moves"], "saving": saving(self.node, flops)}
+        return self.emit.packed(op, args, attrs | {"flops": flops, "arithmetic": "bf16"}, shape)
+
+    def _finish(self, layer: Layer, product: Node, operands: Sequence[Node]) -> Node:
+        """The epilogue of a product that no template computed."""
+        if len(layer.epilogue.steps) == 1:
+            return product
+        epilogue, width = layer.epilogue.reading_products(), layer.columns
+        named = dict(zip(layer.epilogue.operands, operands, strict=True))
+        for part in range(layer.parts):
+            columns = self.emit.slice(product, -1, part * width, (part + 1) * width)
+            named[f"{epilogue.name}_product{part}"] = columns
+        launch = pointwise(self.state.isa, epilogue, layer.shape)
+        return self.launch(launch, [named[name] for name in epilogue.operands])
 
     def attention(self, q: Node, k: Node, v: Node, *mask: Node) -> Node:
         isa, attrs, (batch, queries, heads, key_size) = self.state.isa, self.node.attrs, q.shape
@@ -135,9 +167,12 @@ class _Chooser(Chooser[CpuState]):
         mask_rows = (mask[0].shape[1], mask[0].shape[2]) if mask else (1, 1)
         shape = AttentionShape(batch, heads, queries, k.shape[1])
         site = AttentionSite(isa, kernel, shape, self.node)
+        if attrs["form"] == "bf16":
+            scale, out = {"scale": attrs["scale"]}, (batch, queries, heads, v.shape[3])
+            return self._in_bf16("onednn_attention", [q, k, v], scale, out, site.flops)
         kernel, query_block = site.template(choice := self.state.choose(site))
         pack, attend = attention(
-            isa, kernel, shape, mask_rows, query_block, margin(self.state.precision)
+            isa, kernel, shape, mask_rows, query_block, margin(self.state.precision, attrs["form"])
         )
         q, k, v = map(self.join_heads, (q, k, v))
         return self.launch(attend, [self.launch(pack, [k, v]), q, *mask], tuned=bool(choice))
@@ -187,6 +222,4 @@ class _Chooser(Chooser[CpuState]):
         return {name: value for name, value in self.node.attrs.items() if name != "moves"}
 
 
-def run(module: Module, state: CpuState) -> Module:
-    state.is_quantised = QUANTISED in str(module.attrs.get("weights"))
-    return _Chooser.run(module, state)
+run = _Chooser.run

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from accel.protocol import Weight
+from accel.protocol import LossyLayer, Weight
 
 from ...runtime.dtypes import torch_dtype
 from ...runtime.kept import KeptResults, RecentBuilds
@@ -59,6 +59,14 @@ class Program:
             self._tallies = Tallies(plan, self._prepared)
             if self._library and any(map(is_template, plan.steps)):
                 self._templates = Templates(plan, self._places, self._tallies, self._library.entry)
+
+    @property
+    def lossy(self) -> list[LossyLayer]:
+        return self._tallies.lossy
+
+    @property
+    def noises(self) -> list[float]:
+        return self._tallies.noises
 
     @property
     def working_bytes(self) -> int:

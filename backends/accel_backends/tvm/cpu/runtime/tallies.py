@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
-from accel.protocol import InexactError
+from accel.protocol import InexactError, LossyLayer
 
 from ...runtime.layout import round_up
 from ...runtime.memory import Memory
 from ...runtime.plan import Plan, Step
 from ...runtime.weights import Prepared
-from ..bound import FORMS, TALLY_SIZE
+from ..bound import FORMS, NOISE, SIZE, TALLY_SIZE
 from .table import Operand
 
 # Each thread has a row of tallies, which takes memory only once it is used.
@@ -34,6 +35,20 @@ class Tallies:
         self._memory = Memory(8 * self._stride * MOST_THREADS, huge_pages=False)
         self._rows = self._memory.bytes.numpy().view(np.float64).reshape(MOST_THREADS, -1)
         self._in_use, self._start = self._rows[:1], np.zeros((1, self._stride))
+        self._lossy = [step for step in steps if step.attrs.get("saving")]
+        self._lossy_columns = np.array([self._columns[id(step)] for step in self._lossy], int)
+        self._totals = self._start[0]
+
+    @functools.cached_property
+    def lossy(self) -> list[LossyLayer]:
+        return [LossyLayer(step.attrs["moves"], step.attrs["saving"]) for step in self._lossy]
+
+    @property
+    def noises(self) -> list[float]:
+        """Those of `lossy` in the last call. A step that did not run has 0."""
+        noise, size = (self._totals[self._lossy_columns + at] for at in (NOISE, SIZE))
+        with np.errstate(all="ignore"):
+            return np.where(noise == 0, 0.0, np.fmin(np.sqrt(noise / size), 1.0)).tolist()
 
     def operands(self, step: Step) -> list[Operand]:
         """What a kernel takes before its other tensors."""
@@ -52,11 +67,11 @@ class Tallies:
 
     def note(self, step: Step, result: torch.Tensor) -> None:
         """Store the result of a `watch_*` step, which is its tally. Ignore any other step."""
-        if (column := self._columns.get(id(step))) is not None:
-            self._in_use[0, column] = float(result)
+        if step.op.startswith("watch_"):
+            self._in_use[0, self._columns[id(step)]] = float(result)
 
     def enforce(self, outputs: list[torch.Tensor]) -> None:
-        totals = np.add.reduce(self._in_use)
+        totals = self._totals = np.add.reduce(self._in_use)
         # This is quicker than `max`, and finds a NaN first too.
         if (worst := totals.item(totals.argmax())) <= 0:
             return
