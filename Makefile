@@ -7,7 +7,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # test_gpu.py needs TVM, which IPEX's environment lacks.
 CONTRACT := tests/contract --ignore tests/contract/test_gpu.py
 
-.PHONY: demo test test-ipex test-contract lint bench gpu-check
+.PHONY: demo test test-ipex test-contract lint bench gpu-check gpu-bundle-check
 
 demo: .venv/installed-tvm
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -39,6 +39,20 @@ gpu-check: .venv/installed-all
 		'gpu-check needs an NVIDIA GPU, and a PyTorch with CUDA in .venv. See docs/gpu.md.')"
 	$(BIN)/python -m pytest tests/contract/test_gpu.py
 	$(BIN)/python -m benchmarks --sections gpu --steps 20 $(ARGS)
+
+# A bundle of the parts that the simulator can run, away from the checkout and with only PyTorch.
+gpu-bundle-check: .venv/installed-all .venv-torch/installed
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(BIN)/python -m scripts.gpu_bundle --target nvidia/nvidia-h100 --out "$$folder/bundle" \
+		--python $$($(BIN)/python -c "import sysconfig; print(sysconfig.get_python_version())") \
+		--cases tiny -k "stack_of_layers or graph_outlives" && \
+	cd "$$folder/bundle" && { "$(CURDIR)/.venv-torch/bin/python" check.py --simulate \
+		--only tiny/eager tiny/tvm tiny/tiles contract || { cat gpu-check.json; false; }; }
+
+.venv-torch/installed: constraints.txt
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --no-compile --constraint constraints.txt torch
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,8 +3,8 @@ from collections.abc import Callable, Iterator
 
 import pytest
 import torch
-from accel_backends.tvm.cuda import compiler, nvrtc
-from accel_backends.tvm.cuda.runtime import driver
+from accel_backends.tvm.cuda import nvrtc
+from accel_backends.tvm.cuda.runtime import driver, loader
 from accel_backends.tvm.cuda.runtime.bare_device import BareDevice
 
 from tests.backends.cuda.simulator import stub
@@ -51,7 +51,7 @@ def plug_in(no_gpu, monkeypatch: pytest.MonkeyPatch) -> Iterator:
     def plug(*description: int) -> Driver:
         gpus.append(gpu := Driver(*description))
         monkeypatch.setattr(Driver, "current", gpu)
-        monkeypatch.setattr(compiler, "open_device", BareDevice)
+        monkeypatch.setattr(loader, "open_device", BareDevice)
         driver.context.cache_clear()
         return gpu
 
@@ -71,5 +71,5 @@ def gpu(plug_in) -> Driver:
 def share_memory(monkeypatch: pytest.MonkeyPatch) -> Callable[[], None]:
     """A function that lets PyTorch see the simulated GPU's memory."""
     return lambda: monkeypatch.setattr(
-        compiler, "open_device", lambda _: SharedDevice(Driver.current)
+        loader, "open_device", lambda _: SharedDevice(Driver.current)
     )

@@ -147,7 +147,7 @@ def test_the_winners_of_races_are_stored(planner, gpu, share_memory, monkeypatch
     share_memory()
     module, x = layers(), randn_fp16(5, 24)
     first = check(planner, module, x)
-    monkeypatch.setattr(races, "_seconds", lambda *_: pytest.fail("it raced again"))
+    monkeypatch.setattr(races, "seconds", lambda *_: pytest.fail("it raced again"))
     state = torch.get_rng_state()
     second = check(planner, module, x)
     assert second.program.library_share == first.program.library_share == 1

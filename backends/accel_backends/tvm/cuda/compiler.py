@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import weakref
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,19 +14,17 @@ from ..compiler import Tune, TvmCompiler
 from ..graph.ir import Module
 from ..graph.passes import plan_memory
 from ..graph.state import BuildState
-from ..runtime.plan import PLAN, Plan
+from ..runtime.plan import Plan
 from . import codegen, nvrtc
 from .hardware import gpu_for
 from .kernels.launch import Launch
 from .kernels.thread import VECTOR
 from .passes import choose_kernels, fuse_norms, lower_copies, mixed_precision, stage_operands
 from .runtime.image import SUFFIX
+from .runtime.loader import SWITCHES, Loader
 from .runtime.program import CudaProgram
-from .runtime.session import Session, Workspace, open_device
 from .state import CudaState
 
-# These change how a build is run, and not the build. Each is on by default.
-SWITCHES = ("cuda_graphs", "library_kernels")
 RESOURCES = "resources.json"
 
 
@@ -45,21 +42,16 @@ class CudaCompiler(TvmCompiler):
             raise AccelError(
                 'The tvm backend has int8 kernels only for CPUs. Use precision "auto" or "fp32".'
             )
-        for name in SWITCHES:
-            if not isinstance(settings.options.get(name, True), bool):
-                raise AccelError(f'The option "{name}" takes True or False.')
         self.gpu = gpu_for(settings.target, settings.device)
         super().__init__(settings, tune, self.gpu, {"gpu": self.gpu.name, "nvrtc": nvrtc.version()})
         self.key["multiprocessors"] = self.gpu.multiprocessors
-        # Only loaded builds hold these, so that unloading the last frees the GPU's memory.
-        self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-        self._workspaces = settings.shared.setdefault("cuda", weakref.WeakValueDictionary())
+        self._loader = Loader(settings, self.gpu.ordinal)
 
     def state(self, **fields: Any) -> CudaState:
         return CudaState(self.settings.precision, gpu=self.gpu, **fields)
 
     def load(self, context: Context, folder: Path) -> CudaProgram:
-        return CudaProgram(Plan.load(folder / PLAN), folder, self._session(), context)
+        return self._loader.load(context, folder)
 
     def _plan(self, module: Module, state: BuildState) -> Plan:
         return lower_copies.run(plan_memory.run(module, VECTOR, spares_work=True), state)
@@ -76,12 +68,3 @@ class CudaCompiler(TvmCompiler):
             shutil.copy(built / f"{launch.symbol}{SUFFIX}", folder)
             resources[launch.symbol] = json.loads((built / RESOURCES).read_bytes())
         (folder / RESOURCES).write_text(json.dumps(resources, indent=1), encoding="utf-8")
-
-    def _session(self) -> Session:
-        ordinal = self.gpu.ordinal
-        if (session := self._sessions.get(ordinal)) is None:
-            workspace = self._workspaces.get(ordinal) or Workspace(open_device(ordinal))
-            switches = {name: self.settings.options.get(name, True) for name in SWITCHES}
-            session = Session(workspace, self.settings.device, **switches)
-            self._workspaces[ordinal], self._sessions[ordinal] = workspace, session
-        return session

@@ -106,7 +106,7 @@ class Head:
         """Those that fit, with the default first."""
         bytes_per_key = 4 * (_pitch(self.key_words) + _pitch(self.value_words))
         # The scores of 64 keys would push the widest heads out of the registers.
-        halves = [64, 32, 16] if self.channels <= 128 else [32, 64, 16]
+        halves = [64, 32, 16] if self.channels < 128 else [32, 64, 16]
         counts = halves if self.arithmetic in HALVES else [16, 32]
         fitting = [keys for keys in counts if keys * bytes_per_key <= MAX_STATIC_BYTES]
         return [Blocking(warps, keys) for keys in fitting for warps in (4, 8, 2)]

@@ -51,10 +51,10 @@ def library_steps(plan: Plan, launcher: Launcher, session: Session, context: Con
 
     def race(step: Step, folder: Path) -> None:
         session.workspace.reserve(0, launcher.scratch_bytes)
-        places = [_noise(plan, view, session) for view in (*step.args, step.out)]
-        ours = _seconds(functools.partial(launcher.ours, step.attrs, places), session)
+        places = [noise(plan, view, session) for view in (*step.args, step.out)]
+        ours = seconds(functools.partial(launcher.ours, step.attrs, places), session)
         try:
-            wins = _seconds(functools.partial(launcher.theirs, step.attrs, places), session) < ours
+            wins = seconds(functools.partial(launcher.theirs, step.attrs, places), session) < ours
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # The library has no kernel for this.
@@ -65,7 +65,7 @@ def library_steps(plan: Plan, launcher: Launcher, session: Session, context: Con
     return {number for number, step in steps if step.attrs.get("library") and library_wins(step)}
 
 
-def _noise(plan: Plan, view: View, session: Session) -> Place:
+def noise(plan: Plan, view: View, session: Session) -> Place:
     dtype, device = torch_dtype(plan.buffers[view.buffer].dtype), session.device
     values = torch.empty(0, dtype=dtype, device=device.compute)
     place = Place(values, 0, dtype, view.shape, view.strides)
@@ -74,7 +74,7 @@ def _noise(plan: Plan, view: View, session: Session) -> Place:
     return replace(place, memory=device.adopt(values))
 
 
-def _seconds(call: Call, session: Session) -> float:
+def seconds(call: Call, session: Session) -> float:
     """Timed as it will be run, which in a graph is without Python's overhead."""
 
     def repeat() -> None:

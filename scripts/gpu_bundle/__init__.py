@@ -1,0 +1,1 @@
+"""A folder that checks and times accel on a GPU machine that has only Python and PyTorch."""
