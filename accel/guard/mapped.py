@@ -33,7 +33,6 @@ LEAST_AGE_SECONDS = 2
 _PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) rw.p (\w+) \S+ ([1-9]\d*) +(.*)$", re.MULTILINE)
 # A page's top three bits in /proc/self/pagemap are: present, swapped, and a file's.
 _FLAGS_SHIFT, _PRESENT_COPY, _SWAPPED_COPY = 61, 0b100, 0b010
-_MADV_POPULATE_READ = 22
 _storage_start = torch._C._data_address  # type: ignore[attr-defined]
 
 
@@ -84,8 +83,6 @@ class _Place:
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
         size, start = lead + self.size, self.offset - lead
         mapping = mmap.mmap(self.file.descriptor, size, access=mmap.ACCESS_COPY, offset=start)
-        with contextlib.suppress(OSError):
-            mapping.madvise(_MADV_POPULATE_READ)
         return memoryview(mapping)[lead:]
 
 
