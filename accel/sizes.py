@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import (
     SYMPY_INTERP,
     DimDynamic,
@@ -26,6 +25,8 @@ _FORMULA = "formula of sizes"
 
 def symbol(known: ShapeEnv, name: str, example: int) -> Any:
     """A size of 2 or more."""
+    from torch._dynamo.source import ConstantSource  # Dynamo takes a second to import.
+
     source = ConstantSource(name)
     made = known.create_symbol(example, source, DimDynamic.DYNAMIC)
     return known.create_symintnode(made, hint=example, source=source)

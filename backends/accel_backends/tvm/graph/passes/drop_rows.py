@@ -4,8 +4,9 @@ The slice moves up through the operators that treat each row on its own, as far 
 product.
 """
 
-from collections import defaultdict
 from typing import NamedTuple
+
+from accel.sizes import always_equal, example
 
 from ...tir.formula import OPERATORS
 from ..ir import Emitter, Function, Module, Node, rewrite
@@ -44,7 +45,7 @@ def _needs(node: Node, rows: _Rows) -> list[_Rows | None] | None:
         masks = [rows._replace(axis=2) if x.shape[2] > 1 else None for x in node.args[3:]]
         return [rows, None, None, *masks]
     if node.op == "reshape":
-        is_kept = node.args[0].shape[: rows.axis + 1] == node.shape[: rows.axis + 1]
+        is_kept = always_equal(node.args[0].shape[: rows.axis + 1], node.shape[: rows.axis + 1])
         return [rows] if is_kept else None
     if node.op == "strided_slice":
         return [rows] if node.attrs["axes"] == [len(node.shape) - 1] else None
@@ -57,21 +58,23 @@ def _sliced(node: Node) -> _Rows | None:
     if node.op != "strided_slice":
         return None
     rows = _Rows(*(node.attrs[name][0] for name in ("axes", "begin", "end")))
-    most = node.args[0].shape[rows.axis] * (1 - LEAST_DROPPED)
-    return rows if 0 < rows.end - rows.begin <= most else None
+    most = example(node.args[0].shape[rows.axis]) * (1 - LEAST_DROPPED)
+    return rows if rows.begin < rows.end and example(rows.end - rows.begin) <= most else None
 
 
 def run(module: Module, state: BuildState) -> Module:
     function = Function(module)
-    asked: dict[Node, set[_Rows | None]] = defaultdict(set, {x: {None} for x in function.outputs})
+    # The rows that all of a node's users take, if they agree.
+    asked: dict[Node, _Rows | None] = dict.fromkeys(function.outputs)
     possible: dict[Node, tuple[_Rows, list[_Rows | None]]] = {}
     for node in reversed(function.nodes):
-        rows = asked[node].pop() if len(asked[node]) == 1 else None
+        rows = asked[node]
         needs = _needs(node, rows) if rows else None
         if rows and needs:
             possible[node] = rows, needs
         for arg, need in zip(node.args, needs or [_sliced(node)] * len(node.args), strict=True):
-            asked[arg].add(need)
+            earlier = asked.get(arg, need)
+            asked[arg] = need if need and earlier and always_equal(need, earlier) else None
     if not any(map(_is_product, possible)):
         return module
     narrowed: set[Node] = set()
