@@ -8,9 +8,10 @@ Weights are never part of a build: they arrive with each call.
 from __future__ import annotations
 
 import functools
+import gc
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -24,8 +25,20 @@ Item = TypeVar("Item")
 # A graph's name for a quantised weight ends so.
 QUANTISED = "_quantised"
 
-# PyTorch's tracers patch `nn.Module` and set flags for the whole process. Hold this to use one.
+# Tracers set flags for the whole process, and PyTorch's patch `nn.Module`. Hold this to use one.
 tracing = threading.RLock()
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause Python's collector. A graph's many nodes set off full passes, of half a second each."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _lsprof
 import contextlib
-import gc
 import logging
 import os
 import re
@@ -88,8 +87,7 @@ class Observer:
     @contextlib.contextmanager
     def observing(self, first: Reads) -> Iterator[None]:
         """Raises if there is a `failure`, even if the traced code has swallowed it."""
-        hooks, collects = (sys.gettrace(), sys.getprofile()), gc.isenabled()
-        gc.disable()  # Unrelated objects' finalisers would seem to be part of the call.
+        hooks = sys.gettrace(), sys.getprofile()
         try:
             with contextlib.suppress(Stop):
                 self.note(first)
@@ -104,8 +102,6 @@ class Observer:
             _reinstall(*hooks)
             if self._modes:
                 self._modes.close()
-            if collects:
-                gc.enable()
         if self.failure:
             raise self.failure
 

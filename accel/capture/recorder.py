@@ -25,6 +25,8 @@ from accel.sizes import add_call
 
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
+# Brings back the dispatcher's state from before a mode took the operator.
+_as_on_entry = torch._C._RestorePythonTLSSnapshot
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -91,7 +93,7 @@ class Recorder(TorchDispatchMode):
             if function._schema.is_mutable:
                 return self._write(function, args, kwargs)
             if self._autocasts_inside(function, args, kwargs):
-                with torch.overrides.enable_reentrant_dispatch(), self:
+                with _as_on_entry(), self:
                     return function._op_dk(_COMPOSITE, *args, **kwargs)
             return self._call(function, args, kwargs)
 
@@ -109,7 +111,7 @@ class Recorder(TorchDispatchMode):
 
     def _autocasts_inside(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether autocast passes over it but not over its parts, as with `einsum` on a CPU."""
-        with torch.overrides.enable_reentrant_dispatch():
+        with _as_on_entry():
             if not (
                 torch._C._is_any_autocast_enabled()
                 and function.has_kernel_for_dispatch_key(_COMPOSITE)

@@ -15,7 +15,7 @@ from accel.capture.observer import NeedsImportError
 from accel.errors import UnsupportedError, summarise
 from accel.guard.snapshot import Snapshot
 from accel.guard.watch import Change
-from accel.protocol import Graph, tracing
+from accel.protocol import Graph, tracing, without_collections
 
 Traced = tuple[Capture, Graph]
 _CHANGED_DURING_TRACE = "it was changed while it was being traced"
@@ -37,7 +37,8 @@ class Refusal:
 
 
 def trace(snapshot: Snapshot, call: Call, open_axes: Axes = ()) -> Traced | Refusal:
-    with tracing:
+    # Unrelated objects' finalisers would also seem to be part of the call.
+    with tracing, without_collections():
         tracer = _Tracer(snapshot, call, open_axes)
         outcome = tracer.outcome()
         if isinstance(outcome, tuple) and tracer.has_strides:

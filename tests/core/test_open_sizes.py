@@ -82,13 +82,9 @@ def tokens(batch, length):
 
 
 def flux_inputs(pixels, words):
-    text_and_time = torch.randn(1, words, models.TEXT_WIDTH), torch.randn(1, 32), torch.rand(1)
-    return (
-        torch.randn(1, 8 * pixels, 16),
-        *text_and_time,
-        torch.rand(8 * pixels, 3),
-        torch.zeros(words, 3),
-    )
+    picture, prompt = torch.randn(1, 8 * pixels, 16), torch.randn(1, words, 32)
+    places = torch.rand(8 * pixels, 3), torch.zeros(words, 3)
+    return picture, prompt, torch.randn(1, 32), torch.rand(1), *places, torch.ones(1)
 
 
 @pytest.mark.parametrize(

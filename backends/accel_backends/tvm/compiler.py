@@ -16,7 +16,7 @@ import tvm
 
 from accel.errors import AccelError
 from accel.machine import source_digest, with_imports
-from accel.protocol import Budget, Context, Executable, Settings, Workload
+from accel.protocol import Budget, Context, Executable, Settings, Workload, without_collections
 
 from .graph.frontend import export_module, module_of
 from .graph.ir import Module
@@ -117,6 +117,7 @@ class TvmCompiler(abc.ABC):
     def _link(self, kernels: Sequence[tuple[Any, Path]], folder: Path) -> None:
         """Put each launch's machine code, from its folder in the store, into a build."""
 
+    @without_collections()
     def _fuse(self, context: Context, state: BuildState) -> Module:
         return optimise(module_of(context, state.has_kernels), state)
 
@@ -124,9 +125,10 @@ class TvmCompiler(abc.ABC):
         return run_passes(self.passes, fused, state) if state.has_kernels else fused
 
     def _write(self, context: Context, fused: Module, state: Any, folder: Path) -> Plan:
-        plan = self._plan(self._lower(fused, state), state)
-        for place in filter(None, (folder, state.dump)):
-            plan.save(place / PLAN)
+        with without_collections():
+            plan = self._plan(self._lower(fused, state), state)
+            for place in filter(None, (folder, state.dump)):
+                plan.save(place / PLAN)
         self._write_kernels(context, state, folder)
         return plan
 
