@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -41,7 +42,7 @@ class Executor:
         self._config, self._builds, self._record = config, builds, record
         self._precisions = config.precision, *_FALLBACKS[config.precision]
         self._verdicts = check.Verdicts(config.backend_name, config.precision, bool(config.region))
-        self._moves = MovesByCheckpoint(config.backend_name, config.precision)
+        self._moves = MovesByCheckpoint(config.backend_name)
         self._races = Races(config.backend_name) if config.may_yield else None
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self.resizes = False
@@ -85,7 +86,7 @@ class Executor:
                 return context.capture.blank_outputs(context.device)
             verdict = self._verdicts.of(context, compiler)
             if (failure := verdict.failure_for(inputs)) is None:
-                moves = self._moves.of(context, compiler, is_flat(inputs))
+                moves = self._moves.of(context, compiler, precision, is_flat(inputs))
                 attempt = _CheckedCall(verdict, moves, inputs, expected, precision != "int8")
                 outputs = self._try_build(context, compiler, attempt)
                 failure = None if outputs is not None else verdict.failure_for(inputs)
@@ -176,7 +177,9 @@ class _CheckedCall:
                     return outputs
                 admission.require_to_check(context, executable)
             error = verdict.measure(outputs, expected.tensors())
-            if selects and not in_doubt and error > selection.MOST * allowed:
+            # Values that are not finite say nothing about which layers to move for good.
+            is_telling = not in_doubt and (error < math.inf or check.is_finite(expected.tensors()))
+            if selects and is_telling and error > selection.MOST * allowed:
                 outputs, trusted = self._step_down(context, executable, allowed), False
                 error = verdict.measure(outputs, expected.tensors())
         except admission.InsufficientMemoryError:

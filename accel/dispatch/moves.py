@@ -64,18 +64,24 @@ class Moves:
 
 
 class MovesByCheckpoint:
-    def __init__(self, backend: str, precision: Precision) -> None:
-        self._backend, self._precision = backend, precision
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
         self._moves: LruCache[Moves] = LruCache(64)
 
-    def of(self, context: CallContext, compiler: Compiler, is_flat: bool) -> Moves:
+    def of(
+        self, context: CallContext, compiler: Compiler, precision: Precision, is_flat: bool
+    ) -> Moves:
         """Flat inputs have moves of their own, so that a warm-up slows no real call."""
         subject = context.state.checkpoint, is_flat
-        return self._moves.fetch((subject, compiler), self._new, context, compiler, subject)
+        return self._moves.fetch(
+            (subject, compiler), self._new, context, compiler, precision, subject
+        )
 
-    def _new(self, context: CallContext, compiler: Compiler, subject: object) -> Moves:
+    def _new(
+        self, context: CallContext, compiler: Compiler, precision: Precision, subject: object
+    ) -> Moves:
         store, tuned = context.store, {}
-        if self._precision == "mixed":
+        if precision == "mixed":
             path = layer_choices.path_of(store.tuning_dir, self._backend, context.state.checkpoint)
             tuned = layer_choices.read(path)
         return Moves(Journal(store, ["moves", self._backend, compiler.key, subject, tuned]), tuned)

@@ -26,6 +26,8 @@ STEP_SHARE = 0.5
 # Those of a call that is waiting for its result.
 TRIALS = 16
 _MOST_KINDS, _PIECES = 8, 4
+# For a layer that has measured none.
+_USUAL_NOISE = 1e-2
 
 # The error with these moves.
 Measure = Callable[[Mapping[str, str]], float]
@@ -94,7 +96,7 @@ class Trials:
             groups |= {piece: self._added_by(piece) for piece in pieces}
         added = {}
         for group, error in groups.items():
-            shares = [self._noises[name] ** 2 or 1.0 for name in group]
+            shares = [(self._noises[name] or _USUAL_NOISE) ** 2 for name in group]
             added |= {name: error * x / sum(shares) for name, x in zip(group, shares, strict=True)}
         return Errors(added, self._room)
 

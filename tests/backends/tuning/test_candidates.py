@@ -1,14 +1,16 @@
 """Builds that use records give eager's results, whichever candidate the records name."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 import tvm
 from accel_backends.tvm import TvmBackend, records
+from accel_backends.tvm.cpu import loops
 from accel_backends.tvm.cpu.compiler import CpuCompiler
 from accel_backends.tvm.cpu.hardware import Processor
-from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS, best_instruction_set
+from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS, PAIRED_ROWS, best_instruction_set
 from accel_backends.tvm.cpu.state import CpuState
 from accel_backends.tvm.graph.frontend import import_graph
 from accel_backends.tvm.graph.pipeline import optimise, run_passes
@@ -174,3 +176,14 @@ def test_the_generated_search_resumes_from_records_with_a_trained_model():
     picks = set(map(canonical, resumed.propose(history, 2)))
     assert len(picks) == 2 and not picks & history.trials.keys()
     assert resumed._model.booster is not None
+
+
+def test_the_paired_loops_slice_is_searched(check_with, monkeypatch):
+    paired = replace(HOST, paired_rows=PAIRED_ROWS[0])
+    monkeypatch.setattr(loops, "choose", lambda *_: paired)
+    case = nn.Linear(700, 40), torch.randn(1, 50, 700)
+    site = site_of(*case, isa=paired)
+    choices = {choice["slice"]: choice for choice in site.space() if "slice" in choice}
+    assert len(choices) == 3 and not site.accepts({**choices[48], "slice": 50})
+    (step,) = check_with(case, site.task, choices[144]).program.plan.steps
+    assert "slice 144" in step.attrs["schedule"]

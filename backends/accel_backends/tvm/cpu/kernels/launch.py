@@ -19,7 +19,16 @@ from .thread import CACHE_LINE_WORDS, Pointer, Worker
 TALLY = "tally"
 _DTYPES = {TALLY: "float64", "numbers": "int64"}
 _ANY_LENGTH = index(2**48)
-_SCHEDULE = ("arithmetic", "scheme", "block", "strip", "key_block", "query_block", "paired_rows")
+_SCHEDULE = (
+    "arithmetic",
+    "scheme",
+    "block",
+    "strip",
+    "slice",
+    "key_block",
+    "query_block",
+    "paired_rows",
+)
 
 
 class Kernel(Protocol):
