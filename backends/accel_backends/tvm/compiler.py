@@ -13,12 +13,23 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import tvm
+from torch._dispatch.python import enable_python_dispatcher
 
 from accel.errors import AccelError
 from accel.machine import source_digest, with_imports
-from accel.protocol import Budget, Context, Executable, Settings, Workload, without_collections
+from accel.protocol import (
+    Budget,
+    Context,
+    Executable,
+    Graph,
+    Settings,
+    Workload,
+    without_collections,
+)
+from accel.sizes import conditions
 
-from .graph.frontend import export_module, module_of
+from .graph import open_form
+from .graph.frontend import export_module, import_graph, module_of
 from .graph.ir import Module
 from .graph.pipeline import Passes, optimise, run_passes
 from .graph.state import BuildState
@@ -80,6 +91,12 @@ class TvmCompiler(abc.ABC):
 
     @abc.abstractmethod
     def load(self, context: Context, folder: Path) -> Executable: ...
+
+    def build_open(self, graph: Graph, folder: Path) -> None:
+        state = self.state()
+        with enable_python_dispatcher():  # Not all of PyTorch's own shape rules take symbols.
+            fused = optimise(import_graph(graph, state.has_kernels), state)
+        open_form.save(folder, fused, conditions(graph.symbols[0]))
 
     def export(self, context: Context, file: Path) -> None:
         export_module(context, file)

@@ -185,6 +185,11 @@ def test_activations_keep_nan_and_survive_extremes(planner):
     assert built(x)[0][0, :6].isnan().tolist() == [True] * 5 + [False]
 
 
+def test_the_sine(planner):
+    x = torch.randn(2, 3, 40) * torch.logspace(-3, 3, 40)
+    assert check(planner, Lambda(torch.sin), x, precision="fp32").steps == ["Pointwise"]
+
+
 def test_bf16_goes_in_and_out(planner):
     x = torch.randn(3, 4, 5).bfloat16()
     built = planner.build(Lambda(lambda x: x.mT.contiguous()), x, compiler=gpu_compiler())

@@ -1,5 +1,6 @@
 """Graphs, weights and memory on the simulated GPU."""
 
+import copy
 import gc
 
 import pytest
@@ -10,8 +11,9 @@ from accel_backends.tvm.cuda.runtime.weights import is_verbatim
 from accel_backends.tvm.graph.passes import work_done_once
 from torch import nn
 
+import accel
 from accel.errors import AccelError
-from tests.backends.cuda.harness import check, gpu_compiler, in_fp32, plan_of, randn_fp16
+from tests.backends.cuda.harness import RTX_3070, check, gpu_compiler, in_fp32, plan_of, randn_fp16
 from tests.backends.tvm.harness import TOLERANCE, Lambda, StoredWeight, error
 
 
@@ -108,6 +110,16 @@ def test_what_depends_on_an_unchanged_input_is_not_done_again(planner, gpu, monk
     built.weights["part0.weight"].version += 1
     built.weights = dict(built.weights)
     assert launches(x, prompt) > fewest
+
+
+@torch.no_grad()
+def test_one_trace_serves_every_size(gpu, tmp_path):
+    plain = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU()).half()
+    model = accel.compile(copy.deepcopy(plain), "tvm", RTX_3070, work_dir=tmp_path, strict=True)
+    for size in ((6, 7), (9, 5), (4, 11), (12, 10), (5, 8), (7, 3)):
+        x = randn_fp16(2, 8, *size)
+        assert error(model(x), in_fp32(plain, x)[0]) <= TOLERANCE["auto"]
+    assert accel.report(model)["model"].builds <= 3 and gpu.calls["cuLaunchKernel"]
 
 
 def test_large_weights_are_read_where_they_lie(planner, gpu, share_memory):

@@ -10,17 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch._dispatch.python import enable_python_dispatcher
-
 from accel.errors import AccelError
-from accel.protocol import Context, Graph, Settings
-from accel.sizes import conditions
+from accel.protocol import Context, Settings
 
 from ..compiler import Tune, TvmCompiler
-from ..graph.frontend import import_graph
 from ..graph.ir import Module
 from ..graph.passes import plan_memory
-from ..graph.pipeline import optimise
 from ..graph.state import BuildState
 from ..runtime.kept import RecentBuilds
 from ..runtime.memory import ArenaCache
@@ -84,12 +79,6 @@ class CpuCompiler(TvmCompiler):
         library = self._library_kinds(context) if fused else frozenset()
         replan = functools.partial(self._replan, fused, library)
         return MovableProgram(replan(context, {}) if library else self._program(folder), replan)
-
-    def build_open(self, graph: Graph, folder: Path) -> None:
-        state = self.state()
-        with enable_python_dispatcher():  # Not all of PyTorch's own shape rules take symbols.
-            fused = optimise(import_graph(graph, state.has_kernels), state)
-        open_build.save(folder, fused, conditions(graph.symbols[0]))
 
     def load_open(self, folder: Path) -> open_build.OpenProgram:
         return open_build.OpenProgram(folder, self._planned)

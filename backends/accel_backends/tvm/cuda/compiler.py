@@ -3,15 +3,17 @@
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from accel.errors import AccelError
 from accel.protocol import Context, Settings
+from accel.sizes import Sizes
 
 from ..compiler import Tune, TvmCompiler
 from ..graph.ir import Module
+from ..graph.open_form import OpenModule
 from ..graph.passes import plan_memory
 from ..graph.state import BuildState
 from ..runtime.plan import Plan
@@ -53,6 +55,20 @@ class CudaCompiler(TvmCompiler):
     def load(self, context: Context, folder: Path) -> CudaProgram:
         return self._loader.load(context, folder)
 
+    def load_open(self, folder: Path) -> "_OpenBuild":
+        return _OpenBuild(self, OpenModule(folder))
+
+    def load_size(self, context: Context, module: OpenModule, sizes: Sizes) -> CudaProgram:
+        """The plan is stored, since under model offload it is loaded for every picture."""
+
+        def write(folder: Path) -> None:
+            self._write(context, module.at(sizes), self.state(tuned=self._tuned.choose), folder)
+
+        folder = context.cached("builds", [self.key, module.name, dict(sizes)], write)
+        program = self.load(context, folder)
+        program.kernels |= {module.name}
+        return program
+
     def _plan(self, module: Module, state: BuildState) -> Plan:
         return lower_copies.run(plan_memory.run(module, VECTOR, spares_work=True), state)
 
@@ -68,3 +84,13 @@ class CudaCompiler(TvmCompiler):
             shutil.copy(built / f"{launch.symbol}{SUFFIX}", folder)
             resources[launch.symbol] = json.loads((built / RESOURCES).read_bytes())
         (folder / RESOURCES).write_text(json.dumps(resources, indent=1), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class _OpenBuild:
+    compiler: CudaCompiler
+    module: OpenModule
+
+    def at(self, context: Context, sizes: Sizes) -> CudaProgram | None:
+        is_taken = self.module.takes(sizes)
+        return self.compiler.load_size(context, self.module, sizes) if is_taken else None

@@ -140,8 +140,9 @@ def _rounded(kind: str, value: np.ndarray) -> np.ndarray:
 @instruction
 def _cvt(grid, modifiers, out, *operands):
     *rounding, to, source = modifiers
-    require(rounding in ([], ["rn"], ["rna"]), "a rounding that is not simulated")
+    require(rounding in ([], ["rn"], ["rna"], ["rni"]), "a rounding that is not simulated")
     values = [grid.get(operand, source) for operand in operands]
+    values = [np.rint(values[0])] if rounding == ["rni"] else values
     if to == "tf32":
         bits = values[0].view(np.uint32)
         grid.set(out, np.where(np.isfinite(values[0]), bits + 0x1000 & TF32_BITS, bits))

@@ -37,6 +37,8 @@ class Kernel:
         elif match := re.match(r"\.shared \.align (\d+) \.b8 (\S+)\[(\d+)\]", line):
             self.shared[match[2]] = self.shared_bytes + -self.shared_bytes % int(match[1])
             self.shared_bytes = self.shared[match[2]] + int(match[3])
+        elif match := re.match(r"\.local .*\s(\S+)\[", line):  # For the sine of a huge angle.
+            self.shared[match[1]] = 0
         elif not line.startswith(".pragma"):
             raise NotImplementedError(line)
 
@@ -52,7 +54,7 @@ def _instruction(line: str) -> Instruction:
 
 
 def parse(text: str) -> Kernel:
-    head, _, body = re.sub(r"//.*", "", text).partition("{")
+    head, _, body = re.sub(r"//.*|\.global \.align .*", "", text).partition("{")
     kernel = Kernel(
         re.search(r"\.entry (\w+)", head)[1],
         int(re.search(r"\.target sm_(\d+)", head)[1]),
