@@ -116,7 +116,7 @@ def test_what_depends_on_an_unchanged_input_is_not_done_again(planner, gpu, monk
 def test_one_trace_serves_every_size(gpu, tmp_path):
     plain = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU()).half()
     model = accel.compile(copy.deepcopy(plain), "tvm", RTX_3070, work_dir=tmp_path, strict=True)
-    for size in ((6, 7), (9, 5), (4, 11), (12, 10), (5, 8), (7, 3)):
+    for size in ((8, 8), (12, 10), (9, 14), (7, 11), (13, 6), (5, 5)):
         x = randn_fp16(2, 8, *size)
         assert error(model(x), in_fp32(plain, x)[0]) <= TOLERANCE["auto"]
     assert accel.report(model)["model"].builds <= 3 and gpu.calls["cuLaunchKernel"]

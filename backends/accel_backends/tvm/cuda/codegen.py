@@ -53,7 +53,15 @@ def source(launch: Launch, gpu: Gpu) -> str:
 
 
 def compile_kernel(launch: Launch, gpu: Gpu) -> Binary:
-    cubin, ptx, log = nvrtc.compiled(launch.symbol, source(launch, gpu), gpu.capability)
+    text, bounds = source(launch, gpu), f"__launch_bounds__({launch.kernel.threads}"
+    binary = _compiled(launch, text, gpu)
+    if binary.spilled_bytes:  # ptxas may spill so that more blocks fit, unless one is enough.
+        return _compiled(launch, text.replace(bounds, f"{bounds}, 1"), gpu)
+    return binary
+
+
+def _compiled(launch: Launch, text: str, gpu: Gpu) -> Binary:
+    cubin, ptx, log = nvrtc.compiled(launch.symbol, text, gpu.capability)
     found = (re.search(rf"(\d+) {what}", log) for what in _REPORTED)
     registers, static, spilled = (int(match[1]) if match else 0 for match in found)
     return Binary(image.joined(cubin, ptx), registers, static + launch.shared_bytes, spilled)
