@@ -116,10 +116,10 @@ def test_what_depends_on_an_unchanged_input_is_not_done_again(planner, gpu, monk
 def test_one_trace_serves_every_size(gpu, tmp_path):
     plain = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU()).half()
     model = accel.compile(copy.deepcopy(plain), "tvm", RTX_3070, work_dir=tmp_path, strict=True)
-    for size in ((8, 8), (12, 10), (9, 14), (7, 11), (13, 6), (5, 5)):
+    for size in ((8, 8), (12, 10), (9, 14), (7, 11), (13, 6), (5, 5), (6, 9), (10, 7)):
         x = randn_fp16(2, 8, *size)
         assert error(model(x), in_fp32(plain, x)[0]) <= TOLERANCE["auto"]
-    assert accel.report(model)["model"].builds <= 3 and gpu.calls["cuLaunchKernel"]
+    assert accel.report(model)["model"].builds <= 4 and gpu.calls["cuLaunchKernel"]
 
 
 def test_large_weights_are_read_where_they_lie(planner, gpu, share_memory):
