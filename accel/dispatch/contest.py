@@ -58,7 +58,7 @@ class Contest:
 
     def _enter(self, device: torch.device) -> dict[str, Executor]:
         config, is_timed = self._config, device.type in TIMED_DEVICES
-        first, entrants = {config.backend_name: self._first}, {}
+        first, entrants = {config.backend_name: self._first}, dict[str, Executor]()
         if device == config.device and not is_timed:
             return first
         for name, backend in registry.ranked(device):

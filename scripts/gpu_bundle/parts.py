@@ -36,7 +36,8 @@ Note = Callable[..., None]
 
 def _with_dynamo(model: Any) -> None:
     """As diffusers advises. A text encoder's results must outlive its next call, so it is left."""
-    for name, module in find_components(model).items():
+    components: dict[str, Any] = find_components(model)
+    for name, module in components.items():
         if name != "text_encoder":
             module.to(memory_format=torch.channels_last).compile(mode="max-autotune", dynamic=False)
 

@@ -82,8 +82,9 @@ def run(module: Module, state: CudaState) -> Module:
         if node.op not in PRODUCTS:
             return None
         arithmetic, stored = policy.arithmetic(node), policy.stored(node)
-        # PyTorch rounds a product to its operands' dtype, and decides for itself about TF32.
-        try_library = arithmetic == "tf32" or bool(policy.own) or stored == "float16"
+        # PyTorch rounds a result and a mask to the operands' dtype, and decides about TF32.
+        is_rounded = stored == "float16" and not (node.op == "attention" and node.args[3:])
+        try_library = arithmetic == "tf32" or bool(policy.own) or is_rounded
         return emit.like(node, arithmetic=arithmetic, stored=stored, try_library=try_library)
 
     return rewrite(function, rule)
