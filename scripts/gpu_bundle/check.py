@@ -76,7 +76,7 @@ class Check:
         faults: dict[str, Any] = {}
         while True:
             found = self.part("contract", "-k", expression, *(f"--deselect={x}" for x in tests))
-            fault = {name: found.pop(name) for name in ("fault", "output") if name in found}
+            fault: dict[str, Any] = {x: found.pop(x) for x in ("fault", "output") if x in found}
             tests, faults = tests | found, faults or fault
             if not (fault and found):
                 if not faults and "passed" not in [test["outcome"] for test in tests.values()]:

@@ -43,7 +43,8 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device, self._graphs = device, weakref.WeakSet[Graph]()
         self._stream: torch.cuda.Stream | None = None
-        self._lock, self._last_stream = threading.RLock(), self._stream
+        self._last_stream: torch.cuda.Stream | None = None
+        self._lock = threading.RLock()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

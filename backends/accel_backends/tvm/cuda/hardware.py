@@ -87,7 +87,7 @@ def gpu_for(target: str | Mapping[str, Any] | None, device: torch.device) -> Gpu
         capability, count = driver.capability(ordinal), driver.multiprocessors(ordinal)
     else:
         description = {"arch": f"sm_{AMPERE}"} | describe(target)
-        given = description.pop("multiprocessors", None)
+        given: Any = description.pop("multiprocessors", None)
         # A letter, as in sm_90a, would tie the PTX to one generation.
         if not (match := re.fullmatch(r"sm_(\d{2,3})[af]?", str(description["arch"]))):
             raise AccelError(
