@@ -129,6 +129,28 @@ def test_calls_from_several_threads(harness: Harness) -> None:
     assert all(torch.equal(y, built(x)[0]) for x, (y,) in zip(inputs, results, strict=True))
 
 
+@pytest.mark.parametrize("threads", [2, 7, 40])
+def test_threads_that_help_each_other_leave_no_task_out(harness: Harness, threads: int) -> None:
+    """With more threads than cores, some start late, and their neighbours take their tasks."""
+
+    def forward(conv, dense, x):
+        y = dense(conv(x).flatten(2).mT)[:, None]
+        return nn.functional.scaled_dot_product_attention(y, y[:, :, :50], y[:, :, :50])
+
+    module = Lambda(forward, nn.Conv2d(19, 150, 3, padding=1), nn.Linear(150, 70))
+    inputs, before = [torch.randn(3, 19, 61, 47) for _ in range(2)], torch.get_num_threads()
+    built = harness.build(module, inputs[0], precision="auto")
+    try:
+        torch.set_num_threads(1)
+        expected = [built(x)[0] for x in inputs]
+        torch.set_num_threads(threads)
+        for turn in range(10):
+            assert torch.equal(built(inputs[turn % 2])[0], expected[turn % 2])
+    finally:
+        torch.set_num_threads(before)
+    assert error(expected[0], eager(module, inputs[0])[0]) < 2e-3
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_kernels_run_on_pytorchs_own_threads(harness: Harness, threads: int) -> None:
     x, before = torch.randn(2000, 512), torch.get_num_threads()

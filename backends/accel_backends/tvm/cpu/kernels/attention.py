@@ -25,6 +25,7 @@ from ..formats import LEAST_SCALE, NORM, NOTES, Arithmetic, panel_rows
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .attention_judge import JUDGED_ROWS, AttentionJudge, Rounding
+from .claims import claimed
 from .functions import at_least, exp2
 from .launch import TALLY, Launch
 from .pack_keys import Layout, PackKeys
@@ -78,7 +79,7 @@ class Attention:
             sequence = let(group * n.heads_in_turn + turn)
             return sequence, *divide(sequence, n.heads), let(query_block * n.query_block)
 
-        with loop(*worker.share(n.batch * n.heads * query_blocks)) as task:
+        with claimed(worker, n.batch * n.heads * query_blocks) as run, loop(*run) as task:
             sequence, batch, head, first = locate(task)
             _, next_batch, next_head, next_first = locate(task + 1)
             count = let(least(n.query_block, n.queries - first))
@@ -390,5 +391,6 @@ def attention(
         attention_scratch(isa, kernel, query_block),
         flops=2 * batch * heads * queries * keys * (kernel.key_size + kernel.value_size),
         batched=("batch",),
+        claims=True,
     )
     return pack, attend

@@ -11,11 +11,13 @@ from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, index, let, loop, when
 from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
 from ..isa import InstructionSet
-from .thread import CACHE_LINE_WORDS, Worker, chunks, divide, least
+from .claims import claimed
+from .thread import CACHE_LINE_WORDS, Register, Worker, chunks, divide, least
 
 # The paired product adds up so many words of a panel at a time, which fit the first-level cache.
 # They are whole vectors and whole steps.
 SLICE_WORDS, MAX_UNSLICED_WORDS = 96, 128
+MANY_BLOCKS = 16
 
 
 def row_words(isa: InstructionSet, arithmetic: Arithmetic, values: int) -> int:
@@ -60,12 +62,19 @@ def blocks_and_strips(
     """
     n, width = worker.sizes, worker.isa.panel
     panels = chunks(n.columns, width)
-    start, stop = worker.share(chunks(rows, n.block) * panels)
-    with when(start < stop), loop(divide(start, panels)[0], chunks(stop, panels)) as block:
-        first_row = let(block * n.block)
-        count = let(least(n.block, rows - first_row))
-        pack_block(first_row, count)
-        left = let(tirx.max(start - block * panels, index(0)) * width)
-        right = let(least((stop - block * panels) * width, n.columns))
-        with loop(left, right, n.strip) as column:
-            yield first_row, count, column, let(least(column + n.strip, right))
+    blocks, packed = chunks(rows, n.block), Register(index(-1))
+    # Where blocks are many, each goes to one thread whole, and so is packed only once.
+    unit = let(tirx.Select(blocks >= MANY_BLOCKS * worker.count, panels, index(1)))
+    at_once = chunks(n.strip, width * unit)
+    with claimed(worker, divide(blocks * panels, unit)[0], at_once) as run:
+        start, stop = (let(each * unit) for each in run)
+        with when(start < stop), loop(divide(start, panels)[0], chunks(stop, panels)) as block:
+            first_row = let(block * n.block)
+            count = let(least(n.block, rows - first_row))
+            with when(block != packed.value):
+                packed.value = block
+                pack_block(first_row, count)
+            left = let(tirx.max(start - block * panels, index(0)) * width)
+            right = let(least((stop - block * panels) * width, n.columns))
+            with loop(left, right, n.strip) as column:
+                yield first_row, count, column, let(least(column + n.strip, right))

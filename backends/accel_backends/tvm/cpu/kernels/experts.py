@@ -61,4 +61,5 @@ def experts(product: Launch, runs: int, panels: int) -> Launch:
         kernel=Experts(product.kernel, rows=product.inputs[-1]),
         inputs=(*product.inputs, "runs"),
         sizes=product.sizes | dict(runs=runs, panels=panels),
+        claims=False,  # A thread may start on the next run while another is still in this one.
     )

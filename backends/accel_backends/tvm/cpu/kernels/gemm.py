@@ -29,6 +29,8 @@ BLOCK_WORDS, STREAMED_WORDS = 48 * 1024, 640 * 1024
 WIDE = 1024
 MIN_BLOCK, MAX_BLOCK = 96, 192
 STRIP = 128
+# After short sums the epilogue takes much of the time, and is quicker on longer runs of memory.
+SHORT_SUM, LONG_STRIP = 512, 384
 ROWS_AHEAD = 4
 # More of a tensor than this would leave the second-level cache before its block comes.
 MAX_FETCHED_WORDS = 2**17
@@ -177,7 +179,8 @@ def gemm(
     fitting = (STREAMED_WORDS if streamed else BLOCK_WORDS) // stride
     block = block or min(max(fitting, MIN_BLOCK), MAX_BLOCK)
     block = even_block(isa, layer.arithmetic, rows, block)
-    strip = strip or STRIP // layer.parts
+    is_short = isa.pairs(layer.arithmetic) and values <= SHORT_SUM
+    strip = strip or (LONG_STRIP if is_short else STRIP) // layer.parts
     sums_stride = row_stride(strip * layer.parts)
     kernel = Gemm(
         layer.arithmetic,
@@ -195,5 +198,13 @@ def gemm(
     scratch |= judge_scratch(block, strip * layer.parts)
     inputs = layer.inputs if layer.arithmetic == "fp32" else (TALLY, *layer.inputs)
     return Launch(
-        kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("batch",), layer.epilogue.streams
+        kernel,
+        inputs,
+        layer.shape,
+        sizes,
+        scratch,
+        layer.flops,
+        batched=("batch",),
+        overwritable=layer.epilogue.streams,
+        claims=True,
     )

@@ -13,6 +13,7 @@ from ...tir.builder import Tensor, index, let
 from ...tir.launch import BaseLaunch
 from ...tir.native import Library
 from ..isa import InstructionSet
+from .claims import COUNTERS
 from .thread import CACHE_LINE_WORDS, Pointer, Worker
 
 # A kernel that enforces the error bound takes this tensor first. The runtime passes it.
@@ -51,6 +52,8 @@ class Launch(BaseLaunch):
     batched: tuple[str, ...] = ()
     # It reads each value of these tensors just before it writes the result for that place.
     overwritable: tuple[str, ...] = ()
+    # Whether its threads share out their tasks by `claims`.
+    claims: bool = False
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -74,7 +77,7 @@ class Launch(BaseLaunch):
 
     @property
     def numbers(self) -> list[int]:
-        return [*self.sizes.values(), *self.scratch_bounds]
+        return [*self.sizes.values(), *self.scratch_bounds, *[0] * (COUNTERS * self.claims)]
 
     @property
     def pointers(self) -> dict[str, str]:
@@ -94,7 +97,9 @@ class Launch(BaseLaunch):
                 for (name, dtype), at in zip(self.pointers.items(), pointers, strict=True)
             }
             scratch, numbers = starts.pop("scratch"), starts.pop("numbers").buffer
-            values = (let(numbers[i]) for i in range(len(self.numbers) + 2 * len(starts)))
+            count, end = len(self.sizes) + len(self.scratch_bounds), len(self.numbers)
+            values = (let(numbers[i]) for i in (*range(count), *range(end, end + 2 * len(starts))))
+            counters = Pointer(numbers, index(count), isa.lanes) if self.claims else None
             sizes = SimpleNamespace(**{name: next(values) for name in self.sizes})
             offsets = {name: next(values) for name in self.scratch}
             scratch += worker * next(values)
@@ -102,4 +107,4 @@ class Launch(BaseLaunch):
             tensors = {
                 name: Tensor(start, next(values), next(values)) for name, start in starts.items()
             }
-            self.kernel.emit(Worker(isa, tensors, sizes, areas, worker, workers))
+            self.kernel.emit(Worker(isa, tensors, sizes, areas, worker, workers, counters))

@@ -58,4 +58,4 @@ def suits_matvec(isa: InstructionSet, layer: Layer) -> bool:
 def matvec(isa: InstructionSet, layer: Layer) -> Launch:
     launch = gemm(isa.plain, layer)
     kernel = MatVec(**vars(launch.kernel), rows=layer.batch * layer.pixels)
-    return replace(launch, kernel=kernel, batched=())
+    return replace(launch, kernel=kernel, batched=(), claims=False)

@@ -184,6 +184,8 @@ class PairedProduct(Product):
     ) -> None:
         isa, n = self.worker.isa, self.worker.sizes
         tiles, room = divide(count, isa.paired_rows)[0], self._room(panel, n.words)
+        # A panel's notes lie at its end, but are read first.
+        (upcoming + n.words * isa.panel).prefetch_run(len(NOTES) * isa.panel)
         fetcher, all_notes = Fetcher(self.worker, tiles, streams), self._notes(rows)
         with loop(0, n.words, n.slice) as start:
             words = let(least(n.slice, n.words - start))

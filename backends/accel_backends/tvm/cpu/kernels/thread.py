@@ -207,6 +207,7 @@ class Worker:
     scratch: dict[str, Pointer]
     number: Expr
     count: Expr
+    counters: Pointer | None = None  # For `claims`.
 
     def share(self, tasks: Expr) -> tuple[Expr, Expr]:
         """This thread's run of tasks, as a start and a stop."""

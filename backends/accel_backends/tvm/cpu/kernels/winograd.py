@@ -250,5 +250,13 @@ def winograd(
     scratch |= judge_scratch(block, strip)
     inputs = TALLY, *layer.inputs
     return Launch(
-        kernel, inputs, layer.shape, sizes, scratch, layer.flops, ("tiles",), layer.epilogue.streams
+        kernel,
+        inputs,
+        layer.shape,
+        sizes,
+        scratch,
+        layer.flops,
+        batched=("tiles",),
+        overwritable=layer.epilogue.streams,
+        claims=True,
     )
