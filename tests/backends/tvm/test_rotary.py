@@ -69,7 +69,9 @@ def half_split(x, cos, sin):
 
 
 def partly_half_split(x, cos, sin):
-    return torch.cat([half_split(x[..., :16], cos[..., :8], sin[..., :8]), x[..., 16:]], -1)
+    low, high = x[..., :16].unflatten(-1, (2, -1)).unbind(-2)
+    cos, sin = (torch.cat([table[..., :8]] * 2, -1) for table in (cos, sin))
+    return torch.cat([x[..., :16] * cos + torch.cat([-high, low], -1) * sin, x[..., 16:]], -1)
 
 
 @pytest.mark.parametrize("heads_first", [False, True])

@@ -24,7 +24,8 @@ def _joins_channels(node: Node) -> bool:
 
 
 def _reorders(node: Node) -> bool:
-    parts = [_signed(arg)[0] for arg in node.args]
+    values = (_signed(arg)[0] for arg in node.args)
+    parts = [x.args[0] if x.op == "reshape" else x for x in values]  # As `unbind` gives them.
     return all(x.op == "strided_slice" and x.args[0] is parts[0].args[0] for x in parts)
 
 
