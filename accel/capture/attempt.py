@@ -217,7 +217,6 @@ class Attempt:
             fingerprint=fingerprint,
             opening=opening,
             inputs=[position for position in used.values() if type(position) is int],
-            structure=self.replay.structure,
             changed=self.replay.changed,
             held=[name for name in held if name in graph.weights],
             constants={str(x.version): x for x in constants if x.version in graph.weights},
@@ -228,6 +227,7 @@ class Attempt:
         return dict(
             memory_levels=graphs.memory_levels(graph),
             flops=graphs.count_flops(graph),
+            structure=self.replay.structure,
             outputs=[
                 (list(result.shape), str(result.dtype).removeprefix("torch."))
                 for result in self._results[: len(self._placements)]

@@ -144,8 +144,6 @@ class Capture:
         return cls(**facts)
 
 
-def sized_facts(
-    memory_levels: list[int], flops: int, outputs: list[Any], placements: list[Any]
-) -> dict[str, Any]:
+def sized_facts(memory_levels: list[int], placements: list[Any], **others: Any) -> dict[str, Any]:
     places = [Placement(*each) for each in placements]
-    return dict(peak_bytes=max(memory_levels), flops=flops, outputs=outputs, placements=places)
+    return dict(peak_bytes=max(memory_levels), placements=places, **others)

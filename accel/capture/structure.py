@@ -37,6 +37,8 @@ class Flattener:
             return ("leaf",)
         if value is None or cls in (bool, int, float, str):
             return (cls.__name__, value)
+        if cls is torch.SymInt:  # An open size, as a sliding cache counts its tokens.
+            return ("int", value)
         if name is None and isinstance(value, tuple | list | dict):
             _require_only_items(value)
         if isinstance(value, tuple):

@@ -194,6 +194,26 @@ def test_a_text_encoder_makes_or_fills_a_cache(pair):
     assert encoders.loads() <= 2
 
 
+@row("A language model as a text encoder")
+def test_a_sliding_cache_counts_its_tokens_at_any_length(pair):
+    @torch.no_grad()
+    def encode(model, length):
+        cache = model(prompt(length)).cache
+        return contents(cache), torch.tensor(cache.get_seq_length())
+
+    def make():
+        return models.language_model("mistral", sliding_window=13, num_hidden_layers=1).model
+
+    encoders = pair(make, encode, precision="fp32")
+    for length in (20, 21, 22):
+        encoders.agree(EXACT, length=length)
+    loads = encoders.loads()
+    encoders.agree(EXACT, length=40)
+    encoders.agree(EXACT, length=31)
+    assert encoders.backend != "tvm" or encoders.loads() == loads
+    encoders.agree(EXACT, length=5)
+
+
 def test_a_text_encoder_that_goes_on_from_its_cache_runs_in_regions():
     def function(model):
         cache = DynamicCache()
@@ -203,7 +223,6 @@ def test_a_text_encoder_that_goes_on_from_its_cache_runs_in_regions():
     assert "earlier tokens" in accel.report(fast)["model"].divided[""]
 
 
-@pytest.mark.representative
 @row("A `SentenceTransformer` or `CrossEncoder`")
 def test_a_sentence_transformer(pair):
     library = pytest.importorskip("sentence_transformers")
