@@ -125,4 +125,5 @@ class _Projector(CrossRecorder):
     def compute(self, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
         return value.new_zeros((len(query), 1, query.shape[1], value.shape[3]))
 
-    compute_cross = compute
+    def compute_cross(self, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        return self.compute(query, key, value)

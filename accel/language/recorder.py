@@ -110,9 +110,9 @@ class Recorder(DynamicCache):
         if not (is_next and are_same(read, self._pending)):
             raise UnsupportedError("its attention reads other keys than those that it stores")
         window = self.kind_of(mask)
-        if window == ENCODED or (window is None and self._masks.keys() - {ENCODED}):
+        if window is None or window == ENCODED:
             raise UnsupportedError(OWN_MASK)
-        self.traits.windows.append(window or 0)
+        self.traits.windows.append(window)
         self.attended.append(self.compute(query, *self.stored[-1], scale, cap, self.biased(bias)))
         return self.attended[-1]
 

@@ -42,6 +42,11 @@ class _StepRunner(Runner):
         self._passed: _PassedTrial | None = None
 
     def _in_steps(self, snapshot: Snapshot, request: BaseRequest, rehearsing: bool) -> Any:
+        known = self._passed if request.past else None
+        if known is None or known.subject != (snapshot.key, request.form):
+            known = self._try_steps(snapshot, request)
+        passed = known
+
         def vet(context: CallContext) -> None:
             nonlocal passed
             if context.capture not in passed.captures:
@@ -53,9 +58,6 @@ class _StepRunner(Runner):
         def run(entry: Entry, inputs: dict[str, Any]) -> Step:
             return self._run(snapshot, entry, (), inputs, rehearsing, vet)
 
-        known = self._passed if request.past else None
-        is_known = known is not None and known.subject == (snapshot.key, request.form)
-        passed = known if known and is_known else self._try_steps(snapshot, request)
         return self._way.answer(self._module, request, passed.traits, run)
 
     def _try_steps(self, snapshot: Snapshot, request: BaseRequest) -> _PassedTrial:

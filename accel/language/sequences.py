@@ -52,8 +52,9 @@ class Sequences:
         rows, families = np.unique(leaders, return_inverse=True)
         pool, picks = cls.empty(families, length, like).pool, rows.tolist()
         for number, (keys, values) in enumerate(layers):
-            distinct = (x if len(rows) == len(leaders) else x[picks] for x in (keys, values))
-            _fill(pool, number, *distinct, start=length - keys.shape[2])
+            if len(rows) < len(leaders):
+                keys, values = keys[picks], values[picks]
+            _fill(pool, number, keys, values, start=length - keys.shape[2])
         slots, dtypes = np.tile(np.arange(length), (len(leaders), 1)), [x.dtype for x in layers[0]]
         return cls(pool, families, slots, tuple(dtypes))
 

@@ -225,7 +225,6 @@ def test_an_example_builds_both_phases(backend):
     assert before.builds + before.cache_hits == after.builds + after.cache_hits == 2
 
 
-@pytest.mark.representative
 @pytest.mark.row("Sliding windows, soft caps and long RoPE")
 def test_a_text_that_outgrows_its_window_under_a_soft_cap(pair):
     settings = dict(sliding_window=13, attn_logit_softcapping=0.5, query_pre_attn_scalar=4)

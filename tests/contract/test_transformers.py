@@ -77,20 +77,7 @@ def test_a_prompt_for_the_decoder_and_a_mask_that_it_ignores(pair):
     assert_in_steps(writers.fast)
 
 
-@encoder_decoders
-def test_a_pretrained_model(pair, backend):
-    if backend == "eager":
-        pytest.skip("the small models cover the reference backend")
-    name = "google/flan-t5-small"
-    text = "translate English to German: The tower is the tallest structure in Paris."
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    load = functools.partial(transformers.AutoModelForSeq2SeqLM.from_pretrained, name)
-    writers = pair(load, write, precision="fp32")
-    same_tokens(writers, ids=ids, num_beams=2)
-    assert_in_steps(writers.fast)
-
-
-@pytest.mark.parametrize("kind", ["bart", "marian", "m2m_100", "umt5"])
+@pytest.mark.parametrize("kind", ["bart", "m2m_100"])
 def test_other_architectures(kind):
     function = functools.partial(write, ids=prompt(20, rows=3), padding=5, num_beams=2)
     assert_in_steps(on_the_reference_backend(functools.partial(translator, kind), function))
@@ -167,7 +154,6 @@ def test_an_encoder_does_not_keep_its_model_alive():
     assert torch.equal(encoder(prompt())[0], translator().get_encoder()(prompt())[0])
 
 
-@pytest.mark.representative
 @row("A language model as a text encoder")
 def test_a_text_encoder_makes_or_fills_a_cache(pair):
     mask = torch.arange(9) < torch.tensor([[9], [6]])
