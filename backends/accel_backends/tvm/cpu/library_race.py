@@ -50,6 +50,8 @@ def winners(processor: Processor, context: Context, key: object, build: Build) -
     """The kinds of layer that the library computes faster here."""
     if not (processor.is_here and machine.has_bf16() and torch.backends.mkldnn.is_available()):
         return frozenset()
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # ONEDNN_MAX_CPU_ISA may rule it out.
+        return frozenset()
     key = [key, processor.records_name, torch.__version__, time.time() // KEPT_SECONDS]
 
     def measured() -> list[str]:
