@@ -3,22 +3,32 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import diffusers
 import pytest
 import torch
 from accel_backends.tvm.cpu.runtime.templates import Templates
 from torch import nn
 from torch.nn import functional
 
-from tests.backends.tvm.harness import NO_TEMPLATES, Built, Lambda, compiler_for, eager, error
+from tests.backends.tvm.harness import (
+    NO_TEMPLATES,
+    BuildContext,
+    Built,
+    Lambda,
+    capture,
+    compiler_for,
+    eager,
+    error,
+)
 
 WIDTH = 512
 
 
 def denoiser() -> Lambda:
     def forward(queries, keys, x, text, angles):
-        q = (queries(x) * angles.cos())[:, None]
         k, v = keys(text)[:, None].chunk(2, -1)
-        return functional.scaled_dot_product_attention(q, k, v)
+        q = (queries(x) * angles.cos())[:, None]
+        return functional.scaled_dot_product_attention(q, k, v) + q
 
     return Lambda(forward, nn.Linear(32, 64), nn.Sequential(*wide(), nn.Linear(WIDTH, 128)))
 
@@ -88,10 +98,24 @@ def test_a_concatenation_of_prompt_and_latents_is_filled_on_every_call(harness):
 
     module = Lambda(forward, nn.Sequential(*wide(), *wide()), nn.Sequential(*wide()))
     text = torch.randn(1, 12, WIDTH)
-    built = harness.check(module, torch.randn(1, 7, WIDTH), text, precision="auto")
+    built = harness.check(module, torch.randn(1, 17, WIDTH), text, precision="auto")
     assert built.program.plan.stages
-    x = torch.randn(1, 7, WIDTH)
+    x = torch.randn(1, 17, WIDTH)
     assert error(built(x, text)[0], eager(module, x, text)[0]) < 2e-3
+
+
+def test_a_unet_keeps_its_prompts_keys_and_halves_its_first_block(harness):
+    """Its timestep comes first, and its first results lie in the last block's concatenations."""
+    config = dict(block_out_channels=(256,), layers_per_block=1, cross_attention_dim=2048)
+    config |= dict(down_block_types=["CrossAttnDownBlock2D"], up_block_types=["UpBlock2D"])
+    unet = diffusers.UNet2DConditionModel(**config, mid_block_type=None)
+    module = Lambda(lambda unet, t, text, x: unet(x, t, text).sample, unet)
+    inputs = torch.tensor(5.0), torch.randn(2, 77, 2048), torch.randn(2, 4, 32, 32)
+    plan, _ = compiler_for("auto").plan(BuildContext(capture(module, inputs)[0], harness.store))
+    sources = [[plan.buffers[number].at for number in stage.inputs] for stage in plan.stages]
+    assert [1] in sources and not any(2 in each for each in sources)
+    halvable = [x.attrs["symbol"].partition("_")[0] for x in plan.steps if "halvable" in x.attrs]
+    assert halvable[:2] == ["Winograd"] * 2 and halvable.count("Attention") == 1
 
 
 def test_equal_halves_of_a_batch_are_computed_once(harness, monkeypatch):

@@ -1,12 +1,13 @@
 """Find the steps of a plan that a call may not have to take, or may take for half of its batch.
 
-A *stage* is the steps that depend on the same inputs, the first not among them. That one is the
+A *stage* is the steps that depend on the same inputs, the main one not among them. That one is the
 latents or the tokens, and the others often stay as they are from call to call, as a prompt does.
 
 The halves of a guided batch are equal until they meet the prompt. So a heavy step that lacks some
 of the inputs is *halvable*: the runtime looks at its operands before it computes both halves.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,19 +28,12 @@ def run(buffers: Sequence[Buffer], steps: list[Step]) -> list[Stage]:
     # A KV cache is an input that no buffer shows.
     if len(inputs) < 2 or any(step.op == "attend" or "cache" in step.attrs for step in steps):
         return []
-    needs, groups = _inputs_needed(inputs, steps), defaultdict(list)
-    every = frozenset().union(*(needs[step.out.buffer] for step in steps))
-    batched = ((at, step) for at, step in enumerate(steps) if step.attrs.get("batched"))
-    packings = {step.out.buffer: at for at, step in batched if not step.attrs["flops"]}
+    _mark_halvable(buffers, inputs, steps)
+    needs, main = _inputs_needed(inputs, steps), _main_input(buffers, inputs, steps)
+    groups = defaultdict(list)
     for number, step in enumerate(steps):
-        needed = needs[step.out.buffer]
-        if inputs[0] not in needed and buffers[step.out.buffer].kind == "arena":
-            groups[needed].append(number)
-        elif needed < every and _is_worth_halving(buffers, step):
-            # Packing leaves gaps in its result, which are equal only if they are copied.
-            packers = [packings[x.buffer] for x in step.args if x.buffer in packings]
-            for at in (*packers, number):
-                steps[at] = replace(steps[at], attrs=steps[at].attrs | {"halvable": True})
+        if main not in needs[step.out.buffer] and buffers[step.out.buffer].kind == "arena":
+            groups[needs[step.out.buffer]].append(number)
     readers = defaultdict(set)
     for number, step in enumerate(steps):
         for view in step.args:
@@ -54,6 +48,38 @@ def run(buffers: Sequence[Buffer], steps: list[Step]) -> list[Stage]:
             for number in kept:
                 buffers[number].kind = "kept"
     return stages
+
+
+def _main_input(buffers: Sequence[Buffer], inputs: Sequence[int], steps: Sequence[Step]) -> int:
+    """Where the largest result comes from, by way of each step's largest operand.
+
+    Of operands of one size the last counts, since that is a layer's residual.
+    """
+    # For each buffer, the size of its largest part and that part's source.
+    sources = {number: (0, number) for number in inputs}
+    for step in steps:
+        if live := [view for view in reversed(step.args) if view.buffer in sources]:
+            _, source = sources[max(live, key=functools.partial(_bytes, buffers)).buffer]
+            part = _bytes(buffers, step.out), source
+            sources[step.out.buffer] = max(sources.get(step.out.buffer, part), part)
+    results = (part for number, part in sources.items() if buffers[number].kind == "output")
+    return max(results, default=(0, inputs[0]))[1]
+
+
+def _mark_halvable(buffers: Sequence[Buffer], inputs: Sequence[int], steps: list[Step]) -> None:
+    """Only what is written so far counts here, as a skip connection lies in a later buffer."""
+    needs = defaultdict(set, {number: {number} for number in inputs})
+    every = {view.buffer for step in steps for view in step.args}.intersection(inputs)
+    packings: dict[int, int] = {}
+    for number, step in enumerate(steps):
+        needed = set().union(*(needs[view.buffer] for view in step.args))
+        needs[step.out.buffer] |= needed
+        if step.attrs.get("batched") and not step.attrs["flops"]:
+            packings[step.out.buffer] = number
+        elif needed < every and _is_worth_halving(buffers, step):
+            # Packing leaves gaps in its result, which are equal only if they are copied.
+            for at in (*(packings[x.buffer] for x in step.args if x.buffer in packings), number):
+                steps[at] = replace(steps[at], attrs=steps[at].attrs | {"halvable": True})
 
 
 def _inputs_needed(inputs: Sequence[int], steps: Sequence[Step]) -> dict[int, frozenset[int]]:
