@@ -120,8 +120,11 @@ def test_a_unet_keeps_its_prompts_keys_and_halves_its_first_block(harness):
 
 def test_equal_halves_of_a_batch_are_computed_once(harness, monkeypatch):
     def forward(conv, dense, x, shift, text):
-        x = dense((conv(x) + shift).flatten(2).mT).unflatten(-1, (-1, 64)).transpose(1, 2)
-        return functional.scaled_dot_product_attention(x, x, x) + text
+        early = (conv(x) + shift).flatten(2).mT
+        x = dense(early).unflatten(-1, (-1, 64)).transpose(1, 2)
+        late = functional.scaled_dot_product_attention(x, x, x) + text
+        # As in a skip connection, what lies between the rows of `early` has unequal halves.
+        return torch.cat([early, late[:, 0]], -1).sigmoid()
 
     halved, first_half = [], Templates.first_half
     monkeypatch.setattr(Templates, "first_half", lambda *a: halved.append(a[1]) or first_half(*a))
@@ -130,7 +133,9 @@ def test_equal_halves_of_a_batch_are_computed_once(harness, monkeypatch):
     text = torch.randn(4, 1, 1, 64)
     built = harness.check(module, x, shift, text, precision="auto")
     assert {built.steps[at] for at in halved} == {"Winograd", "Gemm", "PackKeys", "Attention"}
+    first, halved[:] = halved[:], []
     (shared,) = built(x, shift, text)
+    assert halved == first
     for changed in (x, shift):
         saved, halved[:] = changed.clone(), []
         changed.numpy()[-1, -1, -1, -1] += 1

@@ -26,11 +26,6 @@ def _memcmp() -> Callable[[int, int, int], int]:
     return kind(("memcmp", ctypes.CDLL(None)))
 
 
-def same_bytes(first: int, second: int, count: int) -> bool:
-    """At two addresses."""
-    return not _memcmp()(first, second, count)
-
-
 @dataclass(eq=False)
 class _Result:
     """Copies of a stage's inputs, and the values that it gave, by their buffers' numbers."""
@@ -40,7 +35,7 @@ class _Result:
 
     def is_for(self, tensors: dict[int, torch.Tensor]) -> bool:
         return all(
-            same_bytes(copy.data_ptr(), tensors[number].data_ptr(), copy.nbytes)
+            not _memcmp()(copy.data_ptr(), tensors[number].data_ptr(), copy.nbytes)
             for number, copy in self.inputs.items()
         )
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 
-from ...runtime.kept import same_bytes
 from ...runtime.plan import Plan
 from .places import Places
 from .templates import Templates
@@ -32,7 +31,5 @@ def halving(
 
 
 def _has_equal_halves(tensor: torch.Tensor) -> bool:
-    """What lies between its rows is compared too, which at worst loses the saving."""
-    first, second = tensor.chunk(2)
-    last = sum((size - 1) * step for size, step in zip(first.shape, first.stride(), strict=True))
-    return same_bytes(first.data_ptr(), second.data_ptr(), (last + 1) * tensor.itemsize)
+    """Bit for bit."""
+    return torch.equal(*tensor.view(torch.int32).chunk(2))
