@@ -151,11 +151,11 @@ def test_a_pixel_shuffle_between_layers_is_one_copy(harness: Harness) -> None:
 
 def test_lines_keep_channels_last_through_pytorch(harness: Harness) -> None:
     def block(first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:
-        return second(f.pad(first(x).sin(), (6, 0)))
+        return second(f.pad(first(x).cos(), (6, 0)))
 
     first = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 16, 3))
     built = harness.check(Lambda(block, first, nn.Conv1d(16, 16, 7)), torch.randn(2, 8, 30))
-    assert built.steps == ["copy", "Gemm", "aten.sin.default", "Gemm", "copy"]
+    assert built.steps == ["copy", "Gemm", "aten.cos.default", "Gemm", "copy"]
 
 
 def test_unit_vectors_of_zeros_and_of_tiny_values(harness: Harness) -> None:
