@@ -132,7 +132,7 @@ def _attend(
 ) -> Tensor:
     pool = current.get()
     batch = pool.batch(q.shape[1] // k.shape[1], window)
-    stored = pool.layer(layer, *k.shape[1:], v.shape[2])
+    stored = pool.layer(layer, k.shape[1], k.shape[2], v.shape[2])
     for pooled, new in zip(stored, (k, v), strict=True):
         pooled[batch.families][batch.family, :, batch.slot] = new[: len(batch.slot)].to(pool.dtype)
     return _read(batch, q, *stored, scale, cap, bias, _result(q, k, v))

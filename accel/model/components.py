@@ -171,8 +171,8 @@ def _components(module: nn.Module, name: str) -> dict[str, nn.Module]:
 def _parts(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
     """The components of a module that is used through other methods than `forward`, if it is."""
     module = _unwrapped(module)
-    if found := _embedders(module, prefix):
-        return found
+    if embedders := _embedders(module, prefix):
+        return embedders
     if not (used := _used_directly(module)):
         return {}
     large = large_layers(module)
