@@ -7,6 +7,8 @@ named after the module that holds its queries' layer.
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
+from accel.protocol import QUANTISED
+
 from ...graph.ir import Function, Node
 
 
@@ -33,7 +35,9 @@ def name_products(function: Function) -> dict[Node, list[str]]:
         if node.op == "layer":
             read = _upstream(node.args[0], lambda each: each.op == "weight")
             paths = (f".{weights[each.attrs['index'] - first]}" for each in read)
-            found = sorted({path.removesuffix(".weight")[1:] for path in paths})
+            found = sorted(
+                {path.removesuffix(QUANTISED).removesuffix(".weight")[1:] for path in paths}
+            )
             names[node] = found or numbered("(constant)")
         elif node.op == "attention":
             layer = next(_upstream(node.args[0], lambda each: each.op == "layer"), None)
