@@ -12,6 +12,7 @@ from .thread import Worker, chunks, divide, least, transposed
 
 # How far a thread goes along the longer side before it turns to the next tiles of the shorter one.
 BLOCK = 256
+AHEAD = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Transpose:
             with loop(0, short, lanes) as across, loop(*span, lanes) as along:
                 corner = let(least(along, long - lanes)), let(least(across, short - lanes))
                 row, column = corner if self.tall else corner[::-1]
+                # Each of these lines lies too far from the last for the processor to foresee it.
+                down, right = (AHEAD, 0) if self.tall else (0, AHEAD)
+                for i in range(lanes):
+                    (x.row(batch, row + down + i) + column + right).prefetch()
+                    (out.row(batch, column + right + i) + row + down).prefetch()
                 tile = [let((x.row(batch, row + i) + column).load()) for i in range(lanes)]
                 for i, vector in enumerate(transposed(tile)):
                     (out.row(batch, column + i) + row).store(vector)
