@@ -16,11 +16,11 @@ from accel.capture.call import forward
 from accel.dispatch.contexts import CallContext
 from accel.protocol import Executable, LossyLayer
 
-# Shares of the check's limit. Other inputs need the rest. A choice aims at the first, and is made
-# again when a check is over the second.
-AIM, MOST = 0.75, 0.85
+# Shares of the check's limit. A choice aims at the first, and is made again when a check is over
+# the second. The rest is for other inputs, which can raise a trained model's error by half.
+AIM, MOST = 0.55, 0.65
 # A check vouches for a call while its error, times the `growth` of the noise, is under this share.
-VOUCHED = 0.9
+VOUCHED = 0.7
 # A language model's step also meets the errors that earlier steps left in the cache.
 STEP_SHARE = 0.5
 # Those of a call that is waiting for its result.

@@ -76,9 +76,9 @@ def test_only_the_layer_that_cannot_bear_int8_loses_it(tmp_path, checks):
 def test_a_call_with_more_noise_is_checked_though_its_inputs_look_alike(tmp_path, checks):
     plain = Branches(1)
     fast = mixed(plain, tmp_path)
-    assert run(fast, plain, rows(0), rows(1, 3)).lossy == ["layers.0"]
+    assert run(fast, plain, rows(0), rows(1, 4)).lossy == ["layers.0"]
     # The stream now cancels most of the branch, though too little for the layer's own bound.
-    run(fast, plain, rows(2), rows(3, 3))
+    run(fast, plain, rows(2), rows(3, 4))
     cancelling = rows(3, 0.6) - plain(rows(2), torch.zeros(1))
     assert len(checks) == 1
     assert run(fast, plain, rows(2), cancelling).moved == {"layers.0": "int16"}
@@ -115,6 +115,7 @@ def test_a_language_model(tmp_path):
     pytest.importorskip("xgboost")
     sizes = dict(hidden_size=WIDTH, intermediate_size=WIDTH, head_dim=32, initializer_range=0.03)
     plain, prompt = models.language_model(**sizes), torch.arange(3, 12)[None]
+    plain.model.layers[1].mlp.down_proj.weight.data *= 0.01  # So this block can bear int8.
     settings = dict(input_ids=prompt, max_new_tokens=3)
     summary = accel.tune(plain, example=settings, precision="mixed", trials=1, work_dir=tmp_path)
     assert len({task.name.rpartition(", ")[2] for task in summary.tasks}) > 1
