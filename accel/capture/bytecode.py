@@ -17,6 +17,7 @@ _LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _WHOLE_NAMESPACE = frozenset({"vars", "dir", "__dict__", "attrgetter", "getmembers"})
 _NUMBERS = frozenset({"int", "float", "bool", "Number", "Real", "Integral"})
+_CLASS_TESTS = frozenset({"isinstance", "isscalar", "__class__"})
 _IMPORTERS = frozenset({"modules", "import_module", "__import__"})
 
 
@@ -27,6 +28,8 @@ class Line:
     texts: set[str] = field(default_factory=set)
     names_modules: bool = False  # As `sys.modules[name]` does.
     asks_type: bool = False
+    asks_class: bool = False  # In any way, such as `case int()` or `is True`.
+    is_partial: bool = False  # What it tests or passes to a call may be on another line.
 
     @property
     def names(self) -> set[str]:
@@ -60,6 +63,8 @@ def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None,
         elif isinstance(name, str) and operation == "LOAD_CONST":
             line.texts.add(name)
             line.reads.attributes.update(filter(str.isidentifier, [name]))
+        line.asks_class |= _asks_class(instruction, instructions[at - 1])
+        line.is_partial |= _is_partial(instruction)
         if name in ("globals", "eval") and operation in _GLOBALS:
             line.reads.globals.add((home, ANY))
         if operation != "LOAD_CONST" and isinstance(name, str):
@@ -79,6 +84,19 @@ def _imported(name: str, scope: dict[str, object]) -> set[str]:
         return with_parents(importlib.util.resolve_name(name, str(scope.get("__package__") or "")))
     except ImportError:  # The line itself raises the same, if it runs.
         return set()
+
+
+def _asks_class(instruction: dis.Instruction, previous: dis.Instruction) -> bool:
+    if instruction.opname == "IS_OP":
+        return previous.opname == "LOAD_CONST" and isinstance(previous.argval, bool)
+    is_named = instruction.opcode in dis.hasname and instruction.argval in _CLASS_TESTS
+    return is_named or instruction.opname == "MATCH_CLASS"
+
+
+def _is_partial(instruction: dis.Instruction) -> bool:
+    if instruction.opname.startswith(("CALL", "IS_OP")) and (span := instruction.positions):
+        return span.lineno != span.end_lineno
+    return instruction.opname == "MATCH_CLASS"
 
 
 def _computes_names(name: str, instructions: list[dis.Instruction], at: int) -> bool:

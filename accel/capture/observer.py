@@ -201,7 +201,11 @@ class Observer:
             kind, error, _ = argument
             if kind is Stop:  # Python drops this hook too, if that is where it came from.
                 sys.setprofile(self._on_builtin)
-            if (self.has_symbols or self.has_open_sizes) and issubclass(kind, TypeError):
+            has_symbols = self.has_symbols or self.has_open_sizes
+            lacks_attribute = (
+                kind is AttributeError and type(getattr(error, "obj", None)) in SYMBOLIC
+            )
+            if lacks_attribute or (has_symbols and issubclass(kind, TypeError)):
                 self.failure = self.failure or NeedsValuesError()
             elif origins.package_of(kind) == "torch":  # Such as a branch on a fake value.
                 self.failure = self.failure or error
@@ -256,8 +260,7 @@ class Observer:
             self._stop_unless(effects.require_pure_function, frame, home)
 
     def _before_size_method(self, frame: types.FrameType) -> Any:
-        """A symbol's text is its name. Libraries write sizes only into error messages."""
-        if frame.f_code.co_name == "__repr__" and _is_users(frame.f_back):
+        if _differs_from_python(frame):
             self.stop(NeedsValuesError())
         return self._skip_frame(frame)
 
@@ -279,14 +282,16 @@ class Observer:
         if _is_users(frame):
             self._stop_unless(effects.require_blind_to_fakes, line)
         self.note(line.reads)
-        may_tell_sizes = self.has_open_sizes and line.asks_if_number
+        may_tell_sizes = self.has_open_sizes and (
+            line.asks_if_number or (line.asks_class and _is_users(frame))
+        )
         if not (line.names_modules or may_tell_sizes or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
             return
         values = list(map(frame.f_locals.get, line.variables))
         if line.asks_type and any(type(value) is Symbol for value in values):
             self.stop(NeedsValuesError())
-        if may_tell_sizes and (line.names & _READ_SIZES or any(map(_holds_size, values))):
+        if may_tell_sizes and _may_reach_a_size(frame, line):
             self.stop(NeedsValuesError())
         if line.names_modules:
             texts = line.texts.union(value for value in values if type(value) is str)
@@ -330,6 +335,26 @@ def _as_if_untraced() -> Iterator[None]:
     finally:
         for flag, value in zip(_TRACING_FLAGS, before, strict=True):
             setattr(*flag, value)
+
+
+def _may_reach_a_size(frame: types.FrameType, line: Line) -> bool:
+    names, variables = line.names, line.variables
+    if line.is_partial and _is_users(frame):
+        names, variables = {*frame.f_code.co_names}, {*frame.f_locals}
+    return bool(names & _READ_SIZES) or _holds_size([*map(frame.f_locals.get, variables)])
+
+
+def _differs_from_python(frame: types.FrameType) -> bool:
+    """Whether a symbol's method may give another result than its value's would."""
+    given = frame.f_locals
+    if frame.f_code.co_qualname == "SymInt.__round__":
+        return given["ndigits"] is not None
+    if given.get("method") in ("add", "sub", "mul"):
+        # SymPy regroups sums and products, which changes how they round.
+        floats = [each.node.expr for each in given.values() if type(each) is torch.SymFloat]
+        return any(each.is_Add or each.is_Mul for each in floats)
+    # A symbol's text is its name. Libraries write sizes only into error messages.
+    return frame.f_code.co_name == "__repr__" and _is_users(frame.f_back)
 
 
 def _holds_size(value: Any) -> bool:

@@ -123,6 +123,54 @@ def test_code_that_depends_on_a_size_gives_eagers_result_at_each(change):
     serve(Text(change), [text(*size) for size in sizes])
 
 
+WHOLE = (int,)
+
+
+def by_pattern(n):
+    match n:
+        case int() if n > 30:
+            return 2
+    return 1
+
+
+def over_several_lines(n):
+    is_whole = isinstance(
+        n,
+        int,
+    )
+    return 2 if is_whole and n > 30 else 1
+
+
+def by_attribute(n):
+    try:
+        return 2 if n.real > 30 else 1
+    except AttributeError:
+        return 1
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        by_pattern,
+        over_several_lines,
+        by_attribute,
+        lambda n: 2 if isinstance(n, WHOLE) and n > 30 else 1,
+        lambda n: 2 if n.__class__ is int and n > 30 else 1,
+        lambda n: 2 if (n > 30) is True else 1,
+        lambda n: 2 if round(n, -1) > 35 else 1,
+        lambda n: math.ceil(n * 0.1 * 3),
+        lambda n: math.floor(n * 0.7 + n * 0.1),
+    ],
+)
+def test_code_in_which_a_symbol_is_unlike_its_value_gives_eagers_result(count):
+    def head(x):
+        return x[: count(x.shape[0])].neg()
+
+    model = accel.compile(models.Applying(head), "tvm", precision="fp32", strict=True)
+    for x in map(torch.randn, (9, 11, 13, 30, 35, 40)):
+        torch.testing.assert_close(model(x), head(x))
+
+
 def test_a_size_that_the_model_cannot_take_raises_its_own_error():
     model = Text()
     serve(model, [text(2, 9), text(3, 10), text(4, 11)])
