@@ -45,21 +45,38 @@ def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any]
     return targets, {x.name: kwargs[x.name] for x in schema if x.name in kwargs and not x.is_out}
 
 
+def require_to_fit(operator: Any, target: Tensor, result: Tensor) -> None:
+    """An `out` tensor takes the result's size, and a reduction computes in that tensor's dtype."""
+    if result.shape != target.shape:
+        raise UnsupportedError(f"{operator} changes the size of a tensor")
+    schema = operator._schema.arguments
+    takes_dtype = any(x.is_out for x in schema) and any(x.name == "dtype" for x in schema)
+    if takes_dtype and result.dtype != target.dtype:
+        raise UnsupportedError(f"{operator} takes its dtype from `out`")
+
+
 def scattered(
     whole: Tensor, part: Tensor, operator: Any, args: Any, view: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`whole`, with `part` in the places that `view`, a call of `operator`, picks from it."""
     if operator in _SCATTERS:
         return _SCATTERS[operator](whole, part, *args[1:])
-    if (whole.dtype, whole.is_conj(), whole.is_neg()) != (
-        part.dtype,
-        part.is_conj(),
-        part.is_neg(),
-    ):
+    if len({(x.dtype, x.is_conj(), x.is_neg()) for x in (whole, part)}) > 1:
         raise UnsupportedError(f"it writes to a tensor through {operator}")
     places = torch.arange(whole.numel(), device=whole.device).view(whole.shape)
-    picked = view(laid_out(places, whole)).flatten()
-    return whole.flatten().index_put([picked], part.flatten()).view(whole.shape)
+    picked = view(laid_out(places, whole))
+    if _may_overlap(picked):  # Of two values for one place, the stale one might win.
+        raise UnsupportedError(f"it writes through {operator}, whose elements share memory")
+    return whole.flatten().index_put([picked.flatten()], part.flatten()).view(whole.shape)
+
+
+def _may_overlap(view: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return view.numel() > 0
+        reach += stride * (size - 1)
+    return False
 
 
 def laid_out(values: Tensor, like: Tensor) -> Tensor:

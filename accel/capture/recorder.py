@@ -123,13 +123,22 @@ class Recorder(TorchDispatchMode):
             )
             if any(key and function.has_kernel_for_dispatch_key(key) for key in keys):
                 return False
-            casting = self._fakes.compute(function, args, kwargs)
-        pairs = zip(
-            _tensors([casting]),
-            _tensors([self._fakes.compute(function, args, kwargs)]),
-            strict=True,
-        )
-        return any(a.dtype != b.dtype for a, b in pairs)
+        args, kwargs = self._unmixed((args, kwargs), _tensors([*args, *kwargs.values()]))
+        plain = _tensors([self._fakes.compute(function, args, kwargs)])
+        with _as_on_entry():
+            casting = _tensors([self._fakes.compute(function, args, kwargs)])
+        return [x.dtype for x in casting] != [x.dtype for x in plain]
+
+    def _unmixed(self, arguments: Any, operands: list[Tensor]) -> Any:
+        """Without autocast, a product of a 16-bit tensor and an fp32 one would raise."""
+        if all(x.dtype != torch.float32 for x in operands):
+            return arguments
+
+        def widened(x: Tensor) -> Tensor:
+            is_half = x.is_floating_point() and x.itemsize == 2
+            return self._fakes.compute(aten.to.dtype, (x, torch.float32), {}) if is_half else x
+
+        return tree_map_only(Tensor, widened, arguments)
 
     def _bind(self, tensor: Tensor, node: fx.Node, operands: list[Tensor], call: Any) -> None:
         if known := self._values.get(id(tensor)):  # The operator has returned its argument.
@@ -144,9 +153,8 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes():
             values = real.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         fake = aten.lift_fresh.default(real)
-        self.constants[source := self._placeholder(self._fakes.like(real, real.shape, None))] = (
-            values
-        )
+        source = self._placeholder(self._fakes.like(real, real.shape, None))
+        self.constants[source] = values
         node = self._add(aten.lift_fresh_copy.default, (source,), {}, fake)
         self._values[id(fake)] = value = _Value(fake, node)
         self._copies_of_constants.add(value)
@@ -154,6 +162,10 @@ class Recorder(TorchDispatchMode):
 
     def _write(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is aten.detach_.default:
+            return args[0]
+        if function is aten.fill_diagonal_.default and args[0].ndim == 2 and not any(args[2:]):
+            with self:  # It has no form that changes nothing.
+                args[0].diagonal().fill_(args[1])
             return args[0]
         graphs.require_not_random(function, args, kwargs)
         targets, inputs = in_place.written(function, args, kwargs)
@@ -164,18 +176,16 @@ class Recorder(TorchDispatchMode):
         results = _tensors([self._call(in_place.out_of_place(function), args, inputs)])
         with self:
             for target, result in zip(targets, results, strict=True):
-                if torch.broadcast_shapes(target.shape, result.shape) != target.shape:
-                    raise UnsupportedError(f"{function} changes the size of a tensor")
+                in_place.require_to_fit(function, target, result)
                 self._assign(self._value(target), result)
-        return self._fakes.compute(
-            function, args, kwargs
-        )  # It checks the dtypes, and forgets a known value.
+        # This checks the dtypes, and forgets a known value.
+        return self._fakes.compute(function, args, kwargs)
 
     def _assign(self, value: _Value, result: Tensor) -> None:
         """Give a tensor new values, and so all the tensors that it is a view of."""
         old = value.tensor
-        if (result.shape, result.dtype) != (old.shape, old.dtype):
-            result = result.to(old.dtype).expand(old.shape)
+        if result.dtype != old.dtype:
+            result = result.to(old.dtype)
         if result.stride() != old.stride():
             result = in_place.laid_out(result, old)
         if base := value.base:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import accel
+from tests.models import Applying
 
 VIEWS = [
     lambda x: x[1:],
@@ -63,10 +64,42 @@ def test_writes_through_views_reach_every_tensor_that_shares_the_memory(seed):
         torch.testing.assert_close(model(x), Program(steps)(x))
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize(
+    ("write", "reason"),
+    [
+        (lambda y: y[0].expand(3, 4)[1].mul_(2), "share memory"),
+        (lambda y: y.unfold(1, 2, 1)[:, 1].mul_(2), "share memory"),
+        (lambda y: y.copy_(torch.sum(y, 0, out=y[0].long())), "dtype from `out`"),
+        (lambda y: y.copy_(torch.neg(y[0], out=y * 1).sum()), "changes the size"),
+    ],
+)
+def test_a_write_that_a_graph_would_get_wrong_is_refused(write, reason):
+    def function(x):
+        write(y := x * 3)
+        return y
+
+    model = accel.compile(Applying(function), "eager", precision="fp32")
+    with torch.no_grad(), pytest.warns(accel.FallbackWarning, match=reason):
+        for x in torch.zeros(4, 4), torch.rand(4, 4):  # A check on zeros would pass.
+            torch.testing.assert_close(model(x), function(x))
+
+
+def test_a_diagonal_is_filled():
+    def function(x):
+        return (x * 2).fill_diagonal_(-1)
+
+    model = accel.compile(Applying(function), "eager", precision="fp32", strict=True)
+    with torch.no_grad():
+        for x in torch.rand(3, 5), torch.rand(7, 2):
+            torch.testing.assert_close(model(x), function(x))
+
+
 def test_autocast_reaches_the_parts_of_an_operator_that_it_passes_over():
     class Product(nn.Module):
         def forward(self, x):
-            return torch.einsum("ij,kj->ik", x, x), torch.kron(x, x)
+            half = torch.einsum("ij,kj->ik", x, x)
+            return half, torch.einsum("ij,jk->ik", half, x), torch.kron(x, x)
 
     model, x = accel.compile(Product(), "eager", strict=True), torch.rand(4, 8)
     with torch.autocast("cpu"):
