@@ -26,7 +26,7 @@ class _Result(NamedTuple):
     strides: Sequence[int]
     dtype: torch.dtype
     device: torch.device
-    offset: int = 0
+    offset: int | torch.SymInt = 0
     source: int | None = None  # The operand whose memory it shares.
     is_source: bool = False
 

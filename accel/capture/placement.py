@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,7 +23,7 @@ class Placement(NamedTuple):
     """Where one result lies. The results of a `group` share their memory."""
 
     strides: Sequence[int]
-    offset: int = 0
+    offset: Any = 0  # A symbol, while a trace has open sizes.
     group: int | None = None
     owner: Owner | None = None
     is_owner: bool = False

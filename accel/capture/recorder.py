@@ -26,7 +26,7 @@ from accel.sizes import add_call
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
 # Brings back the dispatcher's state from before a mode took the operator.
-_as_on_entry = torch._C._RestorePythonTLSSnapshot
+_as_on_entry = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
