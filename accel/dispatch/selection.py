@@ -94,7 +94,7 @@ class Trials:
                 break
             del groups[worst]
             groups |= {piece: self._added_by(piece) for piece in pieces}
-        added = {}
+        added: dict[str, float] = {}
         for group, error in groups.items():
             shares = [(self._noises[name] or _USUAL_NOISE) ** 2 for name in group]
             added |= {name: error * x / sum(shares) for name, x in zip(group, shares, strict=True)}
