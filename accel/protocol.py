@@ -27,18 +27,23 @@ QUANTISED = "_quantised"
 
 # Tracers set flags for the whole process, and PyTorch's patch `nn.Module`. Hold this to use one.
 tracing = threading.RLock()
+# For each pause of the collector that is under way, whether it was on before the first.
+_pauses: list[bool] = []
+_pausing = threading.Lock()
 
 
 @contextmanager
 def without_collections() -> Iterator[None]:
     """Pause Python's collector. A graph's many nodes set off full passes, of half a second each."""
-    collects = gc.isenabled()
-    gc.disable()
+    with _pausing:
+        _pauses.append(_pauses[0] if _pauses else gc.isenabled())
+        gc.disable()
     try:
         yield
     finally:
-        if collects:
-            gc.enable()
+        with _pausing:
+            if _pauses.pop() and not _pauses:
+                gc.enable()
 
 
 @dataclass(frozen=True)

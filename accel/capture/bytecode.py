@@ -29,7 +29,6 @@ class Line:
     names_modules: bool = False  # As `sys.modules[name]` does.
     asks_type: bool = False
     asks_class: bool = False  # In any way, such as `case int()` or `is True`.
-    is_partial: bool = False  # What it tests or passes to a call may be on another line.
 
     @property
     def names(self) -> set[str]:
@@ -64,7 +63,6 @@ def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None,
             line.texts.add(name)
             line.reads.attributes.update(filter(str.isidentifier, [name]))
         line.asks_class |= _asks_class(instruction, instructions[at - 1])
-        line.is_partial |= _is_partial(instruction)
         if name in ("globals", "eval") and operation in _GLOBALS:
             line.reads.globals.add((home, ANY))
         if operation != "LOAD_CONST" and isinstance(name, str):
@@ -91,12 +89,6 @@ def _asks_class(instruction: dis.Instruction, previous: dis.Instruction) -> bool
         return previous.opname == "LOAD_CONST" and isinstance(previous.argval, bool)
     is_named = instruction.opcode in dis.hasname and instruction.argval in _CLASS_TESTS
     return is_named or instruction.opname == "MATCH_CLASS"
-
-
-def _is_partial(instruction: dis.Instruction) -> bool:
-    if instruction.opname.startswith(("CALL", "IS_OP")) and (span := instruction.positions):
-        return span.lineno != span.end_lineno
-    return instruction.opname == "MATCH_CLASS"
 
 
 def _computes_names(name: str, instructions: list[dis.Instruction], at: int) -> bool:

@@ -43,6 +43,7 @@ _ASKS_IF_TRACED = frozenset(
 )
 _TRACING_FLAGS = ((torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag"))
 _SIZE_METHODS = ("SymInt.", "SymFloat.", "SymBool.", "_make_user_magic.")
+_NOT_OF_BOTH = {*dir(int)} ^ {*dir(torch.SymInt)}  # What `hasattr` could tell them apart by.
 _READ_SIZES = {"shape", "size", "numel", "stride"}
 _CHECKPOINT = "torch.utils.checkpoint"
 _MODULE_NAME = re.compile(r"\w[\w.]*")
@@ -282,16 +283,16 @@ class Observer:
         if _is_users(frame):
             self._stop_unless(effects.require_blind_to_fakes, line)
         self.note(line.reads)
-        may_tell_sizes = self.has_open_sizes and (
-            line.asks_if_number or (line.asks_class and _is_users(frame))
-        )
+        if self.has_open_sizes and _is_users(frame) and _may_tell_a_symbol(line):
+            self.stop(NeedsValuesError())
+        may_tell_sizes = self.has_open_sizes and line.asks_if_number
         if not (line.names_modules or may_tell_sizes or (line.asks_type and self.has_symbols)):
             del lines[frame.f_lineno]
             return
         values = list(map(frame.f_locals.get, line.variables))
         if line.asks_type and any(type(value) is Symbol for value in values):
             self.stop(NeedsValuesError())
-        if may_tell_sizes and _may_reach_a_size(frame, line):
+        if may_tell_sizes and (line.names & _READ_SIZES or _holds_size(values)):
             self.stop(NeedsValuesError())
         if line.names_modules:
             texts = line.texts.union(value for value in values if type(value) is str)
@@ -337,11 +338,9 @@ def _as_if_untraced() -> Iterator[None]:
             setattr(*flag, value)
 
 
-def _may_reach_a_size(frame: types.FrameType, line: Line) -> bool:
-    names, variables = line.names, line.variables
-    if line.is_partial and _is_users(frame):
-        names, variables = {*frame.f_code.co_names}, {*frame.f_locals}
-    return bool(names & _READ_SIZES) or _holds_size([*map(frame.f_locals.get, variables)])
+def _may_tell_a_symbol(line: Line) -> bool:
+    """A size may reach the line by any route, so its operands are not looked at."""
+    return line.asks_type or line.asks_class or not line.texts.isdisjoint(_NOT_OF_BOTH)
 
 
 def _differs_from_python(frame: types.FrameType) -> bool:

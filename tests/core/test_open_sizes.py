@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import threading
+from argparse import Namespace
 
 import pytest
 import torch
@@ -154,6 +155,8 @@ def by_attribute(n):
         by_pattern,
         over_several_lines,
         by_attribute,
+        lambda n: (lambda box: 2 if isinstance(box.n, int) and box.n > 30 else 1)(Namespace(n=n)),
+        lambda n: 2 if hasattr(n, "real") and n > 30 else 1,
         lambda n: 2 if isinstance(n, WHOLE) and n > 30 else 1,
         lambda n: 2 if n.__class__ is int and n > 30 else 1,
         lambda n: 2 if (n > 30) is True else 1,
