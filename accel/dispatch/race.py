@@ -25,6 +25,8 @@ from accel.support.timing import timed
 MARGIN, MARGIN_SECONDS = 0.15, 100e-6
 # For a longer call the check's run gives eager's time, unless the build may be losing.
 LONG_SECONDS = 1.0
+# Eager may take that long for this much work, however quick the build is.
+LONG_FLOPS = 10**11
 # The check's run is cold, so a long call's build must take less than this share of it.
 _CLEAR_LEAD = 0.75
 # The two take turns. A turn has several short runs, since its first starts with cold caches.
@@ -89,7 +91,8 @@ class Race:
     ) -> _Result:
         if any(machine.emulates(dtype, context.device) for dtype in context.half_dtypes):
             return _permanent_win()
-        if min(self._first_seconds, check_seconds or self._first_seconds) < LONG_SECONDS:
+        is_short = min(self._first_seconds, check_seconds or self._first_seconds) < LONG_SECONDS
+        if is_short and context.capture.flops < LONG_FLOPS:
             return self._race(context, run, check_seconds)
         if check_seconds is None and self._verdict is None:  # Eager may not even fit this size.
             other = _recall(context, self._key_for_any_size)

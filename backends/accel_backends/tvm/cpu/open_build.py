@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from accel.protocol import Context
+from accel.protocol import Context, without_collections
 from accel.sizes import Sizes
 
 from ..graph.ir import Module
@@ -28,6 +28,7 @@ class OpenProgram:
         plan = functools.partial(self._plan, sizes)
         return MovableProgram(plan(context, self._moved), plan, self._moved)
 
+    @without_collections()
     def _plan(self, sizes: Sizes, context: Context, moved: Mapping[str, str]) -> Program:
         program = self._make(context, self._module.at(sizes), moved)
         program.kernels |= {self._module.name}

@@ -17,7 +17,7 @@ from accel.sizes import Sizes, always_equal, dumps, loads
 from .operators import STANDARD, Shape, result_shape, with_defaults
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # Its text would repeat the graph for each path.
 class Node:
     """A value. It is `fixed` if it depends on no input, and so is worked out once per weights."""
 
