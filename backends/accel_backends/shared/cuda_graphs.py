@@ -60,6 +60,8 @@ class Recorder:
         """`run` must have run before, since libraries set themselves up on a first call."""
         with _recording, torch.cuda.device(self._device), _without_collection():
             torch.cuda.synchronize()
+            # A recording can neither use nor free cached memory, such as that of dropped graphs.
+            torch.cuda.empty_cache()
             graph, other = Graph(self), next(iter(self._graphs), None)
             pool = other.graph.pool() if other else None
             with torch.cuda.stream(self._own_stream()):

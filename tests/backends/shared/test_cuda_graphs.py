@@ -18,6 +18,7 @@ class Cuda:
     def __init__(self):
         self.current, self.recording, self.pools = "default", None, itertools.count()
         self.workspaces, self.users, self.replays = {}, [], 0
+        self.cached = set()  # Pools that keep their memory though no graph uses them.
 
     @contextlib.contextmanager
     def stream(self, stream):
@@ -47,6 +48,7 @@ class Graph:
         cuda = self.cuda
         assert pool is None or pool in cuda.users, "PyTorch cannot revive a pool"
         self._pool, self._stream = next(cuda.pools) if pool is None else pool, cuda.current
+        assert not cuda.cached, "a recording cannot free memory, so it may run out"
         cuda.users.append(self._pool)
         cuda.recording = self
 
@@ -60,6 +62,7 @@ class Graph:
     def __del__(self):
         self.cuda.workspaces.pop(self._stream, None)
         self.cuda.users.remove(self._pool)
+        self.cuda.cached |= {self._pool} - {*self.cuda.users}
 
 
 @pytest.fixture
@@ -71,6 +74,7 @@ def cuda(monkeypatch):
         current_stream=lambda: cuda.current,
         device=contextlib.nullcontext,
         synchronize=lambda: None,
+        empty_cache=cuda.cached.clear,
         get_sync_debug_mode=lambda: 0,
         set_sync_debug_mode=lambda mode: None,
     )
