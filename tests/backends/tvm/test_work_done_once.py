@@ -83,6 +83,20 @@ def test_a_result_that_was_in_doubt_is_not_kept(harness):
         assert built.doubted
 
 
+def test_a_custom_operator_on_the_prompt_runs_on_every_call(harness):
+    gains = [1.0]
+
+    @torch.library.custom_op("work_done_once::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * gains[-1]
+
+    scaled.register_fake(torch.empty_like)
+    module = Lambda(lambda model, x, text, angles: model(x, scaled(text), angles), denoiser())
+    built = harness.check(module, *(inputs := arguments()), precision="auto")
+    gains.append(9.0)
+    assert error(built(*inputs)[0], eager(module, *inputs)[0]) < 2e-3
+
+
 def test_threads_with_prompts_of_their_own(harness):
     module, calls = denoiser(), [arguments() for _ in range(3)] * 6
     built = harness.build(module, *calls[0], precision="auto")

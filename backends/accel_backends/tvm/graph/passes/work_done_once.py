@@ -26,10 +26,11 @@ def run(buffers: Sequence[Buffer], steps: list[Step]) -> list[Stage]:
     """Changes the kind of the buffers that are kept, and marks the halvable steps."""
     inputs = [number for number, buffer in enumerate(buffers) if buffer.kind == "input"]
     # A KV cache is an input that no buffer shows.
-    if len(inputs) < 2 or any(step.op == "attend" or "cache" in step.attrs for step in steps):
+    if len(inputs) < 2 or any(x.op.endswith("attend") or "cache" in x.attrs for x in steps):
         return []
     _mark_halvable(buffers, inputs, steps)
-    needs, main = _inputs_needed(inputs, steps), _main_input(buffers, inputs, steps)
+    main = _main_input(buffers, inputs, steps)
+    needs = _inputs_needed(inputs, main, steps)
     groups = defaultdict(list)
     for number, step in enumerate(steps):
         if main not in needs[step.out.buffer] and buffers[step.out.buffer].kind == "arena":
@@ -82,9 +83,14 @@ def _mark_halvable(buffers: Sequence[Buffer], inputs: Sequence[int], steps: list
                 steps[at] = replace(steps[at], attrs=steps[at].attrs | {"halvable": True})
 
 
-def _inputs_needed(inputs: Sequence[int], steps: Sequence[Step]) -> dict[int, frozenset[int]]:
+def _inputs_needed(
+    inputs: Sequence[int], main: int, steps: Sequence[Step]
+) -> dict[int, frozenset[int]]:
     """For each buffer. A part of a concatenation may be read before another is written."""
     needs: dict[int, frozenset[int]] = defaultdict(frozenset, {n: frozenset([n]) for n in inputs})
+    for step in steps:  # A custom operator may keep state, so it runs on every call.
+        if step.op == "torch" and not step.attrs["op"].startswith(("aten.", "prims.")):
+            needs[step.out.buffer] = needs[main]
     while True:
         read, is_stale = set[int](), False
         for step in steps:
