@@ -212,6 +212,10 @@ class LossyLayer:
         return min(self.moves)
 
 
+# A layer's rounding error: relative to its result, and in any unit of that layer's own.
+Noise = tuple[float, float]
+
+
 class Mixed(Movable, Protocol):
     """A `Movable` with lossy layers. accel moves as many as it takes to pass the check."""
 
@@ -220,8 +224,8 @@ class Mixed(Movable, Protocol):
         """Those that have not moved."""
 
     @property
-    def noises(self) -> Sequence[float]:
-        """The relative error that each added to its own result in the last call, or 0."""
+    def noises(self) -> Sequence[Noise]:
+        """What each added to its own result in the last call, or zeros."""
 
 
 @dataclass(frozen=True)

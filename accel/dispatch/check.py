@@ -14,7 +14,7 @@ from accel.dispatch import selection
 from accel.dispatch.contexts import CallContext, without_autocast_or_gradients
 from accel.dispatch.input_statistics import InputStatistics, reaches
 from accel.guard.mapped import reading_from_files
-from accel.protocol import Compiler, Executable, Precision
+from accel.protocol import Compiler, Executable, Noise, Precision
 from accel.store.journal import Journal
 from accel.support.lru import LruCache
 from accel.support.timing import timed
@@ -161,7 +161,7 @@ class Finding(TypedDict):
     kernels: list[str]
     inputs: InputStatistics
     error: float
-    noises: dict[str, float]  # Of its lossy layers.
+    noises: dict[str, Noise]  # Of its lossy layers.
 
 
 class Verdict:
@@ -217,7 +217,7 @@ class Verdict:
         return True
 
     def covers_noises(
-        self, inputs: InputStatistics, noises: Mapping[str, float], allowed: float
+        self, inputs: InputStatistics, noises: Mapping[str, Noise], allowed: float
     ) -> bool:
         """Whether a check on like inputs would still pass with its lossy layers this noisy."""
         most = allowed * selection.VOUCHED

@@ -167,12 +167,16 @@ class _CheckedCall:
             selects = self.selects and bool(self.lossy)
             allowed = selection.limit_for(context, verdict.allowed)
             if trusted:
+                noises = selection.noises_of(executable) if selects else {}
+                is_covered = verdict.covers_noises(self.inputs, noises, allowed)
                 # Check again after a move: the same input may have made other layers inexact.
-                trusted = self.moves.forms is forms
-                if trusted and selects:
-                    noises = selection.noises_of(executable)
-                    trusted = verdict.covers_noises(self.inputs, noises, allowed)
+                trusted = is_covered and self.moves.forms is forms
                 trusted = trusted or self._may_skip_check(context, executable)
+                if trusted and not (is_covered or in_doubt):  # Only a check limits lossy layers.
+                    layers = selection.lossy_layers(executable)
+                    self.moves.add(context, selection.moves_keeping(layers, ()))
+                    outputs, in_doubt = self.moves.run(context, executable, {})
+                    self.lossy, selects = (), False
                 if trusted and not in_doubt and verdict.looks_sound(outputs, self.inputs):
                     return outputs
                 admission.require_to_check(context, executable)

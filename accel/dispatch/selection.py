@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from accel.capture.call import forward
 from accel.dispatch.contexts import CallContext
-from accel.protocol import Executable, LossyLayer
+from accel.protocol import Executable, LossyLayer, Noise
 
 # Shares of the check's limit. A choice aims at the first, and is made again when a check is over
 # the second. The rest is for other inputs, which can raise a trained model's error by half.
@@ -49,12 +49,13 @@ def lossy_layers(executable: Executable) -> dict[str, LossyLayer]:
     return layers
 
 
-def noises_of(executable: Executable) -> dict[str, float]:
+def noises_of(executable: Executable) -> dict[str, Noise]:
     """Those of the last call, likewise."""
-    noises: dict[str, float] = {}
+    noises: dict[str, Noise] = {}
     if layers := getattr(executable, "lossy", ()):
         for layer, noise in zip(layers, executable.noises, strict=True):  # type: ignore[attr-defined]
-            noises[layer.name] = math.hypot(noise, noises.get(layer.name, 0.0))
+            relative, absolute = map(math.hypot, noise, noises.get(layer.name, (0.0, 0.0)))
+            noises[layer.name] = relative, absolute
     return noises
 
 
@@ -96,7 +97,7 @@ class Trials:
             groups |= {piece: self._added_by(piece) for piece in pieces}
         added: dict[str, float] = {}
         for group, error in groups.items():
-            shares = [(self._noises[name] or _USUAL_NOISE) ** 2 for name in group]
+            shares = [(self._noises[name][0] or _USUAL_NOISE) ** 2 for name in group]
             added |= {name: error * x / sum(shares) for name, x in zip(group, shares, strict=True)}
         return Errors(added, self._room)
 
@@ -146,13 +147,19 @@ def most_within(layers: Mapping[str, LossyLayer], calls: Sequence[Errors]) -> li
     return kept
 
 
-def growth(checked: Mapping[str, float], noises: Mapping[str, float]) -> float:
-    """How many times noisier a call is than a checked one, on average or in its worst layers."""
-    pairs = [(noise, checked.get(name, -1.0)) for name, noise in noises.items() if noise]
-    if not noises.keys() <= checked.keys() or not all(then for _, then in pairs):
+def growth(checked: Mapping[str, Noise], noises: Mapping[str, Noise]) -> float:
+    """How many times noisier a call is than a checked one, on average or in its worst layers.
+
+    The absolute noise counts too, since a softmax turns that into a relative error.
+    """
+    if not noises.keys() <= checked.keys():
+        return math.inf
+    pairs = [(noise, checked[name]) for name, noise in noises.items() if noise[0]]
+    if not all(all(then) for _, then in pairs):
         return math.inf
     if not pairs:
         return 1.0
-    average = math.hypot(*(now / then for now, then in pairs)) / math.sqrt(len(pairs))
-    now, then = (math.hypot(*each) for each in zip(*pairs, strict=True))
+    ratios = ([now[at] / then[at] for now, then in pairs] for at in (0, 1))
+    average = max(math.hypot(*each) for each in ratios) / math.sqrt(len(pairs))
+    now, then = (math.hypot(*(noise[0] for noise in each)) for each in zip(*pairs, strict=True))
     return max(average, now / then)

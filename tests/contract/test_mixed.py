@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import accel
-from accel.dispatch import check, selection
+from accel.dispatch import admission, check, selection
+from accel.errors import UnsupportedError
 from accel.protocol import LossyLayer
 from tests import models
 from tests.contract.conftest import AVAILABLE
@@ -82,6 +83,54 @@ def test_a_call_with_more_noise_is_checked_though_its_inputs_look_alike(tmp_path
     cancelling = rows(3, 0.6) - plain(rows(2), torch.zeros(1))
     assert len(checks) == 1
     assert run(fast, plain, rows(2), cancelling).moved == {"layers.0": "int16"}
+
+
+@needs_tvm
+def test_a_noisier_call_with_no_memory_for_its_check_loses_int8(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise UnsupportedError("there is too little free memory")
+
+    plain = Branches(1)
+    fast = mixed(plain, tmp_path)
+    run(fast, plain, rows(0), rows(1, 3))
+    monkeypatch.setattr(admission, "require_to_check", refuse)
+    assert run(fast, plain, rows(2), rows(3, 3)).lossy
+    assert not run(fast, plain, rows(2), rows(3, 0.6) - plain(rows(2), torch.zeros(1))).lossy
+
+
+class Magnified(Branches):
+    def __init__(self, after) -> None:
+        super().__init__(1)
+        self.after = after
+
+    def forward(self, x, y):
+        return self.after(super().forward(x, y))
+
+
+@needs_tvm
+@pytest.mark.parametrize("after", ["softmax", "difference", "norm"])
+def test_a_call_whose_noise_is_magnified_later_is_checked(tmp_path, checks, after):
+    def alike(seed, scale):
+        return rows(seed, scale)[:20].repeat(2, 1) + rows(seed + 1, scale * 0.3)
+
+    def centred(x):
+        return nn.functional.layer_norm(x, (WIDTH,))
+
+    easy = rows(0), rows(1, 2)
+    function, easy, hard = {
+        "softmax": (lambda x: x.softmax(1), (rows(0, 0.4), rows(1, 0.4)), (rows(2, 3), rows(3, 3))),
+        "difference": (lambda x: x[:20] - x[20:], easy, (alike(2, 1), alike(4, 2))),
+        "norm": (centred, easy, (rows(2), rows(3, 0.2) + 2)),
+    }[after]
+    plain = Magnified(function)
+    if after == "norm":  # The layer adds the offset, so the inputs look alike.
+        plain.layers[0].weight += 0.25
+        flat = rows(0) - rows(0).mean(1, keepdim=True)
+        easy, hard = (flat, rows(1, 5)), (rows(2), rows(3, 1.5))
+    fast = mixed(plain, tmp_path)
+    assert run(fast, plain, *easy).lossy
+    run(fast, plain, *hard)
+    assert len(checks) == 2
 
 
 @needs_tvm

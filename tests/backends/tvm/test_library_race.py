@@ -61,6 +61,25 @@ def test_layers_return_to_ours_until_the_check_passes(monkeypatch, tmp_path) -> 
     assert 0 < len(record.lossy) == 16 - len(record.moved)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["dense", "attention"])
+def test_a_harder_input_after_an_easy_one(monkeypatch, tmp_path, kind) -> None:
+    force(monkeypatch, frozenset({kind}))
+    torch.manual_seed(0)
+    if kind == "dense":  # The residual cancels the product.
+        model = Lambda(lambda layer, x, y: y + layer(x), layer := nn.Linear(128, 128))
+        easy = x, y = torch.randn(2, 40, 128).unbind()
+        hard = x, y / 16 - layer(x)
+    else:  # The softmax becomes sharp.
+        model = Lambda(functional.scaled_dot_product_attention)
+        easy = q, k, v = torch.randn(3, 1, 2, 260, 8).unbind()
+        hard = q * 8, k * 8, v
+    expected = [model.eval()(*inputs) for inputs in (easy, hard)]
+    accel.compile(model, "tvm", work_dir=tmp_path, strict=True)
+    assert error(model(*easy), expected[0]) < 1e-2 and accel.report(model)["model"].lossy
+    assert error(model(*hard), expected[1]) < 1e-2 and not accel.report(model)["model"].lossy
+
+
 def test_noise_does_not_hand_a_layer_to_a_slower_library() -> None:
     assert not library_race.wins([9, 9, 9, 1.0, 9], [1.5] * 5)
     assert not library_race.wins([1.0] * 5, [0.95] * 5)

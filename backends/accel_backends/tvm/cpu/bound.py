@@ -30,7 +30,8 @@ USUAL_ERRORS: dict[Form, float] = {"int8": 1e-2, "bf16": 3e-3, "int16": 6e-4, "f
 _LEAST_MAGNIFIED = 3
 
 # A tally is these float64 values for each thread, which are summed over the threads. The last two
-# are the squares of the noise and of the results, negated so that they ask for no move.
+# are the squares of the noise and of the results, negated so that they ask for no move. For a norm
+# or a difference, their ratio is the square of how much it magnifies the noise before it.
 TALLY_SIZE = 4
 FAINT, EXCESS, NOISE, SIZE = range(TALLY_SIZE)
 

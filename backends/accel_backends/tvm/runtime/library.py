@@ -146,6 +146,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "nn.silu": functional.silu,
     "normalize": lambda x, least: functional.normalize(x, dim=-1, eps=least),
     "onednn_attention": onednn.attention,
+    "onednn_gain": lambda weight: weight.float().norm() / len(weight) ** 0.5,
     "onednn_layer": onednn.layer,
     "onednn_pack": onednn.pack,
     "permute_dims": lambda x, axes: x.permute(axes),
@@ -158,7 +159,9 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "subtract": torch.sub,
     "swap_pairs": lambda x: x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2),
     "torch": _aten,
+    "watch_attention": onednn.attention_noise,
     "watch_centring": cancellation.centring,
     "watch_difference": cancellation.difference,
+    "watch_layer": onednn.layer_noise,
     "watch_stored": cancellation.stored,
 }

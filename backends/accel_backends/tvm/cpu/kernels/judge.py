@@ -50,9 +50,12 @@ class Tally:
 
     def count_norm(self, mean: Expr, deviation: Expr) -> None:
         """Taking a mean away magnifies the noise of the products before by mean / deviation."""
-        share = tirx.abs(mean) / (deviation * single(self._worker.sizes.most_magnified * ONE_IN))
+        most = single(self._worker.sizes.most_magnified * ONE_IN)
+        share = tirx.abs(mean) / (deviation * most)
         # Written so that a NaN counts as nothing.
-        share = tirx.Select(share > 0.0, tirx.min(share, 1.0), 0.0)
+        share = let(tirx.Select(share > 0.0, tirx.min(share, 1.0), 0.0))
+        self._measures[0].value -= double(share * most * share * most + 1.0)
+        self._measures[1].value -= double(1)
         self.count(share * _NORM_SPAN, index(_NORM_SPAN))
         self.require(deviation < math.inf)
 

@@ -10,7 +10,7 @@ from ...graph.ir import Node
 from ...graph.passes.patterns import as_rows, suits_winograd, to_rows, turn
 from ...records import GENERATED, canonical
 from ...tir.geometry import AttentionShape, Geometry
-from ..bound import FORMS, LOSSY, arithmetic_of, margin
+from ..bound import FORMS, LOSSY, TALLY_SIZE, arithmetic_of, margin
 from ..kernels.attention import Attention, attention
 from ..kernels.batched_product import batched_product
 from ..kernels.cache_append import CacheAppend, cache_append
@@ -137,16 +137,25 @@ class _Chooser(Chooser[CpuState]):
             x = self.launch(pointwise(self.state.isa, layer.prologue, rows), operands[:count])
         form = {"form": [layer.padding, layer.stride, layer.dilation] if layer.windowed else None}
         packed = self.emit.packed("onednn_pack", [weight], form, weight.shape)
-        x = self.emit.reshape(x, (layer.batch, *layer.in_size, layer.channels))
+        picture = self.emit.reshape(x, (layer.batch, *layer.in_size, layer.channels))
         shape = layer.batch, *layer.out_size, layer.columns * layer.parts
-        product = self._in_bf16("onednn_layer", [packed, x], form, shape, layer.flops)
-        return self._finish(layer, to_rows(self.emit, product), operands[count:])
+        product = self._in_bf16("onednn_layer", [packed, picture], form, shape, layer.flops)
+        product = to_rows(self.emit, product)
+        result = self._finish(layer, product, operands[count:])
+        gain = self.emit.packed("onednn_gain", [weight], {}, ())
+        measured = [gain, self.emit.reshape(x, rows), product, result]
+        self._watch("watch_layer", measured, {}, layer.flops)
+        return result
 
     def _in_bf16(
         self, op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Any, flops: int
     ) -> Node:
-        attrs = attrs | {"moves": self.node.attrs["moves"], "saving": saving(self.node, flops)}
         return self.emit.packed(op, args, attrs | {"flops": flops, "arithmetic": "bf16"}, shape)
+
+    def _watch(self, op: str, args: Sequence[Node], attrs: dict[str, Any], flops: int) -> None:
+        """oneDNN keeps no tally, so another step measures its noise."""
+        attrs = attrs | {"moves": self.node.attrs["moves"], "saving": saving(self.node, flops)}
+        self.emit.kept.append(self.emit.packed(op, args, attrs, (TALLY_SIZE,), "float64"))
 
     def _finish(self, layer: Layer, product: Node, operands: Sequence[Node]) -> Node:
         """The epilogue of a product that no template computed."""
@@ -169,6 +178,7 @@ class _Chooser(Chooser[CpuState]):
         site = AttentionSite(isa, kernel, shape, self.node)
         if attrs["form"] == "bf16":
             scale, out = {"scale": attrs["scale"]}, (batch, queries, heads, v.shape[3])
+            self._watch("watch_attention", [q, k], scale, site.flops)
             return self._in_bf16("onednn_attention", [q, k, v], scale, out, site.flops)
         kernel, query_block = site.template(choice := self.state.choose(site))
         pack, attend = attention(

@@ -22,7 +22,7 @@ from ...graph.passes.patterns import (
     sources,
     suits_winograd,
 )
-from ..bound import FORMS, most_magnified, next_form
+from ..bound import FORMS, TALLY_SIZE, most_magnified, next_form
 from ..state import CpuState
 
 # The shift of a batch norm with stored statistics, as `fold_batch_norms` writes it.
@@ -133,7 +133,8 @@ def run(module: Module, state: CpuState) -> Module:
                 attrs = {"moves": _moves(blamed), "most_magnified": most}
                 if each.op:
                     args = [emit[arg] for arg in each.args]
-                    emit.kept.append(emit.packed(each.op, args, each.attrs | attrs, (), "float64"))
+                    tally = emit.packed(each.op, args, each.attrs | attrs, (TALLY_SIZE,), "float64")
+                    emit.kept.append(tally)
                 else:
                     own = attrs
         return emit.like(node, **own)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from accel.protocol import LossyLayer, Weight
+from accel.protocol import LossyLayer, Noise, Weight
 
 from ...runtime.dtypes import torch_dtype
 from ...runtime.kept import KeptResults, RecentBuilds
@@ -65,7 +65,7 @@ class Program:
         return self._tallies.lossy
 
     @property
-    def noises(self) -> list[float]:
+    def noises(self) -> list[Noise]:
         return self._tallies.noises
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from accel.protocol import InexactError, LossyLayer
+from accel.protocol import InexactError, LossyLayer, Noise
 
 from ...runtime.layout import round_up
 from ...runtime.memory import Memory
@@ -37,18 +37,35 @@ class Tallies:
         self._in_use, self._start = self._rows[:1], np.zeros((1, self._stride))
         self._lossy = [step for step in steps if step.attrs.get("saving")]
         self._lossy_columns = np.array([self._columns[id(step)] for step in self._lossy], int)
+        self._lossy_results = np.array([max(math.prod(x.out.shape), 1) for x in self._lossy])
         self._totals = self._start[0]
+        # Rows of a lossy layer's number, and the column of a norm or difference that watches it.
+        numbers = {name: n for n, step in enumerate(self._lossy) for name in step.attrs["moves"]}
+        others = [step for step in steps if not step.attrs.get("saving")]
+        pairs = [
+            (numbers[name], self._columns[id(step)])
+            for step in others
+            for name in step.attrs["moves"]
+            if name in numbers
+        ]
+        self._watched = np.array(pairs, int).reshape(-1, 2)
 
     @functools.cached_property
     def lossy(self) -> list[LossyLayer]:
         return [LossyLayer(step.attrs["moves"], step.attrs["saving"]) for step in self._lossy]
 
     @property
-    def noises(self) -> list[float]:
-        """Those of `lossy` in the last call. A step that did not run has 0."""
-        noise, size = (self._totals[self._lossy_columns + at] for at in (NOISE, SIZE))
+    def noises(self) -> list[Noise]:
+        """Those of `lossy` in the last call. A step that did not run has zeros."""
+        (layers, watchers), magnified = self._watched.T, np.ones(len(self._lossy))
+        noise, size = (-self._totals[self._lossy_columns + at] for at in (NOISE, SIZE))
         with np.errstate(all="ignore"):
-            return np.where(noise == 0, 0.0, np.fmin(np.sqrt(noise / size), 1.0)).tolist()
+            np.fmax.at(
+                magnified, layers, self._totals[watchers + NOISE] / self._totals[watchers + SIZE]
+            )
+            relative = np.where(noise == 0, 0.0, np.fmin(np.sqrt(magnified * noise / size), 1.0))
+            absolute = np.nan_to_num(np.sqrt(noise / self._lossy_results))
+        return list(zip(relative.tolist(), absolute.tolist(), strict=True))
 
     def operands(self, step: Step) -> list[Operand]:
         """What a kernel takes before its other tensors."""
@@ -60,7 +77,7 @@ class Tallies:
         """For the calls until the weights or the count of threads change."""
         self._in_use, self._start = self._rows[:threads], np.zeros((threads, self._stride))
         for number, value in enumerate(self._fixed):
-            self._start[0, number * TALLY_SIZE] = float(value.tensor)
+            self._start[0, number * TALLY_SIZE] = float(value.tensor[0])
 
     def clear(self) -> None:
         self._in_use[:] = self._start
@@ -68,7 +85,7 @@ class Tallies:
     def note(self, step: Step, result: torch.Tensor) -> None:
         """Store the result of a `watch_*` step, which is its tally. Ignore any other step."""
         if step.op.startswith("watch_"):
-            self._in_use[0, self._columns[id(step)]] = float(result)
+            self._in_use[0, self._columns[id(step)] :][:TALLY_SIZE] = result.numpy()
 
     def enforce(self, outputs: list[torch.Tensor]) -> None:
         totals = self._totals = np.add.reduce(self._in_use)
