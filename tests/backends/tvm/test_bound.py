@@ -318,7 +318,7 @@ def test_zero_rows_and_pruned_columns_are_exact(
 def test_int8_moves_a_step_at_a_time(harness: Harness) -> None:
     linear, x = nn.Linear(256, 256), torch.randn(40, 256)
     built, original = harness.check(linear, x, precision="int8"), linear.weight.clone()
-    for size, form in ((100, "int16"), (1e5, "fp32")):
+    for size, form in ((500, "int16"), (1e5, "fp32")):
         scale = torch.ones(256).index_fill(0, torch.tensor(3), size)
         linear.weight.data.copy_(original / scale)
         assert error(afresh(built)(x * scale)[0], exact(linear, x * scale)) < TOLERANCES["int8"]
