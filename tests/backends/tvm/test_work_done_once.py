@@ -83,7 +83,7 @@ def test_a_result_that_was_in_doubt_is_not_kept(harness):
         assert built.doubted
 
 
-def test_a_custom_operator_on_the_prompt_runs_on_every_call(harness):
+def test_a_custom_operator_on_the_prompt_or_a_weight_runs_on_every_call(harness):
     gains = [1.0]
 
     @torch.library.custom_op("work_done_once::scaled", mutates_args=())
@@ -95,6 +95,10 @@ def test_a_custom_operator_on_the_prompt_runs_on_every_call(harness):
     built = harness.check(module, *(inputs := arguments()), precision="auto")
     gains.append(9.0)
     assert error(built(*inputs)[0], eager(module, *inputs)[0]) < 2e-3
+    module, x = Lambda(lambda weight, x: x + scaled(weight), torch.randn(8)), torch.randn(3, 8)
+    built = harness.check(module, x)
+    gains.append(-2.0)
+    assert error(built(x)[0], eager(module, x)[0]) < 1e-6
 
 
 def test_threads_with_prompts_of_their_own(harness):

@@ -14,7 +14,7 @@ import numpy as np
 
 from accel.sizes import Sizes, always_equal, dumps, loads
 
-from .operators import STANDARD, Shape, result_shape, with_defaults
+from .operators import STANDARD, Shape, has_state, result_shape, with_defaults
 
 
 @dataclass(eq=False, repr=False, slots=True)  # Its text would repeat the graph for each path.
@@ -86,11 +86,10 @@ class Function:
         self.nodes: list[Node] = []
         for node in filter(live.__contains__, module.nodes):
             args = [copies.get(x) or _constant(x.attrs["value"]) for x in node.args]
-            copy = copies[node] = Node(node.op, args, node.attrs, node.shape, node.dtype, True)
+            copy = copies[node] = _node(node.op, args, node.attrs, node.shape, node.dtype)
             self.nodes.append(copy)
             for arg in args:
                 arg.users.append(copy)
-                copy.fixed &= arg.fixed
         self.outputs = [copies[output] for output in module.outputs]
         for output in self.outputs:
             output.users.append(None)
@@ -98,6 +97,11 @@ class Function:
 
 def parameter(shape: Shape, dtype: str, is_weight: bool = False, **attrs: Any) -> Node:
     return Node("weight" if is_weight else "input", (), attrs, tuple(shape), dtype, is_weight)
+
+
+def _node(op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Shape, dtype: str) -> Node:
+    fixed = all([arg.fixed for arg in args]) and not has_state(op, attrs)
+    return Node(op, args, attrs, shape, dtype, fixed)
 
 
 def _constant(value: float) -> Node:
@@ -171,7 +175,7 @@ class Emitter:
     def _bind(
         self, op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Shape, dtype: str
     ) -> Node:
-        self.nodes.append(Node(op, args, attrs, shape, dtype, all([arg.fixed for arg in args])))
+        self.nodes.append(_node(op, args, attrs, shape, dtype))
         return self.nodes[-1]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..tir.formula import OPERATORS
@@ -46,6 +46,11 @@ def with_defaults(op: str, attrs: dict[str, Any]) -> dict[str, Any]:
         layout = attrs.get("data_layout", "NC" + "DHW"[-rank:])
         attrs = attrs | {"padding": padding * (2 * rank // len(padding)), "data_layout": layout}
     return {name: list(x) if type(x := attrs[name]) is tuple else x for name in STANDARD[op]}
+
+
+def has_state(op: str, attrs: Mapping[str, Any]) -> bool:
+    """The KV cache's operator does, and a custom one may. Each must run on every call."""
+    return op == "attend" or (op == "torch" and not attrs["op"].startswith(("aten.", "prims.")))
 
 
 def result_shape(op: str, shapes: Sequence[Shape], attrs: dict[str, Any]) -> Shape:

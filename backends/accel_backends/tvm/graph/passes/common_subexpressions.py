@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..ir import Emitter, Function, Module, Node, rewrite
+from ..operators import has_state
 from ..state import BuildState
 
 
@@ -10,7 +11,7 @@ def run(module: Module, state: BuildState) -> Module:
     seen: dict[Any, Node] = {}
 
     def rule(emit: Emitter, node: Node) -> Node | None:
-        if node.op == "attend":  # It writes to the KV cache.
+        if has_state(node.op, node.attrs):
             return None
         args = [repr(x.attrs) if x.op == "constant" else emit[x] for x in node.args]
         key = node.op, repr((node.attrs, node.shape)), node.dtype, *args

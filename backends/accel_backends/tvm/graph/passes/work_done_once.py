@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from ...runtime.dtypes import torch_dtype
 from ...runtime.plan import Buffer, Stage, Step, View
+from ..operators import has_state
 
 # Time is counted in the bytes that could be copied meanwhile.
 FLOPS_PER_BYTE, PYTHON_BYTES = 32, 2**17
@@ -88,8 +89,8 @@ def _inputs_needed(
 ) -> dict[int, frozenset[int]]:
     """For each buffer. A part of a concatenation may be read before another is written."""
     needs: dict[int, frozenset[int]] = defaultdict(frozenset, {n: frozenset([n]) for n in inputs})
-    for step in steps:  # A custom operator may keep state, so it runs on every call.
-        if step.op == "torch" and not step.attrs["op"].startswith(("aten.", "prims.")):
+    for step in steps:
+        if has_state(step.op, step.attrs):
             needs[step.out.buffer] = needs[main]
     while True:
         read, is_stale = set[int](), False
