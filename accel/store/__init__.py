@@ -120,12 +120,13 @@ class Store:
                 if kind == "builds":
                     self._prune_once()
                 _write(folder, make, description)
-            with contextlib.suppress(OSError):
-                os.utime(folder)
+            _note_use(folder)
             yield folder
 
     def find(self, kind: str, key: object) -> Path | None:
         found = self._shipped(kind, key)
+        if found and not self.is_read_only:
+            _note_use(found)
         if not found and (spare := _spares.get(self._cache)):
             return folder if _is_intact(folder := spare / kind / digest(key)) else None
         return found
@@ -170,10 +171,10 @@ class Store:
         """List the entries, least recently used first, with what killed builds left behind."""
         entries = []
         for folder in self._cache.glob("*/*"):
-            if _ENTRY_NAME.fullmatch(folder.name):
-                with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
+            with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
+                if _is_entry(folder):
                     size = sum(path.stat().st_size for path in _files(folder))
-                    description = _manifest(folder).get("description", "unfinished or damaged")
+                    description = _manifest(folder).get("description", "unfinished")
                     used = folder.stat().st_mtime
                     entries.append(Entry(folder.parent.name, folder, size, used, description))
         return sorted(entries, key=lambda entry: entry.last_used)
@@ -252,6 +253,11 @@ def _lock(folder: Path, timeout: float = -1) -> FileLock:
     return FileLock(folder.with_suffix(".lock"), timeout=timeout)
 
 
+def _note_use(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+
+
 def _files(folder: Path) -> list[Path]:
     return [path for path in folder.rglob("*") if path.is_file()]
 
@@ -272,6 +278,13 @@ def _manifest(folder: Path) -> dict:
     except (OSError, ValueError):
         return {}
     return manifest if isinstance(manifest, dict) else {}
+
+
+def _is_entry(folder: Path) -> bool:
+    """The work folder may have had a `cache` already, and others name folders by hashes too."""
+    if not (_ENTRY_NAME.fullmatch(folder.name) and folder.is_dir()):
+        return False
+    return folder.suffix == _PARTIAL or _manifest(folder).get("key") == folder.name
 
 
 def _is_intact(folder: Path) -> bool:

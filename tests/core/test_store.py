@@ -64,6 +64,25 @@ def test_prune_removes_the_least_recently_used_and_nothing_that_is_not_a_build(t
     assert [path.read_text() for path in others] == ["kept", "kept"]
 
 
+def test_a_first_build_leaves_what_others_keep_under_hashes(tmp_path):
+    names = f"{'a' * 32}/rows", "b" * 32, f"{'c' * 32}/manifest.json"
+    others = [tmp_path / "cache" / "datasets" / name for name in names]
+    for path in others:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"key": "mine"}')
+    put(store := Store(tmp_path), "a")
+    assert all(path.exists() for path in others)
+    assert [entry.description for entry in store.prune(0)] == ["a"]
+
+
+def test_finding_an_entry_is_a_use_of_it(tmp_path):
+    store = Store(tmp_path)
+    for used, key in enumerate("abc"):
+        put(store, key, used=used)
+    assert store.find("builds", "a")
+    assert [entry.description for entry in store.prune(2500)] == ["b"]
+
+
 def test_prune_always_removes_what_a_killed_build_left(tmp_path):
     store = Store(tmp_path)
     folder = put(store, "a")
