@@ -8,21 +8,21 @@ from dataclasses import replace
 from typing import Any
 
 from accel.cli.loading import load_picture, tokenizer_of
-from accel.cli.media import DURATIONS
+from accel.cli.media import DURATIONS, FRAME_COUNTS
 from accel.cli.request import Request
 from accel.errors import AccelError
 
 NEW_TOKENS = 64
 _STOCK_PROMPT = "The lighthouse keeper climbed the stairs, looked out over the sea, and"
 _IMAGE_SIDE = 224
-# Pipelines agree on every name but the batch's and a sound's length.
+# Pipelines agree on every name but the batch's and the length of a clip or a sound.
 _PIPELINE_PARAMETERS = {
     "prompt": ["prompt"],
     "negative_prompt": ["negative_prompt"],
     "width": ["width"],
     "height": ["height"],
     "batch": [*(f"num_{x}_per_prompt" for x in ("images", "videos", "waveforms")), "batch_size"],
-    "frames": ["num_frames"],
+    "frames": FRAME_COUNTS,
     "duration": DURATIONS,
     "steps": ["num_inference_steps"],
     "guidance": ["guidance_scale"],

@@ -108,18 +108,20 @@ def run(args: Namespace) -> None:
 def _kind_made_by(pipe: Any) -> Kind:
     from accel.model.calling import accepts
 
-    if accepts(pipe, "num_frames"):
+    if any(accepts(pipe, name) for name in media.FRAME_COUNTS):
         return CLIPS
     return SOUNDS if any(accepts(pipe, name) for name in media.DURATIONS) else PICTURES
 
 
 def _results(pipe: Any, kind: Kind, call: dict[str, Any], seed: int) -> Any:
     import torch
+    from PIL.Image import Image
 
     call = call | {"generator": torch.Generator().manual_seed(seed)}
-    if kind is CLIPS:
-        return pipe(**call, output_type="pil").frames
-    return pipe(**call).audios if kind is SOUNDS else pipe(**call).images
+    if kind is not CLIPS:
+        return pipe(**call)[0]  # Its name differs between pipelines.
+    clips = pipe(**call, output_type="pil")[0]
+    return [clips] if isinstance(clips[0], Image) else clips  # Some have no batch.
 
 
 def _texts(model: Any, call: dict[str, Any], seed: int) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 from accel.errors import AccelError
 
 FPS = 16
+FRAME_COUNTS = ["num_frames", "video_length", "frames"]
 # The names that pipelines have for a sound's length, and the places where they keep its rate.
 DURATIONS = [
     "audio_end_in_s",

@@ -62,6 +62,17 @@ def test_a_clip(run):
     assert "End --out in .mp4 or .gif" in run(f"{CLIP} --out fox.png", status=1)
 
 
+def test_a_pipeline_with_another_name_for_its_frames(run):
+    sizes = dict(num_attention_heads=2, attention_head_dim=8, cross_attention_dim=16, patch_size=2)
+    sizes |= dict(in_channels=4, out_channels=8, sample_size=8, video_length=3)
+    sizes |= dict(caption_channels=models.TEXT_WIDTH, norm_type="ada_norm_single")
+    transformer = diffusers.LatteTransformer3DModel(**sizes)
+    parts = models.tokenizer(), models.t5(), models.vae(), transformer, models.ddim()
+    diffusers.LattePipeline(*parts).save_pretrained("latte")
+    run(f"generate latte {FLAGS} --frames 3 --out fox.gif")
+    assert Image.open("fox.gif").n_frames == 3
+
+
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 def test_a_sound(run):
     wavfile = pytest.importorskip("scipy.io.wavfile")
