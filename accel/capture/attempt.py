@@ -201,6 +201,7 @@ class Attempt:
         held = [footprint.names[id(tensor)] for tensor in self._held]
         owners: list[Owner] = [*self._snapshot.sources, *held, *range(len(self._call.leaves))]
         named = dict(zip(placeholders, [*owners, *(x.version for x in constants)], strict=True))
+        read = {name for node, name in named.items() if node.users}
         nodes = graphs.live_nodes(recorded)
         used = {node: named[node] for node in nodes if node in named}
         weights = {node: name for node, name in used.items() if type(name) is str}
@@ -220,6 +221,7 @@ class Attempt:
             changed=self.replay.changed,
             held=[name for name in held if name in graph.weights],
             constants={str(x.version): x for x in constants if x.version in graph.weights},
+            normed=[n for n, (name, *_) in enumerate(self._snapshot.normed) if name in read],
         )
         return capture, graph
 

@@ -98,6 +98,7 @@ class Capture:
     placements: list[Placement]
     held: list[str]  # The footprint's tensors that the graph takes.
     constants: dict[str, Tracked]  # Those that the code makes, each named by a hash of its values.
+    normed: list[int]  # Which of the snapshot's hooks of `weight_norm` it runs.
     opening: Opening | None = None
 
     def at(self, shapes: Sequence[Sequence[int]]) -> Capture | None:

@@ -53,9 +53,7 @@ class ModuleRunner:
                 self._idleness.note_use()
                 self._side_effects.require_ended(snapshot)
                 self.record.guard_seconds += time.perf_counter() - start
-                result = self._answer(snapshot, args, kwargs, rehearsing)
-                self._guard.note_compiled_call()
-                return result
+                return self._answer(snapshot, args, kwargs, rehearsing)
             except UnsupportedError as error:
                 return Refused(
                     reason=str(error).rstrip("."),
@@ -96,4 +94,6 @@ class ModuleRunner:
             if vet:
                 vet(context)
             outputs = self._executor.outputs(context, rehearsing)
+            for number in context.capture.normed:
+                context.state.normed[number].refresh()
         return context.finish(outputs)

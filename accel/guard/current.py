@@ -58,7 +58,7 @@ class State:
         tensors = [source.tensor for source in snapshot.sources.values()]
         kinds = [(tensor.shape, tensor.dtype, unusual_strides(tensor)) for tensor in tensors]
         self.key = digest([snapshot.key, repr(kinds)])
-        self.has_run = False
+        self.normed = [weight_norm.Normed(layer, hook) for _, layer, hook in snapshot.normed]
         self._merged: tuple[object, Mapping[str, Weight]] = (None, {})
 
     def weights_with(self, others: Mapping[str, Weight]) -> Mapping[str, Weight]:
@@ -101,14 +101,6 @@ class Guard:
                 self._state = State(snapshot, versions)
             self._reading, self._scales = reading, scales
         return self._state
-
-    def note_compiled_call(self) -> None:
-        """Do what eager's call does to the layers. Only new weights make a difference."""
-        if (state := self._state) and not state.has_run:
-            with torch.no_grad():
-                for layer in state.snapshot.normed_layers:
-                    weight_norm.refresh(layer)
-            state.has_run = True
 
 
 def _version(source: Source, reading: Reading) -> tuple:

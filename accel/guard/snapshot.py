@@ -58,7 +58,8 @@ class Snapshot:
         self.watch = self.describer.watch
         self.sources: dict[str, Source] = {}
         self.scaled_layers: list[Layer] = []
-        self.normed_layers: list[nn.Module] = []
+        # For each hook of `weight_norm`: the name of its magnitudes, its layer and itself.
+        self.normed: list[tuple[str | None, nn.Module, Any]] = []
         self.folds_adapters = False
         # By `Premises`. They refer to these layers, so they are kept here and freed with them.
         self.footprints: WeakKeyDictionary[Any, Footprint] = WeakKeyDictionary()
@@ -95,9 +96,9 @@ class Snapshot:
         layer = Layer(module, scale_attribute=lora.scale_attribute(module))
         if not adapters:
             self._layers[id(module)] = path, layer
-        if path and (norms := weight_norm.hooks(module)):
+        norms = weight_norm.hooks(module) if path else {}
+        if norms:
             layer.normed = weight_norm.results(module)
-            self.normed_layers.append(module)
             self._note(self.describer.describe(tuple(norms.values())))
         modules.watch_module(self.watch, module, layer.normed)
         self._note(path, self.describer.describe(type(module)))
@@ -119,6 +120,7 @@ class Snapshot:
                 self.scaled_layers.append(layer)
             else:
                 self._note(name, self.describer.describe(value))
+        self.normed += [(layer.weights.get(f"{x.name}_g"), module, x) for x in norms.values()]
         outer = self._sheds_hooks
         if path and not outer and (hooks := modules.gathering_hooks(module)):
             self._note(self.describer.describe(tuple(hooks.values())))

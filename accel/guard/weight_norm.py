@@ -5,6 +5,10 @@ A graph captures that arithmetic. The weight is then a result of the call, and n
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+
+import torch
 from torch import nn
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -18,7 +22,17 @@ def results(layer: nn.Module) -> set[str]:
     return {hook.name for hook in hooks(layer).values()}
 
 
-def refresh(layer: nn.Module) -> None:
-    """Leave the layer as a call of it would."""
-    for hook in hooks(layer).values():
-        hook(layer, ())
+class Normed:
+    """One weight that a hook sets, for as long as the layer's parameters stay the same."""
+
+    def __init__(self, layer: nn.Module, hook: WeightNorm) -> None:
+        self._layer, self._hook = layer, hook
+        self._weight: Callable[[], object] = lambda: None
+
+    def refresh(self) -> None:
+        """Leave the layer as a call of it would."""
+        state, name = vars(self._layer), self._hook.name
+        if state.get(name, self._layer) is not self._weight():
+            with torch.no_grad():
+                self._hook(self._layer, ())
+            self._weight = weakref.ref(state[name])

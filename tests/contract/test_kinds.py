@@ -44,6 +44,28 @@ def test_weight_norm(pair, norm):
     assert not regions(both)
 
 
+class Choosing(nn.ModuleList):
+    def forward(self, x, number):
+        return self[number](x)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@torch.no_grad()
+def test_weight_norm_sets_the_weights_of_just_the_layers_that_run():
+    make = seeded(lambda: Choosing(nn.utils.weight_norm(nn.Linear(8, 8)) for _ in range(2)))
+
+    def weights(model):
+        for layer in model:
+            layer.weight_g.mul_(2)
+        for number in (0, 1, 1):
+            model[1].weight = torch.zeros(8, 8)
+            model(noise(2, 8), number)
+            yield [layer.weight for layer in model]
+
+    fast = accel.compile(make(), "eager", strict=True)
+    torch.testing.assert_close(list(weights(fast)), list(weights(make())))
+
+
 @row("Layers under `weight_norm`")
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 def test_an_audio_decoder(pair):
