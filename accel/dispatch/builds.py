@@ -54,6 +54,8 @@ class Builds:
     def __init__(self, record: Record, captures: Captures) -> None:
         self._record, self.captures = record, captures
         self._builds: LruCache[Build | _FailedBuild] = LruCache(LOADED_BUILDS)
+        # What a thread has built without the lock, until it is back and has put it in `_builds`.
+        self._fresh: dict[object, Executable] = {}
         self._open_builds: LruCache[OpenBuild | _FailedBuild] = LruCache(LOADED_BUILDS)
 
     def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
@@ -85,7 +87,10 @@ class Builds:
 
     def _build(self, context: CallContext, compiler: Compiler) -> Executable:
         key = context.capture.fingerprint, compiler
-        return _fetch_or_raise(self._builds, key, context, self._load, compiler).executable
+        build = _fetch_or_raise(self._builds, key, context, self._load, compiler)
+        if self._fresh:
+            self._fresh.pop(key, None)
+        return build.executable
 
     def _load(self, context: CallContext, compiler: Compiler) -> Build:
         # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
@@ -93,13 +98,22 @@ class Builds:
         opening = context.capture.opening
         executable = self._resized(context, compiler, opening) if opening else None
         if executable is None:
-            load = functools.partial(compiler.load, context)
-            is_stored = context.store.find(_KIND, _key(self._record, compiler, context.fingerprint))
-            if not is_stored:
-                context.graph()  # Tracing needs the model, which building does not.
-            with contextlib.nullcontext() if is_stored else context.unlocked():
-                executable = stored_build(context, compiler, self._record, load)
+            executable = self._of_one_size(context, compiler)
         return Build(executable, compiler, context.state.dtypes)
+
+    def _of_one_size(self, context: CallContext, compiler: Compiler) -> Executable:
+        is_stored = context.store.find(_KIND, _key(self._record, compiler, context.fingerprint))
+        if not is_stored:
+            context.graph()  # Tracing needs the model, which building does not.
+        with contextlib.nullcontext() if is_stored else context.unlocked():
+            key: Any = context.fingerprint, compiler
+            if fresh := self._fresh.get(key):  # Another thread has asked for the same.
+                return fresh
+            if isinstance(kept := self._builds.get(key), Build):
+                return kept.executable
+            load = functools.partial(compiler.load, context)
+            executable = self._fresh[key] = stored_build(context, compiler, self._record, load)
+            return executable
 
     def _resized(self, context: CallContext, compiler: Any, opening: Opening) -> Executable | None:
         """None if this size needs a build of its own."""

@@ -139,7 +139,7 @@ def capture(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Graph, dict[st
     values = dict((*module.eval().named_parameters(), *module.named_buffers()))
     recorder = Recorder()
     weights = {name: recorder.add_input(value) for name, value in values.items()}
-    fakes = tuple(recorder.add_input(each) for each in inputs)
+    fakes = tuple(recorder.add_input(each, each.stride()) for each in inputs)
     with torch.no_grad(), recorder.recording():
         results = tree_leaves(torch.func.functional_call(module, weights, fakes))
     recorder.finish(results)
