@@ -191,11 +191,12 @@ def test_a_sliding_cache_counts_its_tokens_at_any_length(pair):
         return models.language_model("mistral", sliding_window=13, num_hidden_layers=1).model
 
     encoders = pair(make, encode, precision="fp32")
+    shift = 3 * (encoders.backend == "tvm")  # A length that another backend has traced stays fixed.
     for length in (20, 21, 22):
-        encoders.agree(EXACT, length=length)
+        encoders.agree(EXACT, length=length + shift)
     loads = encoders.loads()
-    encoders.agree(EXACT, length=40)
-    encoders.agree(EXACT, length=31)
+    encoders.agree(EXACT, length=40 + shift)
+    encoders.agree(EXACT, length=31 + shift)
     assert encoders.backend != "tvm" or encoders.loads() == loads
     encoders.agree(EXACT, length=5)
 
