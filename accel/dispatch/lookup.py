@@ -84,7 +84,8 @@ class Captures:
             or _opened(context, form, openings)
             or _traced(context)
         )
-        openings.note(call.shapes, isinstance(found, Capture) and bool(found.opening))
+        if isinstance(found, Capture):
+            openings.note(call.shapes, found)
         return found
 
     def _count_variant(self, premises: Premises, key: Any) -> None:
