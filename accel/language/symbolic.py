@@ -166,6 +166,9 @@ class _Flow(TorchDispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if operator is torch.ops.aten.layer_norm.default:  # Under IPEX it arrives whole.
+            given = *args[:5], *(None, None, 1e-5)[len(args) - 2 :]
+            return self.__torch_dispatch__(torch.ops.aten.native_layer_norm.default, (), given)[0]
         leaves = tree_leaves((args, kwargs))
         tensors, used = [leaf for leaf in leaves if isinstance(leaf, FakeTensor)], symbols(leaves)
         if not (tensors or used):  # So a table that a layer caches is a real one.
