@@ -13,9 +13,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -26,6 +25,7 @@ from accel.language import rotary, stock, tokenwise
 from accel.language.cross_steps import CrossRecorder
 from accel.language.recorder import Recorder, Traits
 from accel.language.tokenwise import Layout, symbols
+from accel.sizes import symbol
 
 # Any would do. Large primes are unlikely to equal one of the model's sizes.
 _ROWS, _TOKENS, _PAST = 101, 1009, 2003
@@ -102,7 +102,9 @@ class _Sizes(ShapeEnv):
         super().__init__()
         self.in_operator = False
         self.refusal: str | None = None
-        made = map(self._symbol, ("rows", "tokens", "past"), (_ROWS, _TOKENS, _PAST))
+        made = map(
+            functools.partial(symbol, self), ("rows", "tokens", "past"), (_ROWS, _TOKENS, _PAST)
+        )
         self.rows, self.tokens, self.past = made
 
     def refuse(self, cause: str) -> NoReturn:
@@ -117,11 +119,6 @@ class _Sizes(ShapeEnv):
         if self.guards or (is_asked and not stock.is_running()):
             self.refuse(f"{stock.place()} depends on the length of the text or the batch")
         return value
-
-    def _symbol(self, name: str, hint: int) -> Any:
-        source = ConstantSource(name)
-        symbol = self.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        return self.create_symintnode(symbol, hint=hint, source=source)
 
 
 class _Operators(TorchFunctionMode):
