@@ -1,4 +1,4 @@
-"""llama.cpp at 16 bits, timed by its own `llama-bench`.
+"""llama.cpp, timed by its own `llama-bench`.
 
 That program feeds random tokens and chooses none, so its times leave out the work of sampling.
 """
@@ -26,11 +26,17 @@ class Timing:
     settings: str
 
 
-def measure(model: Any, prompt: int, new: int, repeats: int, folder: Path) -> tuple[Timing, Timing]:
-    """Return the time of the prompt and of each later token, each under its fastest settings."""
+def measure(
+    model: Any, bits: int, prompt: int, new: int, repeats: int, folder: Path
+) -> tuple[Timing, Timing]:
+    """Return the time of the prompt and of each later token, each under its fastest settings.
+
+    Every matrix has so many bits. A usual Q4_0 file has more in the output layer, and is slower.
+    """
     prefill, decode = [], []
+    kinds = {16: ["F16", "BF16"] if has_bf16() else ["F16"], 8: ["Q8_0"], 4: ["Q4_0"]}
     with tempfile.TemporaryDirectory(dir=folder) as aside:
-        for kind in ["F16", "BF16"] if has_bf16() else ["F16"]:
+        for kind in kinds[bits]:
             file = Path(aside, f"{kind}.gguf")
             _convert(model, file, gguf.GGMLQuantizationType[kind])
             prefill += _bench(file, repeats, 1, f"-p {prompt} -n 0")

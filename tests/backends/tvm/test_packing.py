@@ -95,9 +95,12 @@ def test_quantised_weights_keep_no_copy_for_many_rows(harness, monkeypatch, rows
     assert bool(built.program._streams.buffers) == streams
 
 
-def small_integers(rows: int, length: int, bits: int, group: int) -> tuple[Encoded, torch.Tensor]:
+def small_integers(
+    rows: int, length: int, bits: int, group: int, has_offsets: bool
+) -> tuple[Encoded, torch.Tensor]:
     values = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, length), dtype=torch.int8)
     scales, offsets = torch.randn(2, rows, length // group)
+    offsets *= has_offsets
     scales[1], offsets[1] = 0, 0  # A pruned column.
     values[2], values[2, 0], offsets[2] = 0, 1, 0  # Its factor would not fit at the usual step.
     dense = values.view(rows, -1, group) * scales[..., None] + offsets[..., None]
@@ -111,9 +114,9 @@ def check_narrow(harness: Harness) -> None:
     built = harness.check(module, x, precision="auto")
     assert built.steps == ["NarrowMatVec"]
     built, plain = harness.build(module, x, precision="auto"), built.weights
-    for bits, group in ((8, 200), (4, 40), (8, 8)):
-        encoded, dense = small_integers(70, 200, bits, group)
-        built.weights = {name: Undecodable(encoded, (bits, group))}
+    for form in ((8, 200, True), (4, 40, True), (8, 8, True), (4, 8, False), (8, 200, False)):
+        encoded, dense = small_integers(70, 200, *form)
+        built.weights = {name: Undecodable(encoded, form)}
         result, expected = built(x)[0], x @ dense.T
         assert error(result, expected) < 1e-3 and error(result[:, 2], expected[:, 2]) < 1e-2
         assert not result[:, 1].any() and not built.moved

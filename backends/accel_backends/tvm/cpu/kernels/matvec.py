@@ -17,7 +17,8 @@ from .layer import Layer
 from .product import Product
 from .thread import CACHE_LINE_WORDS, Pointer, Worker, divide
 
-WORDS_AHEAD = 256
+# A core streams at its full rate only with about 8 KiB on their way.
+WORDS_AHEAD = 2048
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,19 @@ class MatVec(Gemm):
         sums = [(worker.scratch["sums"] + i * n.sums_stride).fixed() for i in range(self.rows)]
         with loop(start, stop, width) as column, loop(self.parts) as part:
             panel = worker.tensors["weights"].row(divide(column, width)[0], part)
-            prefetch = functools.partial(_prefetch, panel + WORDS_AHEAD, width)
+            prefetch = functools.partial(_fetch_row, panel, width)
             offset = let(part * n.strip + column - start)
             product.store_tile(rows, panel, prefetch, [row + offset for row in sums])
 
 
-def _prefetch(start: Pointer, width: int, word: Expr) -> None:
-    for at in range(0, width, CACHE_LINE_WORDS):
-        (start + word * width + at).prefetch(level=1)
+def _fetch_row(panel: Pointer, width: int, word: Expr) -> None:
+    fetch_ahead(panel + word * width, width)
+
+
+def fetch_ahead(start: Pointer, words: int) -> None:
+    """Call this for each run of so many words that is read."""
+    for at in range(0, words, CACHE_LINE_WORDS):
+        (start + (WORDS_AHEAD + at)).prefetch()
 
 
 def suits_matvec(isa: InstructionSet, layer: Layer) -> bool:

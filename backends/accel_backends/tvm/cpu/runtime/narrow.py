@@ -11,16 +11,17 @@ from torch.nn import functional
 from accel.protocol import Affine, Weight
 
 from ....shared.derived import Derived
-from ...runtime.memory import Memory
 from ...runtime.plan import Buffer, Step
 from ..formats import LEAST_SCALE, NORM
 from ..kernels.narrow_matvec import NarrowMatVec
 from .packing import pieces_of
+from .slabs import Slabs
 from .table import Operand
 
 _LARGEST = 2**15 - 1
 # One word holds so many values of 4 bits.
 _GROUP_UNIT = 8
+_slabs = Slabs()
 
 
 def can_narrow(step: Step) -> bool:
@@ -42,6 +43,7 @@ class Narrow(Derived):
 
     def __init__(self, buffer: Buffer) -> None:
         self._pieces, self._launch = pieces_of(buffer.recipe) or [], buffer.recipe[-1].attrs
+        self._bytes = torch.empty(0, device="cpu")
         super().__init__([piece.name for piece in self._pieces])
 
     @property
@@ -51,24 +53,26 @@ class Narrow(Derived):
     def _make(self, weights: Mapping[str, Weight]) -> None:
         values, scales, offsets = self._joined(weights)
         bits = 4 if values.min() >= -8 and values.max() < 8 else 8
-        (count, groups), parts, width = scales.shape, self._launch["parts"], self._launch["panel"]
-        values = values.view(count, groups, -1)
-        steps = _steps(values, scales, offsets, bits)
-        numbers = torch.stack([scales * 2 ** (bits - 1), offsets], -1) / steps[:, None, None]
-        numbers = numbers.nan_to_num(0, 0, 0).round().short()
-        fields = values.view(count, groups, -1, 16 // bits, 2).short() & (2**bits - 1)
-        halves = sum(fields[..., i, :] << 16 - bits * (i + 1) for i in range(16 // bits))
-        grouped = torch.cat([numbers[:, :, None], halves], 2).flatten(1).view(torch.int32)  # type: ignore[list-item]
-        columns = torch.cat([steps.view(torch.int32)[:, None], grouped], 1)
-        columns = columns.view(parts, count // parts, rows := columns.shape[1])
-        columns = functional.pad(columns, (0, 0, 0, -(count // parts) % width))
-        panels = columns.view(parts, -1, width, rows).permute(1, 0, 3, 2)
-        self._memory = Memory(panels.nbytes)
-        self._memory.bytes.view(torch.int32).view(panels.shape).copy_(panels)
+        values, has_offsets = values.view(*scales.shape, -1), bool(offsets.any())
+        steps = _steps(values, scales, offsets, bits)[:, None, None]
+        numbers = torch.stack([scales * 2 ** (bits - 1), offsets][: 1 + has_offsets], -1) / steps
+        numbers, words = numbers.nan_to_num(0, 0, 0).round().short(), _words(values, bits)
+        groups = torch.cat([self._by_panel(numbers), self._by_panel(words)], 3)
+        panels = torch.cat([self._by_panel(steps).flatten(2), groups.flatten(2)], 2)
+        if self._bytes.nbytes != panels.nbytes:
+            self._bytes = _slabs.take(panels.nbytes)
+        self._bytes.view(torch.int16).view(panels.shape).copy_(panels)
         # The kernel finds a panel's steps after as many rows as an int16 panel has words.
-        address = self._memory.bytes.data_ptr() - 4 * self._launch["words"] * width
-        self.operand = address, (parts * rows * width, rows * width)
-        self.sizes = [bits, groups, fields.shape[2]]
+        address = self._bytes.data_ptr() - 4 * self._launch["words"] * self._launch["panel"]
+        size = panels.shape[2] // 2
+        self.operand = address, (self._launch["parts"] * size, size)
+        self.sizes = [bits, *words.shape[1:], has_offsets]
+
+    def _by_panel(self, x: torch.Tensor) -> torch.Tensor:
+        """From (column, group, row) to (panel, part, group, its rows of columns as int16)."""
+        x, width = x.unflatten(0, (self._launch["parts"], -1)), self._launch["panel"]
+        x = functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % width)).unflatten(1, (-1, width))
+        return x.permute(1, 0, 3, 4, 2).flatten(3).contiguous().view(torch.int16)
 
     def _joined(self, weights: Mapping[str, Weight]) -> Affine:
         forms = [(weights[x.name].encoded, slice(x.start, x.stop)) for x in self._pieces]  # type: ignore[attr-defined]
@@ -77,6 +81,14 @@ class Narrow(Derived):
             values, *others = (each[rows] for each in form.affine())
             pieces.append([values, *(x.repeat_interleave(form.group // group, 1) for x in others)])
         return Affine(*map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _words(values: torch.Tensor, bits: int) -> torch.Tensor:
+    fields = values.unflatten(2, (-1, 16 // bits, 2))
+    halves = fields[..., 0, :].short() << 16 - bits
+    for i in range(1, 16 // bits):
+        halves |= (fields[..., i, :].short() & 2**bits - 1) << 16 - bits * (i + 1)
+    return halves.flatten(2).view(torch.int32)
 
 
 def _steps(
