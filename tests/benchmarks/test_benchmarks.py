@@ -131,6 +131,16 @@ def test_a_language_model_is_timed_by_phase_and_its_logits_compared(figures, fol
     assert len(accel.Benchmark.load(folder / "out" / "language.json").rows) == 4
 
 
+def test_quantised_weights_are_timed_and_compared_with_eagers(figures):
+    pytest.importorskip("torchao")
+    errors = "Error of the logits against eager with the same quantised weights"
+    for bits in (8, 4):
+        table = f"Language model with {bits}-bit weights, 32 + 4 tokens"
+        assert figures[table, "accel", "each later token"] > 0
+        assert 0 < figures[errors, f"{bits} bits", "decode"] < 1e-2
+        assert (table, "llama.cpp", "first token") in figures or not shutil.which("llama-bench")
+
+
 def test_a_failure_is_recorded_and_the_run_goes_on(tmp_path):
     arguments = "--sections compare --workloads clip --contenders accel inductor --target absent"
     figures = benchmark(tmp_path, arguments, status=1)
