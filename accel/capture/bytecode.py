@@ -5,20 +5,35 @@ from __future__ import annotations
 import dis
 import importlib.util
 import itertools
+import re
 import types
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from accel.guard import origins
 from accel.guard.reads import ANY, Reads
 
-_GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-_LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")
+_GLOBALS = (
+    *("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"),
+    *("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
+)
+_LOCALS = ("LOAD_FAST", "LOAD_DEREF")
+_NAMING = frozenset(dis.opname[opcode] for opcode in dis.hasname)
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "RETURN_CONST")
+_SCAFFOLDING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _WHOLE_NAMESPACE = frozenset({"vars", "dir", "__dict__", "attrgetter", "getmembers"})
 _NUMBERS = frozenset({"int", "float", "bool", "Number", "Real", "Integral"})
 _CLASS_TESTS = frozenset({"isinstance", "isscalar", "__class__"})
 _IMPORTERS = frozenset({"modules", "import_module", "__import__"})
+
+
+class _Instruction(NamedTuple):
+    operation: str
+    value: Any
+    line: int | None
 
 
 @dataclass
@@ -43,22 +58,21 @@ class Line:
 def lines_of(code: types.CodeType, scope: dict[str, object]) -> dict[int | None, Line]:
     home = str(scope.get("__name__"))
     lines: dict[int | None, Line] = defaultdict(Line)
-    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    instructions = list(_instructions(code))
     for at, instruction in enumerate(instructions):
-        line = lines[instruction.positions.lineno if instruction.positions else None]
-        operation, name = instruction.opname, instruction.argval
+        operation, name, line = instruction.operation, instruction.value, lines[instruction.line]
         if operation in _GLOBALS:
             line.reads.globals.add((home, name))
         elif operation == "IMPORT_NAME":
-            level, members = (each.argval for each in instructions[at - 2 : at])
+            level, members = (each.value for each in instructions[at - 2 : at])
             line.reads.imports |= _imported("." * level + name, scope)
             line.reads.attributes.update(members or ())
         elif operation == "MATCH_CLASS":
-            line.reads.attributes.update(instructions[at - 1].argval)
-        elif instruction.opcode in dis.hasname:
+            line.reads.attributes.update(instructions[at - 1].value)
+        elif operation in _NAMING:
             line.reads.attributes.add(name)
         elif operation.startswith(_LOCALS):
-            line.variables.update([name] if isinstance(name, str) else name)
+            line.variables.add(name)
         elif isinstance(name, str) and operation == "LOAD_CONST":
             line.texts.add(name)
             line.reads.attributes.update(filter(str.isidentifier, [name]))
@@ -77,6 +91,18 @@ def with_parents(module_name: str) -> set[str]:
     return set(itertools.accumulate(module_name.split("."), "{}.{}".format))
 
 
+def _instructions(code: types.CodeType) -> Iterator[_Instruction]:
+    """In one form for all versions of Python, which add special cases and fuse pairs."""
+    for each in dis.get_instructions(code):
+        line = each.positions.lineno if each.positions else None
+        if each.opname in _CONSTANTS:
+            yield _Instruction("LOAD_CONST", each.argval, line)
+        elif len(pair := re.findall("(?:LOAD|STORE)_FAST", each.opname)) == 2:
+            yield from map(_Instruction, pair, each.argval, (line, line))
+        elif each.opname not in _SCAFFOLDING:
+            yield _Instruction(each.opname, each.argval, line)
+
+
 def _imported(name: str, scope: dict[str, object]) -> set[str]:
     try:
         return with_parents(importlib.util.resolve_name(name, str(scope.get("__package__") or "")))
@@ -84,18 +110,19 @@ def _imported(name: str, scope: dict[str, object]) -> set[str]:
         return set()
 
 
-def _asks_class(instruction: dis.Instruction, previous: dis.Instruction) -> bool:
-    if instruction.opname == "IS_OP":
-        return previous.opname == "LOAD_CONST" and isinstance(previous.argval, bool)
-    is_named = instruction.opcode in dis.hasname and instruction.argval in _CLASS_TESTS
-    return is_named or instruction.opname == "MATCH_CLASS"
+def _asks_class(instruction: _Instruction, previous: _Instruction) -> bool:
+    if instruction.operation == "IS_OP":
+        return previous.operation == "LOAD_CONST" and isinstance(previous.value, bool)
+    is_named = instruction.operation in _NAMING and instruction.value in _CLASS_TESTS
+    return is_named or instruction.operation == "MATCH_CLASS"
 
 
-def _computes_names(name: str, instructions: list[dis.Instruction], at: int) -> bool:
+def _computes_names(name: str, instructions: list[_Instruction], at: int) -> bool:
     """Whether it looks up a computed name, as `getattr(x, name)` and `vars(x)` do."""
     if name not in _BY_NAME:
         return name in _WHOLE_NAMESPACE
-    rest = itertools.dropwhile(lambda each: each.opname == "LOAD_ATTR", instructions[at + 2 :])
-    constant, after = itertools.islice(itertools.chain(rest, instructions[:2]), 2)
-    is_whole = after.opname.startswith(("LOAD_CONST", "LOAD_SMALL_INT", "PRECALL", "CALL"))
-    return not (constant.opname == "LOAD_CONST" and is_whole)
+    rest = itertools.dropwhile(lambda each: each.operation == "LOAD_ATTR", instructions[at + 2 :])
+    for arguments, (operation, value, _) in enumerate(rest, start=1):
+        if operation != "LOAD_CONST":  # A call with fewer arguments is one within the first.
+            return not (operation == "CALL" and value == arguments > 1)
+    return True

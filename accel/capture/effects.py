@@ -29,7 +29,7 @@ _IMPURE_NAMES = {
     **dict.fromkeys(["date.today"], _IMPURE["time"]),
     **dict.fromkeys(["input", "fromfile", "ndarray.tofile", "breakpoint"], _IMPURE["io"]),
     **dict.fromkeys(["start_new_thread", "start_joinable_thread"], "it starts a thread"),
-    **dict.fromkeys(["lock.acquire", "RLock.acquire", "lock.locked"], _LOCKS),
+    **dict.fromkeys(["lock.acquire", "RLock.acquire", "lock.locked", "RLock.locked"], _LOCKS),
     "_lru_cache_wrapper.cache_clear": "it clears an lru_cache",
     "print": "it prints",
 }
@@ -38,7 +38,7 @@ _IMPURE_LINES = {
     **{name: f"it calls torch.{name}" for name in ambient.SETTERS},
     **dict.fromkeys(["current_thread", "get_ident", "get_native_id"], "it asks for its thread"),
 }
-_PURE_NAMES = frozenset({"fspath", "_path_normpath"})
+_PURE_NAMES = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex"})
 _FAKES = frozenset({"FakeTensor", "is_fake"})
 _SEEDING = ("torch.random", "torch.cuda.random")
 

@@ -84,7 +84,7 @@ class Follower:
                 self._open(value)
             else:
                 self._waiting[name].append(value)
-                if not origins.is_library(name[0]) and vars(value).keys() - {"__wrapped__"}:
+                if not origins.is_library(name[0]):
                     self._add_owner(value)  # It may hold settings, though it never runs.
         elif isinstance(value, Memoised):
             self._memo(value)
@@ -128,6 +128,7 @@ class Follower:
         table, home = vars(owner), name_of(owner)[0]
         if ANY in names and not origins.is_library(home):
             names = names | {name for name in table if not name.startswith(("__", "_abc_"))}
+            self._watch.probe(table.__len__)  # The computed name may be one that it lacks.
         found = {name: table[name] for name in table.keys() & names}
         if origins.is_platform(home):
             own = [name for name, each in found.items() if name[0] == "_" or _is_own(name, each)]
@@ -180,6 +181,7 @@ class Follower:
     def _look_up(self, table: dict[str, Any], names: set[str]) -> None:
         if ANY in names:
             names = names | {name for name in table if not name.startswith("__")}
+            self._watch.probe(table.__len__)
         if names := names - _BOOKKEEPING:
             self._watch.names(table, names)
             self._note(None, {name: table[name] for name in table.keys() & names})
@@ -194,11 +196,14 @@ class Follower:
 
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # Since Python 3.15.
 
 
 def _is_own(name: str, member: Any) -> bool:
     """Whether a member of one of the platform's namespaces is code that the platform put there."""
     cls = type(member)
+    if cls is _LAZY_IMPORT:
+        return True
     if issubclass(cls, (types.FunctionType, *NATIVE_CALLABLES)):
         homes = [getattr(member, "__module__", None) or "builtins"]
         if cls is types.FunctionType:

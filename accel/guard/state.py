@@ -6,6 +6,7 @@ functions are only named and listed: `follow.py` looks into those that a call re
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import contextvars
 import dataclasses
@@ -71,6 +72,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
     torch.autocast: ("device", "fast_dtype", "_enabled"),
 }
 Memoised = type(functools.cache(len))
+# Python 3.15 adds these.
+_FROZEN_DICT, _SENTINEL = getattr(builtins, "frozendict", None), getattr(builtins, "sentinel", None)
 # Where a checkpoint came from does not change what it computes.
 _PROVENANCE = frozenset(
     {"_name_or_path", "_use_default_values", "_diffusers_version", "_commit_hash"}
@@ -173,6 +176,8 @@ class Describer:
             return self._module(value)
         if issubclass(cls, (dict, list, deque, bytearray, set, frozenset)):
             return self._container(value)
+        if cls is _FROZEN_DICT:
+            return self.describe(cls), self.items(value)
         if cls is types.MappingProxyType:
             return self.describe(gc.get_referents(value)[0])
         if issubclass(cls, weakref.ref):
@@ -187,7 +192,7 @@ class Describer:
             return self.describe(cls), self.attributes(value)
         if cls.__module__.startswith(_INERT_MODULES):
             return cls.__name__, getattr(value, "_name", None)
-        if hasattr(cls, "__entries"):  # An enum in C++, such as `SDPBackend`.
+        if cls is _SENTINEL or hasattr(cls, "__entries"):  # A C++ enum, such as `SDPBackend`.
             return repr(value)
         if (slots := _slots(cls)) is not None:
             return self._instance(value, slots)
@@ -266,16 +271,13 @@ def _set_slot(slot: Any, value: object, held: object) -> None:
     slot.__delete__(value) if held is UNSET else slot.__set__(value, held)
 
 
-class _Plain:
-    """As large as an object with no slots and no native state."""
-
-
 @functools.lru_cache(maxsize=1024)
 def _slots(cls: type) -> list[Any] | None:
     """None unless its slots and its `__dict__` hold all of an instance's state."""
     declaring = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     members = (member for base in declaring for member in vars(base).values())
     slots = [member for member in members if isinstance(member, types.MemberDescriptorType)]
-    largest = max(_Plain.__basicsize__, types.SimpleNamespace.__basicsize__)
+    # Newer versions of Python keep the dict and the weak references outside the object.
+    pointers = len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     is_python = cls is object or declaring or cls.__dictoffset__
-    return slots if is_python and cls.__basicsize__ - 8 * len(slots) <= largest else None
+    return slots if is_python and cls.__basicsize__ <= object.__basicsize__ + 8 * pointers else None

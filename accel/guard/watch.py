@@ -11,7 +11,7 @@ import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from torch._C._dynamo.guards import dict_version
 
 UNSET: Any = object()
 # Python adds these to a class when it is first copied or inspected.
-_CLASS_CACHES = ("__slotnames__", "__annotations__")
+_CLASS_CACHES = ("__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__")
 
 
 class Change(NamedTuple):
@@ -212,6 +212,7 @@ class Watch:
         self._reads, self._values = [x.read for x in variables], [x.before for x in variables]
         self._dicts: list[Any] = [place.stamped for place in self._stamped]
         self._stamps: list[int | None] = [None] * len(self._dicts)
+        self._bare: list[Any] = []
         self._items, self._lengths = list(chain(*self._views)), list(map(len, self._views))
 
     def changed(self) -> bool:
@@ -232,12 +233,15 @@ class Watch:
         return {(key, name): x for key, place in changed for name, x in place.changes().items()}
 
     def _a_dict_changed(self) -> bool:
+        if any(self._bare):  # Since Python 3.12, `update` leaves no stamp on an empty dict.
+            self._stamps = [None] * len(self._dicts)
         stamps: list[int | None] = list(map(dict_version, self._dicts))
         if stamps != self._stamps:
             written = compress(self._stamped, map(operator.ne, stamps, self._stamps))
             if any(place.differs() for place in written):
                 return True
             self._stamps = stamps  # What was written has been put back, or does not matter.
+            self._bare = list(filterfalse(None, self._dicts))
         return False
 
 

@@ -88,6 +88,11 @@ def install(request, tmp_path, monkeypatch):
         ("return x * helpers.shared().gain", "shared().gain = 3.0"),
         ("return x * getattr(helpers, 'LATER', 1.0)", "LATER = 3.0"),
         ("return x * getattr(helpers, self.key)", "GAIN = 3.0"),
+        ("it, key = helpers, self.key; return x * getattr(it, key, 1.0)", "GAIN = 3.0"),
+        ("return x * getattr(sys.modules.get('gains.helpers'), self.key)", "GAIN = 3.0"),
+        ("return x * getattr(helpers, self.key + '_2', 1.0)", "GAIN_2 = 3.0"),
+        ("return x * globals().get(self.key, 1.0)", "sys.modules['gains.net'].GAIN = 3.0"),
+        ("return x * getattr(helpers.finish, 'gain', 1)", "vars(finish).update({'gain': 3.0})"),
         ("return x * vars(helpers)[self.key]", "GAIN = 3.0"),
         ("return x * sys.modules['gains.helpers'].GAIN", "GAIN = 3.0"),
         ("return x * importlib.import_module('gains.helpers').GAIN", "GAIN = 3.0"),
@@ -274,6 +279,26 @@ def test_state_in_odd_places(setup, read, edit):
         {setup}
         def forward(self, x): return x * ({read})
         def edit(net): global gain; {edit}
+    """)
+    assert record.refusals == 0
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "gain is not dataclasses.MISSING",
+        "dataclasses.is_dataclass(self) or [1].copy()[0]",  # `dataclasses` imports `copy` lazily.
+        "len(pathlib.PurePath('/a/b').name)",
+        "len(inspect.signature(scale).parameters)",
+        "TABLE['gain']",
+    ],
+)
+def test_what_newer_pythons_do_another_way(read):
+    record = script(f"""
+        import inspect, pathlib
+        TABLE = __builtins__.get("frozendict", dict)(gain=2)
+        def scale(x: torch.Tensor): pass
+        def forward(self, x): return x * gain * ({read})
     """)
     assert record.refusals == 0
 

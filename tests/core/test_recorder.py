@@ -107,7 +107,12 @@ def test_autocast_reaches_the_parts_of_an_operator_that_it_passes_over():
 
 
 def test_a_call_is_compiled_under_a_profiler_which_then_goes_on():
+    def later():
+        pass
+
     model, before = accel.compile(nn.Linear(3, 3), "eager", strict=True), sys.gettrace()
     with torch.no_grad(), cProfile.Profile() as profile:
         model(torch.ones(11, 3))
-        assert (sys.gettrace(), sys.getprofile()) == (before, profile)
+        assert sys.gettrace() is before
+        later()
+    assert later.__code__ in [entry.code for entry in profile.getstats()]
