@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -174,11 +176,12 @@ def of_call(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> in
     """Computes nothing. An operator such as `einsum` counts as those that PyTorch makes of it."""
     if operator._schema.name in FORMULAS:
         return _of_known(operator, args)
-    args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
-    # One that needs values cannot run on meta tensors, and counts as far as it gets.
-    with _Counter() as counter, contextlib.suppress(RuntimeError):
-        if any(map(torch.is_tensor, tree_leaves(args))):
-            operator.decompose(*args, **kwargs)
+    with _keeping_symbols(args):
+        args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        # One that needs values cannot run on meta tensors, and counts as far as it gets.
+        with _Counter() as counter, contextlib.suppress(RuntimeError):
+            if any(map(torch.is_tensor, tree_leaves(args))):
+                operator.decompose(*args, **kwargs)
     return counter.total
 
 
@@ -199,6 +202,17 @@ def _of_known(operator: Any, args: Sequence[Any]) -> int:
         return tuple(value.shape) if torch.is_tensor(value) else ()
 
     return of_shapes(operator._schema.name, list(map(shape, args)), args)
+
+
+@contextlib.contextmanager
+def _keeping_symbols(args: Sequence[Any]) -> Iterator[None]:
+    """In torch 2.16, an operator on plain meta tensors may fix a symbol at its value."""
+    modes = (x.fake_mode for x in tree_leaves(args) if isinstance(x, FakeTensor))
+    if mode := next((each for each in modes if each.shape_env), None):
+        with mode, enable_python_dispatcher():
+            yield
+    else:
+        yield
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -38,6 +38,17 @@ def undivided(monkeypatch):
     monkeypatch.setattr("accel.dispatch.regions.Regions.may_serve", lambda *_: False)
 
 
+@pytest.fixture
+def causal_with_a_mask():
+    import torch
+
+    x = torch.ones(1, 1, 2, 2)
+    try:
+        torch.nn.functional.scaled_dot_product_attention(x, x, x, x, is_causal=True)
+    except RuntimeError:
+        pytest.skip("this PyTorch takes a mask or `is_causal`, and not both")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_work_dir(tmp_path_factory):
     """One store for the whole run, so that each kernel is compiled once.

@@ -21,7 +21,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from accel.capture import effects
+from accel.capture import effects, tracing_flags
 from accel.capture.bytecode import Line, lines_of, with_parents
 from accel.capture.memos import Memos
 from accel.capture.numbers import NeedsValuesError, Symbol
@@ -41,7 +41,6 @@ _UNOBSERVED = (
 _ASKS_IF_TRACED = frozenset(
     {"is_compiling", "is_exporting", "is_torchdynamo_compiling", "is_torchdynamo_exporting"}
 )
-_TRACING_FLAGS = ((torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag"))
 _SIZE_METHODS = ("SymInt.", "SymFloat.", "SymBool.", "_make_user_magic.")
 _NOT_OF_BOTH = {*dir(int)} ^ {*dir(torch.SymInt)}  # What `hasattr` could tell them apart by.
 _READ_SIZES = {"shape", "size", "numel", "stride"}
@@ -167,9 +166,11 @@ class Observer:
                 self._before_logging(frame, self._unobserved_frame)
             return None
         if code.co_name in _ASKS_IF_TRACED and origins.is_library(home) and _is_users(frame.f_back):
-            return self._skip_frame(frame, _as_if_untraced())
+            return self._skip_frame(frame, tracing_flags.lowered())
         if code is torch.get_rng_state.__code__ and _home(frame.f_back or frame) == _CHECKPOINT:
             return self._skip_frame(frame)  # It is only kept for a backward pass.
+        if code.co_name == "__annotate__":  # Before Python 3.14 this ran with the definition.
+            return self._skip_frame(frame)
         if home.startswith(_UNOBSERVED) and _is_within(home, _UNOBSERVED):
             if code.co_name in ("import_module", "find_spec") and "package" in code.co_varnames:
                 self.note(Reads(imports=with_parents(frame.f_locals["name"].lstrip("."))))
@@ -323,19 +324,6 @@ def _reinstall(trace: Any, profile: Any) -> None:
         sys.setprofile(profile)
     elif isinstance(profile, _lsprof.Profiler):  # cProfile's hook is native, and this is its state.
         profile.enable()
-
-
-@contextlib.contextmanager
-def _as_if_untraced() -> Iterator[None]:
-    """Hide the trace from user code, whose path for tracers may compute something else."""
-    before = [getattr(*flag) for flag in _TRACING_FLAGS]
-    for flag in _TRACING_FLAGS:
-        setattr(*flag, False)
-    try:
-        yield
-    finally:
-        for flag, value in zip(_TRACING_FLAGS, before, strict=True):
-            setattr(*flag, value)
 
 
 def _may_tell_a_symbol(line: Line) -> bool:

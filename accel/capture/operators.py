@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
@@ -25,12 +26,13 @@ _ASSERTIONS = ("_assert", "_assert_async")
 # On a fake tensor these give an answer, but not the real tensor's.
 _UNKNOWABLE = frozenset(
     {"__repr__", "__format__", "data_ptr", "storage", "storage_offset", "untyped_storage"}
-    | {"is_set_to", "is_shared", "is_pinned", "is_inference"}
+    | {"const_data_ptr", "is_set_to", "is_shared", "is_pinned", "is_inference"}
 )
 # So do these, but PyTorch reads them too, so they count only once a line has named them.
 _UNKNOWABLE_IF_NAMED = frozenset(
     {"grad", "grad_fn", "is_leaf", "_base", "_is_view", "_version", "is_conj", "is_neg"}
 )
+_FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _RECORDS_GRADIENTS = "it turns gradients on"
 
 
@@ -82,6 +84,8 @@ class Operators(TorchFunctionMode):
         elif name == "item" and args[0] is self._checked:
             self.assertions.append(args[0])
             return True
+        elif name in _FROM_DATA:  # torch 2.16 tells no mode of a tensor made from a NumPy scalar.
+            args = [np.asarray(each) if isinstance(each, np.generic) else each for each in args]
         result = self._run(function, args, kwargs)
         if self._observer and isinstance(result, Tensor):
             with torch._C.DisableTorchFunction():

@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._export.utils import _compiling_state_context
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from accel.capture import graphs, in_place
+from accel.capture import graphs, in_place, tracing_flags
 from accel.capture.fakes import Fakes, storage_of
 from accel.errors import UnsupportedError
 from accel.sizes import add_call
@@ -70,7 +69,7 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         """With autograd left out, composite operators such as `linear` arrive whole."""
         below_autograd = torch._C._AutoDispatchBelowAutograd()  # type: ignore[attr-defined]
-        with _compiling_state_context(), below_autograd, self._fakes.mode, self:
+        with tracing_flags.raised(), below_autograd, self._fakes.mode, self:
             yield
 
     def finish(self, results: Sequence[Tensor]) -> None:

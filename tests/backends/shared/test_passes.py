@@ -118,6 +118,7 @@ def test_a_row_that_is_all_padding_survives_bf16(backend):
     assert compiled.count(SDPA) == 1
 
 
+@pytest.mark.usefixtures("causal_with_a_mask")
 def test_causal_attention_with_a_mask(backend):
     net = Net(lambda _, *x: functional.scaled_dot_product_attention(*x, is_causal=True))
     exact(backend, net, *noise(3, 1, 2, 9, 8), noise(1, 1, 9, 9) > 0)

@@ -154,6 +154,7 @@ def test_causal_attention_and_its_scale(harness: Harness, scale: float | None) -
     assert "Attention" in built.steps
 
 
+@pytest.mark.usefixtures("causal_with_a_mask")
 @pytest.mark.parametrize("shape", [(2, 1, 1, 70), (1, 3, 70, 70), (70, 70)])
 def test_causal_attention_with_a_mask(harness: Harness, shape: tuple[int, ...]) -> None:
     def attend(q, k, v, *masks):
