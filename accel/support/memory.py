@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _BOTH_1 = "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"
 
 def free_bytes(with_swap: bool = True) -> int:
     memory, both = psutil.virtual_memory().available, math.inf
-    swap = psutil.swap_memory().free if with_swap else 0
+    swap = _free_swap() if with_swap else 0
     groups = list(_groups())
     for group in groups:
         cached = _cached_bytes(group)  # Cached files count as use, but give way.
@@ -30,6 +31,12 @@ def free_bytes(with_swap: bool = True) -> int:
         swap = min(swap, _left(group, *_SWAP_2))
         both = min(both, _left(group, *_BOTH_1) + cached)
     return int(max(min(max(memory, 0) + max(swap, 0) * _may_swap(groups), both), 0))
+
+
+def _free_swap() -> int:
+    # macOS adds swap files as it needs them, so little or none is ever free.
+    spare = psutil.disk_usage("/") if platform.system() == "Darwin" else psutil.swap_memory()
+    return spare.free
 
 
 def _groups() -> Iterator[Path]:

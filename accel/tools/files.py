@@ -38,7 +38,7 @@ def replacing(path: str | os.PathLike[str], is_ours: Recogniser, overwrite: bool
                 shutil.copyfileobj(source, out)
             return
         if file.exists():
-            with contextlib.suppress(OSError):  # Only root can give a file away.
+            with contextlib.suppress(OSError, AttributeError):  # Only root can, and not on Windows.
                 os.chown(partial, file.stat().st_uid, file.stat().st_gid)
             shutil.copymode(file, partial)
         partial.replace(os.path.realpath(file))

@@ -1,13 +1,17 @@
 """What `compile` does on systems and devices that the backends do not serve."""
 
 import platform
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from accel_backends import tvm
 
 import accel
 from accel import api
+from accel.support import memory
+from accel.tools import files
 from tests.contract import small
 
 
@@ -48,3 +52,19 @@ def test_with_no_backend_a_model_runs_eagerly(pretend, monkeypatch, tmp_path, de
     assert (len(warned), accel.report(model)["model"].eager_calls) == (1, 2)
     with pytest.raises(accel.AccelError, match=reason):
         accel.compile(small.make(), strict=True, work_dir=tmp_path)
+
+
+def test_swap_on_macos_grows_into_the_disk(pretend, monkeypatch):
+    pretend("Darwin", "arm64")
+    monkeypatch.setattr(memory, "_groups", list)
+    monkeypatch.setattr(psutil, "disk_usage", lambda _: SimpleNamespace(free=2**50))
+    assert memory.free_bytes() > 2**50 > memory.free_bytes(with_swap=False)
+
+
+def test_tools_on_windows(pretend, monkeypatch, tmp_path):
+    pretend("Windows", "AMD64")
+    monkeypatch.delattr("os.chown")
+    for text in (b"first", b"second"):
+        assert files.write(tmp_path / "out", [text], files.none_is_ours, True).read_bytes() == text
+    with pytest.raises(accel.AccelError, match="use WSL"):
+        accel.benchmark(small.make(), work_dir=tmp_path)

@@ -65,6 +65,8 @@ def benchmark(
         timeout: the seconds after which a build, a warm-up or a turn counts as hung.
         seed: the seed of every call.
     """
+    if machine.system().startswith("Windows"):
+        raise AccelError("A benchmark's processes need Linux or macOS. On Windows, use WSL.")
     modules = find_components(model)
     wanted = list(select_components(modules, components))
     method = Method(repeats, warmup, flush_cache, seed)

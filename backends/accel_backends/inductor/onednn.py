@@ -60,7 +60,8 @@ _LOWERINGS: dict[Any, Callable[[Layer], None]] = {
 
 
 def _is_supported(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
+    # Inductor does not use these fused calls with Arm's library either.
+    if not torch.backends.mkldnn.is_available() or _ops._is_mkldnn_acl_supported():
         return False
     if dtype == torch.bfloat16:
         return _ops._is_mkldnn_bf16_supported()
