@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.guard import origins
+from accel.guard import gguf_blocks, origins
 from accel.guard.watch import Watch
 from accel.model import swap
 from accel.protocol import Affine, Encoded
@@ -82,7 +82,7 @@ def _gguf(layer: Any, tensor: Any, watch: Watch) -> Encoding | None:
     stored = nn.Parameter(tensor.as_tensor(), requires_grad=False)
     vars(stored).update(vars(tensor))
     dequantise = sys.modules[_GGUF].dequantize_gguf_tensor
-    encoded = Encoded(tensor.quant_type.name, (stored,))
+    encoded = gguf_blocks.encoded(tensor.quant_type.name, stored)
     outline = Outline.of(tensor.quant_shape, dtype)
     return Encoding(encoded, lambda: dequantise(tensor).to(dtype), outline, stored)
 

@@ -8,6 +8,7 @@ from accel_backends.tvm.cpu.runtime import streaming
 from torch import nn
 from torch.nn import functional
 
+from accel.guard import gguf_blocks
 from accel.protocol import QUANTISED, Affine, Encoded
 from accel.support import memory
 from tests import quantised
@@ -107,10 +108,15 @@ def small_integers(
     return Encoded("other", (), lambda: Affine(values, scales, offsets), group), dense.flatten(1)
 
 
-def check_narrow(harness: Harness) -> None:
-    module, x = nn.Module(), torch.randn(3, 200)
-    module.register_buffer(name := f"weight{QUANTISED}", torch.randn(70, 200))
+def quantised_layer(rows: int, length: int) -> tuple[nn.Module, str]:
+    module = nn.Module()
+    module.register_buffer(name := f"weight{QUANTISED}", torch.randn(rows, length))
     module.forward = lambda x: functional.linear(x, getattr(module, name))
+    return module, name
+
+
+def check_narrow(harness: Harness) -> None:
+    (module, name), x = quantised_layer(70, 200), torch.randn(3, 200)
     built = harness.check(module, x, precision="auto")
     assert built.steps == ["NarrowMatVec"]
     built, plain = harness.build(module, x, precision="auto"), built.weights
@@ -132,3 +138,25 @@ def test_few_rows_with_avx2(harness: Harness, other_width: int) -> None:
     if other_width > 16:
         pytest.skip("it needs AVX-512's own multiplication")
     check_narrow(harness)
+
+
+def test_few_rows_read_ggufs_integers(harness: Harness) -> None:
+    (module, name), x = quantised_layer(70, 512), torch.randn(3, 512)
+    x[1, ::100] *= 1000  # Outliers, as a language model's activations have.
+    x[2] += 3  # The offsets then weigh most.
+    built = harness.build(module, x, precision="auto")
+    for kind in FORMATS[:5]:
+        stored, dense = encode(kind, 70, 512)
+        built.weights = {name: Undecodable(gguf_blocks.encoded(kind, *stored.parts), kind)}
+        assert max(map(error, built(x)[0], x @ dense.T)) < 1e-3, kind
+        assert built.program._streams._narrow and not built.moved
+
+
+def test_offsets_may_cancel_large_integers(harness: Harness) -> None:
+    (module, name), x = quantised_layer(70, 512), torch.rand(3, 512) + 1
+    values, scales = torch.randint(120, 128, (70, 512), dtype=torch.int8), torch.ones(70, 1)
+    encoded = Encoded("other", (), lambda: Affine(values, scales, -121 * scales), 512)
+    built = harness.build(module, x, precision="auto")
+    built.weights = {name: Undecodable(encoded, 0)}
+    assert error(built(x)[0], x @ (values - 121.0).T) < 1e-3
+    assert built.program._streams._narrow and not built.moved

@@ -21,6 +21,8 @@ from .table import Operand
 _LARGEST = 2**15 - 1
 # One word holds so many values of 4 bits.
 _GROUP_UNIT = 8
+# The int32 sum of a longer group could overflow.
+_LONGEST_GROUP = 2**18
 _slabs = Slabs()
 
 
@@ -32,7 +34,8 @@ def is_narrow(buffer: Buffer, weights: Mapping[str, Weight]) -> bool:
     """Whether a packed buffer is made only of small integers, with scales."""
     pieces = pieces_of(buffer.recipe) or []
     forms = [getattr(weights[piece.name], "encoded", None) for piece in pieces]
-    return bool(forms) and all(x and x.affine and x.group % _GROUP_UNIT == 0 for x in forms)
+    groups = [x.group if x and x.affine else 0 for x in forms]
+    return bool(groups) and all(0 < x <= _LONGEST_GROUP and x % _GROUP_UNIT == 0 for x in groups)
 
 
 class Narrow(Derived):
@@ -52,13 +55,21 @@ class Narrow(Derived):
 
     def _make(self, weights: Mapping[str, Weight]) -> None:
         values, scales, offsets = self._joined(weights)
-        bits = 4 if values.min() >= -8 and values.max() < 8 else 8
+        least, most = torch.aminmax(values)
+        bits = 4 if least >= -8 and most < 8 else 8
         values, has_offsets = values.view(*scales.shape, -1), bool(offsets.any())
-        steps = _steps(values, scales, offsets, bits)[:, None, None]
-        numbers = torch.stack([scales * 2 ** (bits - 1), offsets][: 1 + has_offsets], -1) / steps
-        numbers, words = numbers.nan_to_num(0, 0, 0).round().short(), _words(values, bits)
-        groups = torch.cat([self._by_panel(numbers), self._by_panel(words)], 3)
-        panels = torch.cat([self._by_panel(steps).flatten(2), groups.flatten(2)], 2)
+        floats, unit = values.float(), 2 ** (bits - 1)
+        means, norms = floats.mean(2).double(), torch.linalg.vector_norm(floats, dim=2).double()
+        scales, offsets = scales.double(), offsets.double()
+        squares = (scales * norms) ** 2 + (2 * scales * means + offsets) * offsets * floats.shape[2]
+        steps = _steps(squares.sum(1, keepdim=True), scales * unit)
+        scales, offsets = ((x / steps).nan_to_num(0, 0, 0) for x in (scales, offsets))
+        factors = (scales * unit).round()
+        rows = [words := _words(values, bits), factors.short()[..., None]]
+        if has_offsets:  # They also make up for what rounding a scale does to its group's mean.
+            rows.append((offsets + (scales - factors / unit) * means).float()[..., None])
+        groups = torch.cat([self._by_panel(x) for x in rows], 3)
+        panels = torch.cat([self._by_panel(steps[..., None]).flatten(2), groups.flatten(2)], 2)
         if self._bytes.nbytes != panels.nbytes:
             self._bytes = _slabs.take(panels.nbytes)
         self._bytes.view(torch.int16).view(panels.shape).copy_(panels)
@@ -91,13 +102,8 @@ def _words(values: torch.Tensor, bits: int) -> torch.Tensor:
     return halves.flatten(2).view(torch.int32)
 
 
-def _steps(
-    values: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, bits: int
-) -> torch.Tensor:
-    """Those of int16 weights, or larger where a group's two numbers would not fit."""
-    floats, scales, offsets = values.float(), scales.double(), offsets.double()
-    sums, squares = floats.sum(2), floats.square_().sum(2)
-    squares = scales**2 * squares + 2 * scales * offsets * sums + offsets**2 * values.shape[2]
-    largest = torch.maximum(scales.abs() * 2 ** (bits - 1), offsets.abs()).amax(1)
-    steps = torch.maximum(squares.sum(1).clamp(min=0).sqrt() / NORM, largest / _LARGEST * 1.001)
+def _steps(squares: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Those of int16 weights, or larger where a factor would not fit."""
+    largest = factors.abs().amax(1, keepdim=True)
+    steps = torch.maximum(squares.clamp(min=0).sqrt() / NORM, largest / _LARGEST * 1.001)
     return steps.where(steps == 0, steps.clamp(min=LEAST_SCALE)).float()
