@@ -13,6 +13,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
+from accel.protocol import QUANTISED
 from accel.sizes import SYMBOLIC
 
 from . import source
@@ -119,7 +120,9 @@ def merge_projections(
     for previous, node in zip([None, *layers], layers, strict=False):
         if (bias := arguments(node)["bias"]) and not is_bias(bias, node):
             continue
-        runs = groups[node.args[0], bias is None]
+        # Joined with a plain one, such as a LoRA's, a quantised weight could not be read as it is.
+        names = (str(each.meta.get("weight")) for each in ancestors(node.args[1]))
+        runs = groups[node.args[0], bias is None, any(x.endswith(QUANTISED) for x in names)]
         run = runs[-1] if runs else []
         fits = sum(val(each.args[1]).numel() for each in (*run, node)) <= max_weights
         if max_neighbours:

@@ -96,9 +96,14 @@ class Packer:
         del held
 
 
+def rows_of(recipe: Sequence[Operation]) -> list[Piece] | None:
+    """The runs of rows that a recipe packs, if it only joins them."""
+    return _rows(recipe, recipe[recipe[-1].args[0]])
+
+
 def pieces_of(recipe: Sequence[Operation]) -> list[Piece] | None:
-    """The runs of rows that a recipe packs, if it only joins them, and each starts a panel."""
-    pieces, launch, first = _rows(recipe, recipe[recipe[-1].args[0]]), recipe[-1].attrs, 0
+    """`rows_of` a recipe, if each run starts a panel."""
+    pieces, launch, first = rows_of(recipe), recipe[-1].attrs, 0
     for piece in pieces or ():
         if first % launch["columns"] % launch["panel"]:
             return None

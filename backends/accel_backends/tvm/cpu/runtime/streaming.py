@@ -42,6 +42,9 @@ class Streams:
         self.buffers: set[int] = set()
         self._streamed: set[int] = set()
         self._narrow: dict[int, Narrow] = {}
+        # Held from now on, or they would go with a program that this one replaces.
+        narrow = {step.args[0].buffer for step in plan.steps if can_narrow(step)}
+        self._forms = {number: shared.other_form(plan.buffers[number], Narrow) for number in narrow}
         self._staging, self._has_chosen = Memory(0), False
         self._source: tuple[Packer, Mapping[str, Weight]]
 
@@ -62,7 +65,7 @@ class Streams:
             return
         self._has_chosen = True
         sizes, buffers, steps = self._optional(), self._plan.buffers, self._plan.steps
-        narrow = {step.args[0].buffer for step in steps if can_narrow(step)}
+        narrow = set(self._forms)
         narrow -= {view.buffer for step in steps if not can_narrow(step) for view in step.args}
         narrow = {number for number in narrow if is_narrow(buffers[number], weights)}
         room, streamed = math.inf, set()
@@ -72,7 +75,7 @@ class Streams:
             if self._is_busy():
                 streamed = {n for n in sizes if _is_read_as_it_lies(buffers[n], weights)}
         for number in sorted(narrow - streamed):
-            value = self._shared.other_form(buffers[number], Narrow)
+            value = self._forms[number]
             if (size := 0 if value.is_made else buffers[number].bytes * NARROW_SHARE) <= room:
                 self._narrow[number], room = value, room - size
         rest = sizes.keys() - streamed - self._narrow.keys()
