@@ -11,7 +11,7 @@ import xxhash
 from torch import nn
 
 from accel.errors import UnsupportedError
-from accel.guard import lora, mapped, weight_norm
+from accel.guard import lora, mapped, quantised, weight_norm
 from accel.guard.snapshot import Snapshot, Source
 from accel.guard.versions import Reading, Version, unusual_strides
 from accel.protocol import Encoded, Weight
@@ -76,6 +76,7 @@ class State:
 class Guard:
     def __init__(self, module: nn.Module, store: Store | None = None) -> None:
         self._module, self._store = module, store
+        quantised.take_over_dequantised(module)
         self._snapshot: Snapshot | None = None
         self._state: State | None = None
         self._reading = Reading([])

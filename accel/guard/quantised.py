@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from accel.guard import gguf_blocks, origins
+from accel.guard.versions import take_over
 from accel.guard.watch import Watch
 from accel.model import swap
 from accel.protocol import Affine, Encoded
@@ -65,7 +66,7 @@ def encoding_of(layer: nn.Module, name: str, tensor: Tensor, watch: Watch) -> En
         return _gguf(layer, tensor, watch)
     if type(layer) in (nn.Linear, nn.Embedding) and (encoding := torchao_encoding(tensor)):
         watch.type_of(tensor)
-        watch.probe(lambda: id(vars(tensor)))  # `Module.to` swaps the contents of two tensors.
+        watch.dict_of(tensor)  # `Module.to` swaps the contents of two tensors.
         return encoding
     return None
 
@@ -85,6 +86,17 @@ def _gguf(layer: Any, tensor: Any, watch: Watch) -> Encoding | None:
     encoded = gguf_blocks.encoded(tensor.quant_type.name, stored)
     outline = Outline.of(tensor.quant_shape, dtype)
     return Encoding(encoded, lambda: dequantise(tensor).to(dtype), outline, stored)
+
+
+def take_over_dequantised(model: nn.Module) -> None:
+    """transformers decodes a GGUF file into NumPy's arrays, which every call would have to hash.
+
+    It keeps none of them, so the weights can move.
+    """
+    if type(vars(model).get("hf_quantizer")).__name__ == "GgufHfQuantizer":
+        for weight in model.parameters():
+            if type(weight) is nn.Parameter and weight.is_cpu and weight.is_floating_point():
+                take_over(weight)
 
 
 def torchao_encoding(tensor: Any) -> Encoding | None:

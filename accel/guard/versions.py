@@ -153,8 +153,7 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Mappings) -> int:
         if _has_aliases(tensor):
             return _hash_values(tensor)
         if _is_mapped(tensor, mappings):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = tensor.detach().clone()
+            take_over(tensor)
     storage, place = tensor.untyped_storage(), _storage_of(tensor)
     if place not in _hashes:
         weakref.finalize(storage, _hashes.pop, place)
@@ -165,6 +164,13 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Mappings) -> int:
     _mark(tensor)  # Taking the address to hash cleared it.
     _hashes[place] = hashed
     return hashed
+
+
+def take_over(tensor: torch.Tensor) -> None:
+    """Move it into PyTorch's own memory, which can be marked, unless another tensor shares it."""
+    if _may_be_external(tensor) and not _has_aliases(tensor):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.detach().clone()
 
 
 def bytes_to_move(tensors: Sequence[torch.Tensor]) -> int:

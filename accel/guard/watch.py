@@ -146,6 +146,8 @@ class Watch:
         self._places: dict[object, _Place] = {}
         self._objects: list[object] = []
         self._types: list[type] = []
+        self._owners: list[object] = []
+        self._their_dicts: list[dict[str, Any]] = []
         self._probes: list[Callable[[], object]] = []
         self._probed: list[object] = []
 
@@ -178,6 +180,11 @@ class Watch:
     def type_of(self, value: object) -> None:
         self._objects.append(value)
         self._types.append(type(value))
+
+    def dict_of(self, value: object) -> None:
+        """Watch which dict holds its attributes."""
+        self._owners.append(value)
+        self._their_dicts.append(vars(value))
 
     def variable(self, key: object, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
         """Watch which object a function returns. `key` names the variable in any watch."""
@@ -219,6 +226,7 @@ class Watch:
         return (
             any(self._empty)
             or list(map(type, self._objects)) != self._types
+            or not _same(map(vars, self._owners), self._their_dicts)
             or list(map(len, self._views)) != self._lengths
             or not _same(chain.from_iterable(self._views), self._items)
             or any(map(operator.call, self._tests))

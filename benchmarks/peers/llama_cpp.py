@@ -38,7 +38,7 @@ def measure(
     with tempfile.TemporaryDirectory(dir=folder) as aside:
         for kind in kinds[bits]:
             file = Path(aside, f"{kind}.gguf")
-            _convert(model, file, gguf.GGMLQuantizationType[kind])
+            convert(model, file, gguf.GGMLQuantizationType[kind])
             prefill += _bench(file, repeats, 1, f"-p {prompt} -n 0")
             decode += _bench(file, repeats, new - 1, f"-p 0 -n {new - 1} -d {prompt}")
     return min(prefill, key=median), min(decode, key=median)
@@ -60,7 +60,7 @@ def _bench(file: Path, repeats: int, tokens: int, test: str) -> list[Timing]:
     ]
 
 
-def _convert(model: Any, file: Path, kind: gguf.GGMLQuantizationType) -> None:
+def convert(model: Any, file: Path, kind: gguf.GGMLQuantizationType) -> None:
     """Write a Llama's weights and sizes. The timing needs no tokenizer."""
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
     writer.add_tokenizer_model("none")

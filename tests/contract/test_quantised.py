@@ -1,10 +1,14 @@
+from unittest import mock
+
 import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import accel
+from accel.guard import versions
 from tests import models, quantised
 from tests.contract import small
 from tests.contract.pairs import distance
@@ -91,6 +95,51 @@ def test_a_write_is_noticed(pair, kind):
     both = pair(make, lambda model: model(torch.linspace(-1, 1, 640).view(10, 64)))
     both.agree()
     both.agree_on_change(lambda model: WRITES[kind](model[0].weight))
+
+
+def llama():
+    return models.language_model(hidden_size=64, intermediate_size=96, head_dim=16)
+
+
+@torch.no_grad()
+def decode(model):
+    """The logits of three tokens, fed one at a time."""
+    first, *later = torch.arange(3, 11)[None].split([5, 1, 1, 1], 1)
+    cache = model(first, use_cache=True, logits_to_keep=1).cache
+    return [model(token, cache=cache, use_cache=True).logits for token in later]
+
+
+def test_a_saved_language_model_decodes_from_narrow_weights_under_a_lora(pair, tmp_path):
+    from accel_backends.tvm.cpu.runtime.narrow import Narrow
+
+    ao, load = pytest.importorskip("torchao.quantization"), transformers.AutoModelForCausalLM
+    llama().save_pretrained(tmp_path / "plain")
+    config = transformers.TorchAoConfig(ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
+    narrow = load.from_pretrained(tmp_path / "plain", quantization_config=config)
+    narrow.save_pretrained(tmp_path / "narrow")
+
+    def make():
+        model = load.from_pretrained(tmp_path / "narrow")
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        return models.seeded(lambda: peft.get_peft_model(model, config))().eval()
+
+    both = pair(make, decode)
+    with mock.patch.object(Narrow, "_make", autospec=True, side_effect=Narrow._make) as made:
+        both.agree(2e-3)
+    names = {name for call in made.call_args_list for name in call.args[0]._names}
+    assert len(names) == 2 * 7  # Every layer but the head, which transformers leaves as it is.
+
+
+def test_what_transformers_dequantises_is_not_hashed_for_each_token(pair, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    from benchmarks.peers.llama_cpp import convert
+
+    convert(llama(), tmp_path / "llama.gguf", gguf.GGMLQuantizationType.Q4_0)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    both = pair(lambda: load(tmp_path, gguf_file="llama.gguf"), decode)
+    both.agree(2e-3)
+    assert all(map(versions.known_hash, both.fast.parameters()))
+    both.agree_on_change(lambda model: model.model.norm.weight.data.neg_())
 
 
 def test_other_layers_see_the_stored_weight(pair):
