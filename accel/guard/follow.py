@@ -23,7 +23,7 @@ import torch
 
 from accel.guard import ambient, origins
 from accel.guard.reads import ANY, Reads
-from accel.guard.state import NATIVE_CALLABLES, Describer, Memoised, name_of
+from accel.guard.state import NATIVE_CALLABLES, Describer, Memoised, is_local, name_of
 from accel.guard.watch import UNSET
 
 # Models reach operators through these, so a patch to one changes every model.
@@ -79,7 +79,7 @@ class Follower:
     def _meet(self, value: Any) -> None:
         if isinstance(value, types.FunctionType):
             name = name_of(value)
-            is_wrapper = origins.is_platform(name[0]) and "<locals>" in name[1]
+            is_wrapper = origins.is_platform(name[0]) and is_local(value)
             if name in self.reads.functions or is_wrapper:
                 self._open(value)
             else:

@@ -16,6 +16,7 @@ import enum
 import functools
 import gc
 import hashlib
+import inspect
 import logging
 import operator
 import os
@@ -148,7 +149,7 @@ class Describer:
     def _name(self, value: Any) -> object:
         home, name = name_of(value)
         self.code.append(value)
-        if not origins.is_platform(home) or "<locals>" in name:
+        if not origins.is_platform(home) or is_local(value):
             return home, name, self._number(value)
         # Which of these a process meets depends on what it has imported.
         self._seen[id(value)] = (home, name), value
@@ -244,6 +245,13 @@ def name_of(value: Any) -> tuple[str, str]:
     if isinstance(value, types.ModuleType):
         return str(vars(value).get("__name__")), ""
     return str(value.__module__), getattr(value, "__qualname__", "")
+
+
+def is_local(value: Any) -> bool:
+    """Whether a call made it, as a decorator makes a wrapper. torch 2.16 renames its wrappers."""
+    if isinstance(value, types.FunctionType):
+        return bool(value.__code__.co_flags & inspect.CO_NESTED)
+    return "<locals>" in name_of(value)[1]
 
 
 def _order(value: Any) -> str:

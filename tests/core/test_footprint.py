@@ -303,6 +303,17 @@ def test_what_newer_pythons_do_another_way(read):
     assert record.refusals == 0
 
 
+@pytest.mark.parametrize("decorator", ["torch.no_grad()", "torch.autocast('cpu', enabled=False)"])
+def test_another_function_under_one_of_pytorchs_decorators(decorator):
+    record = script(f"""
+        def once(x): return x * 1
+        finish = {decorator}(once)
+        def forward(self, x): return finish(x)
+        def edit(net): global finish; finish = {decorator}(lambda x: x * 3)
+    """)
+    assert record.refusals == 0
+
+
 def test_a_class_attribute_in_a_pattern():
     record = script("""
         class Settings: level = 1.0
