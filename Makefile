@@ -3,11 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 IPEX_BIN := .venv-ipex/bin
+NEWEST_BIN := .venv-newest/bin
+EXTRAS := tvm,cuda,onnx,quantization,bench,dev
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # test_gpu.py needs TVM, which IPEX's environment lacks.
 CONTRACT := tests/contract --ignore tests/contract/test_gpu.py
 
-.PHONY: demo test test-ipex test-contract lint bench gpu-check gpu-bundle-check
+.PHONY: demo test test-ipex test-contract test-newest lint bench gpu-check gpu-bundle-check
 
 demo: .venv/installed-tvm
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -24,6 +26,17 @@ test-ipex: .venv-ipex/installed
 test-contract: .venv/installed-all .venv-ipex/installed
 	$(BIN)/python $(PYTEST) --whole-contract --backend inductor $(CONTRACT) $(ARGS)
 	$(IPEX_BIN)/python $(PYTEST) --whole-contract --backend ipex $(CONTRACT) $(ARGS)
+
+# What a plain `pip install` gets today, in a new environment. torch is installed first and then
+# held, since a resolver may otherwise choose an old one to suit an extra.
+test-newest:
+	$(PYTHON) -m venv --clear .venv-newest
+	$(NEWEST_BIN)/python -m pip install --no-compile torch
+	$(NEWEST_BIN)/python -m pip freeze | grep '^torch==' > .venv-newest/constraints.txt
+	$(NEWEST_BIN)/python -m pip install --no-compile --constraint .venv-newest/constraints.txt \
+		--editable ".[$(EXTRAS)]"
+	$(NEWEST_BIN)/python -c "from accel import machine; print(machine.versions())"
+	$(NEWEST_BIN)/python $(PYTEST) $(ARGS)
 
 lint: .venv/installed-all
 	$(BIN)/ruff check .
@@ -62,7 +75,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[tvm,cuda,onnx,quantization,bench,dev]"
+	$(INSTALL) ".[$(EXTRAS)]"
 	touch $@ .venv/installed-tvm
 
 .venv-ipex/installed: pyproject.toml constraints.txt
