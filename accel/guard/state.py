@@ -227,7 +227,11 @@ class Describer:
             read = functools.partial(_in_slot, slot, value)
             self.watch.variable((id(value), slot), read, functools.partial(_set_slot, slot, value))
             held.append(self.describe(read()))
-        attributes = self.attributes(value) if type(value).__dictoffset__ else None
+        attributes = None
+        if type(value).__dictoffset__:
+            replace = functools.partial(object.__setattr__, value, "__dict__")
+            self.watch.variable((id(value), "__dict__"), functools.partial(vars, value), replace)
+            attributes = self.attributes(value)
         return self.describe(type(value)), attributes, held
 
     def _module(self, module: nn.Module) -> object:

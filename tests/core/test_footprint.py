@@ -265,6 +265,7 @@ def test_an_inner_model_adds_to_the_hidden_states_that_an_outer_one_gathers(undi
         ("Mode = enum.Enum('Mode', {'A': (lambda: gain,)})", "Mode.A.value[0]()", "gain = 3"),
         ("it = type('Rate', (float,), {})(); it.gain = 1", "it.gain", "it.gain = 3"),
         ("it = type('Pair', (tuple,), {})(); it.gain = 1", "it.gain", "it.gain = 3"),
+        ("it = type('Args', (), {})(); it.gain = 1", "it.gain", "it.__dict__ = {'gain': 3}"),
         ("unused = lambda: 0; unused.gain = 1", "unused.gain", "unused.gain = 3"),
         ("import builtins; builtins.GAIN = 1", "GAIN", "builtins.GAIN = 3"),
         ("", "1 + ('plugin' in sys.modules)", "sys.modules['plugin'] = enum"),
