@@ -54,6 +54,23 @@ class Availability:
     reason: str | None = None
 
 
+class Packing(NamedTuple):
+    """Bytes that a backend makes from weights. `recipe` names all else that they depend on."""
+
+    recipe: str
+    weights: Sequence[Weight]
+    size: int
+    make: Callable[[], memoryview]  # Its memory may be reused by the next `make`.
+    is_first: bool  # Weights that have changed once may do so again, and are not worth storing.
+
+
+class MappedBytes(NamedTuple):
+    """Ask `is_unchanged` before and after each use. If it says no, do without `data`."""
+
+    data: memoryview
+    is_unchanged: Callable[[], bool]
+
+
 @dataclass(frozen=True)
 class Settings:
     """What the user asked for, and the device that the component is on."""
@@ -67,6 +84,11 @@ class Settings:
     # Each region of a component has a compiler. Their calls never overlap, and they all get this
     # same dict, through which they may share working memory.
     shared: dict[str, Any] = field(default_factory=dict, compare=False)
+    # Maps packed weights from the work folder, storing them if they are new. It gives None for
+    # those that the backend must keep in memory.
+    stored: Callable[[Sequence[Packing]], Sequence[MappedBytes | None]] | None = field(
+        default=None, compare=False
+    )
 
 
 @dataclass(frozen=True)

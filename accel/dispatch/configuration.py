@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
@@ -9,6 +10,7 @@ from typing import Any, get_args
 import torch
 
 from accel import registry
+from accel.dispatch import packed_weights
 from accel.errors import AccelError
 from accel.protocol import Backend, Compiler, Precision, Settings
 from accel.store import Store
@@ -50,12 +52,22 @@ class Configuration:
         """A compiler for the caller alone. It uses the tuning records from when it was made."""
         if self._unused and (device, precision) == (self.device, self.precision):
             return self._unused.pop()
-        settings = Settings(
-            self.target, device, precision, self.options, self.store.tuning_dir, self.name
-        )
+        settings = _settings(self.name, self.store, self.target, device, precision, self.options)
         if self.shared is not None:
             settings = replace(settings, shared=self.shared)
         return self.backend.compiler(settings)
+
+
+def _settings(
+    name: str,
+    store: Store,
+    target: str | Mapping[str, Any] | None,
+    device: torch.device,
+    precision: Precision,
+    options: Mapping[str, Any],
+) -> Settings:
+    stored = functools.partial(packed_weights.stored, store, name)
+    return Settings(target, device, precision, options, store.tuning_dir, name, stored=stored)
 
 
 def require_precision(precision: object) -> None:
@@ -81,7 +93,7 @@ def choose(
 ) -> Configuration:
     require_precision(precision)
     require_options(options)
-    settings = Settings(target, device, precision, dict(options or {}), store.tuning_dir, name)
+    settings = _settings(name, store, target, device, precision, dict(options or {}))
     refusal = None
     try:
         backend_name, chosen, compiler = registry.choose(backend, settings)

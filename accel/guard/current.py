@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 from accel.errors import UnsupportedError
 from accel.guard import lora, mapped, quantised, weight_norm
 from accel.guard.snapshot import Snapshot, Source
-from accel.guard.versions import Reading, Version, unusual_strides
+from accel.guard.versions import Reading, Version, rehashed, unusual_strides
 from accel.protocol import Encoded, Weight
 from accel.store import Store, digest
 
@@ -97,17 +97,26 @@ class Guard:
         scales = [adapter.scale for adapter in snapshot.adapters]
         if self._state is None or scales != self._scales or not self._reading.holds():
             reading = Reading(snapshot.weights, self._store)
-            versions = [_version(source, reading) for source in snapshot.sources.values()]
+            versions = [_version(source, reading.of) for source in snapshot.sources.values()]
             if self._state is None or self._state.versions != versions:
                 self._state = State(snapshot, versions)
             self._reading, self._scales = reading, scales
         return self._state
 
 
-def _version(source: Source, reading: Reading) -> tuple:
+def are_unchanged(weights: Iterable[Weight]) -> bool:
+    """Whether they still have their versions, by reading every byte again."""
+    version_of = functools.partial(rehashed, storages={})
+    return all(
+        isinstance(each, LiveWeight) and _version(each.source, version_of) == each.version
+        for each in {id(each): each for each in weights}.values()
+    )
+
+
+def _version(source: Source, version_of: Callable[[torch.Tensor], Version]) -> tuple:
     if source.encoding:
-        parts = source.encoding.encoded.format, *map(reading.of, source.parts)
+        parts = source.encoding.encoded.format, *map(version_of, source.parts)
         x, hashed = source.tensor, xxhash.xxh3_128_intdigest(repr(parts).encode())
         return (Version(hashed, 0, x.stride(), x.shape, x.dtype, x.device),)
-    adapters = ((reading.of(a.down), reading.of(a.up), a.scale) for a in source.adapters)
-    return (reading.of(source.tensor), *adapters)
+    adapters = ((version_of(a.down), version_of(a.up), a.scale) for a in source.adapters)
+    return (version_of(source.tensor), *adapters)

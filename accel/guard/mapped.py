@@ -25,6 +25,7 @@ import xxhash
 from torch.overrides import TorchFunctionMode
 
 from accel.store import Store
+from accel.support.files import OpenFile
 
 # The weights of a smaller file move into memory, where watching them costs nothing.
 LEAST_FILE_BYTES = 256 * 2**20
@@ -53,22 +54,11 @@ def file_mappings() -> list[Mapping]:
     ]
 
 
-class _File:
-    def __init__(self, path: bytes) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        self.status = self.status_now()
-
-    def status_now(self) -> tuple[int, ...]:
-        now = os.fstat(self.descriptor)
-        return now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
-
-
 @dataclass(frozen=True, eq=False)
 class _Place:
     """`size` bytes at `offset` in a file, which `storage` keeps mapped at `address`."""
 
-    file: _File
+    file: OpenFile
     offset: int
     size: int
     address: int
@@ -172,19 +162,18 @@ def _place_of(tensor: torch.Tensor) -> _Place | None:
     return _places.get((_address(tensor), tensor.nbytes)) if _is_dense(tensor) else None
 
 
-def _open(mapping: Mapping) -> _File | None:
+def _open(mapping: Mapping) -> OpenFile | None:
     if len(mapping.addresses) < LEAST_FILE_BYTES:
         return None
     try:
-        file = _File(mapping.path)
+        file = OpenFile(mapping.path)
     except OSError:  # It has been deleted.
         return None
-    _, inode, *_, changed = file.status
-    is_settled = time.time() - changed / 1e9 >= LEAST_AGE_SECONDS
-    return file if inode == mapping.inode and is_settled else None
+    is_settled = time.time() - file.status.changed_ns / 1e9 >= LEAST_AGE_SECONDS
+    return file if file.status.inode == mapping.inode and is_settled else None
 
 
-def _hash(file: _File, places: Sequence[_Place], store: Store | None) -> None:
+def _hash(file: OpenFile, places: Sequence[_Place], store: Store | None) -> None:
     """A hash of the values, and not the file's name, so that a copy of it shares its checks."""
     known = _hashes.setdefault(file.status, {})
     missing = {(x.offset, x.size): x for x in places if (x.offset, x.size) not in known}

@@ -56,6 +56,8 @@ _hashes: dict[int, int | None] = {}  # By `_storage_of`.
 _marking = threading.Lock()
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+# `data_ptr` would clear a mark.
+_storage_start = torch._C._data_address  # type: ignore[attr-defined]
 
 
 def require_plain(tensor: torch.Tensor, what: str) -> None:
@@ -80,6 +82,15 @@ def version(tensor: torch.Tensor, mappings: Mappings = file_mappings) -> Version
         with _marking:
             hashed = _hash_and_mark(tensor, mappings)
     return _version(tensor, hashed)
+
+
+def rehashed(tensor: torch.Tensor, storages: dict[int, int]) -> Version:
+    """Its version, by reading it again. `storages` collects hashes, for tensors that share one."""
+    if known_hash(tensor) is None:
+        return _version(tensor, _hash_values(mapped.from_file(tensor)))
+    if (place := _storage_of(tensor)) not in storages:
+        storages[place] = _hash_storage(tensor)
+    return _version(tensor, storages[place])
 
 
 def _version(tensor: torch.Tensor, hashed: int) -> Version:
@@ -160,9 +171,7 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Mappings) -> int:
     _hashes[place] = None
     if not _mark(tensor):
         return _hash_values(tensor)
-    hashed = _hash(storage.cpu())
-    _mark(tensor)  # Taking the address to hash cleared it.
-    _hashes[place] = hashed
+    hashed = _hashes[place] = _hash_storage(tensor)
     return hashed
 
 
@@ -223,12 +232,18 @@ with torch.inference_mode(False):
 
 def _hash_values(tensor: torch.Tensor) -> int:
     values = tensor.detach().cpu().contiguous()
-    return _hash(
-        values.untyped_storage(), int(values.storage_offset()) * values.itemsize, values.nbytes
-    )
+    return _hash(_storage_start(values) + values.storage_offset() * values.itemsize, values.nbytes)
 
 
-def _hash(storage: torch.UntypedStorage, start: int = 0, size: int | None = None) -> int:
-    size = storage.nbytes() if size is None else size
-    data = (ctypes.c_char * size).from_address(storage.data_ptr() + start) if size else b""
+def _hash_storage(tensor: torch.Tensor) -> int:
+    """For a marked tensor, which stays marked."""
+    storage = tensor.untyped_storage().cpu()
+    if tensor.is_cpu:
+        return _hash(_storage_start(tensor), storage.nbytes())
+    _mark(tensor)  # Copying it may have cleared that.
+    return _hash(storage.data_ptr(), storage.nbytes())
+
+
+def _hash(address: int, size: int) -> int:
+    data = (ctypes.c_char * size).from_address(address) if size else b""
     return xxhash.xxh3_128_intdigest(data)  # type: ignore[arg-type]

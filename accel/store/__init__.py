@@ -18,7 +18,7 @@ import shutil
 import stat
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,16 +27,18 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from accel.errors import AccelError
+from accel.store import manifest
 
-_CACHE, _MANIFEST, _PARTIAL, _VALUE = "cache", "manifest.json", ".partial", "value.json"
-_ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(_PARTIAL)})?")
+WEIGHTS = "weights"
+_CACHE, _VALUE = "cache", "value.json"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 # For each read-only cache, this process's temporary one and the entries that it has discarded.
 _spares: dict[Path, Path] = {}
 _discarded: set[Path] = set()
 _sparing = threading.Lock()
-MOST_GIB, _MOST_GIB_VARIABLE = 4, "ACCEL_CACHE_GIB"
+# Packed weights have a limit of their own, so that they never push out builds.
+MOST_GIB, MOST_WEIGHTS_GIB = 4, 12
 _pruned: set[Path] = set()
 
 
@@ -72,6 +74,7 @@ class Store:
 
     def require_usable(self) -> None:
         _most_bytes()
+        most_weight_bytes()
         try:
             self._create()
             if not self.is_read_only:
@@ -116,10 +119,10 @@ class Store:
             return
         folder = self._writable(kind, key)
         with _lock(folder):
-            if not _is_intact(folder):
+            if not manifest.is_intact(folder):
                 if kind == "builds":
                     self._prune_once()
-                _write(folder, make, description)
+                manifest.write(folder, make, description)
             _note_use(folder)
             yield folder
 
@@ -128,7 +131,7 @@ class Store:
         if found and not self.is_read_only:
             _note_use(found)
         if not found and (spare := _spares.get(self._cache)):
-            return folder if _is_intact(folder := spare / kind / digest(key)) else None
+            return folder if manifest.is_intact(folder := spare / kind / digest(key)) else None
         return found
 
     def remember(
@@ -148,7 +151,7 @@ class Store:
             if not is_stale(value := json.loads((folder / _VALUE).read_bytes())):
                 return value
             if not self.is_read_only:
-                _write(folder, write, description)
+                manifest.write(folder, write, description)
                 return json.loads((folder / _VALUE).read_bytes())
         self.discard(kind, [_VALUE, key])
         return self.remember(kind, key, make, description)
@@ -167,24 +170,28 @@ class Store:
         with _lock(folder := self._writable(kind, key)):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def entries(self) -> list[Entry]:
+    def folders(self, kind: str) -> list[Path]:
+        """The entries of one kind that are whole."""
+        return sorted(filter(manifest.is_intact, self._cache.glob(f"{kind}/*/")))
+
+    def entries(self, kind: str = "*") -> list[Entry]:
         """List the entries, least recently used first, with what killed builds left behind."""
         entries = []
-        for folder in self._cache.glob("*/*"):
+        for folder in self._cache.glob(f"{kind}/*"):
             with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
-                if _is_entry(folder):
-                    size = sum(path.stat().st_size for path in _files(folder))
-                    description = _manifest(folder).get("description", "unfinished")
+                if manifest.is_entry(folder):
+                    size = sum(path.stat().st_size for path in manifest.files(folder))
+                    description = manifest.read(folder).get("description", "unfinished")
                     used = folder.stat().st_mtime
                     entries.append(Entry(folder.parent.name, folder, size, used, description))
         return sorted(entries, key=lambda entry: entry.last_used)
 
-    def prune(self, max_bytes: int) -> list[Entry]:
-        """Remove the least recently used entries that are not in use, until the rest fit."""
-        entries, removed = self.entries(), []
+    def prune(self, max_bytes: int, among: Sequence[Entry] | None = None) -> list[Entry]:
+        """Remove entries that are not in use until the rest fit: weights, then the oldest."""
+        entries, removed = self.entries() if among is None else among, []
         total = sum(entry.size for entry in entries)
-        for entry in entries:
-            if total <= max_bytes and _manifest(entry.path):
+        for entry in sorted(entries, key=lambda entry: entry.kind != WEIGHTS):
+            if total <= max_bytes and manifest.read(entry.path):
                 continue
             try:
                 with _lock(entry.path, timeout=0):
@@ -208,11 +215,12 @@ class Store:
             _pruned.add(self._cache)
             limit = _most_bytes()
             with contextlib.suppress(AccelError, OSError):  # Another user's entries stay.
-                self.prune(limit)
+                self.prune(limit, [each for each in self.entries() if each.kind != WEIGHTS])
+                self.prune(most_weight_bytes(), self.entries(WEIGHTS))
 
     def _shipped(self, kind: str, key: object) -> Path | None:
         folder = self._folder(kind, key)
-        return folder if folder not in _discarded and _is_intact(folder) else None
+        return folder if folder not in _discarded and manifest.is_intact(folder) else None
 
     def _writable(self, kind: str, key: object) -> Path:
         parent = (_spare(self._cache) if self.is_read_only else self._cache) / kind
@@ -230,10 +238,14 @@ class Store:
             )
 
 
-def _most_bytes() -> int:
-    text = os.environ.get(_MOST_GIB_VARIABLE) or str(MOST_GIB)
+def most_weight_bytes() -> int:
+    return _most_bytes("ACCEL_WEIGHTS_GIB", MOST_WEIGHTS_GIB)
+
+
+def _most_bytes(variable: str = "ACCEL_CACHE_GIB", default: int = MOST_GIB) -> int:
+    text = os.environ.get(variable) or str(default)
     if not re.fullmatch(r"\d+(\.\d+)?", text):
-        raise AccelError(f"{_MOST_GIB_VARIABLE} must be a number of GiB, such as 10, not {text!r}.")
+        raise AccelError(f"{variable} must be a number of GiB, such as 10, not {text!r}.")
     return int(float(text) * 2**30)
 
 
@@ -256,54 +268,3 @@ def _lock(folder: Path, timeout: float = -1) -> FileLock:
 def _note_use(folder: Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(folder)
-
-
-def _files(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def _hashes(folder: Path) -> dict[str, str]:
-    hashes = {}
-    for path in _files(folder):
-        if path != folder / _MANIFEST:
-            with path.open("rb") as file:
-                name = path.relative_to(folder).as_posix()
-                hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashes
-
-
-def _manifest(folder: Path) -> dict:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return manifest if isinstance(manifest, dict) else {}
-
-
-def _is_entry(folder: Path) -> bool:
-    """The work folder may have had a `cache` already, and others name folders by hashes too."""
-    if not (_ENTRY_NAME.fullmatch(folder.name) and folder.is_dir()):
-        return False
-    return folder.suffix == _PARTIAL or _manifest(folder).get("key") == folder.name
-
-
-def _is_intact(folder: Path) -> bool:
-    manifest = _manifest(folder)
-    try:
-        return manifest.get("key") == folder.name and manifest.get("files") == _hashes(folder)
-    except OSError:
-        return False
-
-
-def _write(folder: Path, make: Callable[[Path], None], description: str) -> None:
-    partial = folder.with_suffix(_PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        make(partial)
-        manifest = {"key": folder.name, "description": description, "files": _hashes(partial)}
-        (partial / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -22,12 +22,17 @@ class Derived:
         self._names = names
         self._versions: list[Hashable] | None = None
 
+    def is_stale(self, weights: Mapping[str, Weight]) -> bool:
+        return self._versions_in(weights) != self._versions or self.is_alias
+
     def refresh(self, weights: Mapping[str, Weight], *args: Any) -> None:
-        versions = [weights[name].version for name in self._names]
-        if versions != self._versions or self.is_alias:
+        if self.is_stale(weights):
             self._versions = None  # In case the work is interrupted.
             self._make(weights, *args)
-            self._versions = versions
+            self._versions = self._versions_in(weights)
+
+    def _versions_in(self, weights: Mapping[str, Weight]) -> list[Hashable]:
+        return [weights[name].version for name in self._names]
 
 
 Value = TypeVar("Value", bound=Derived)

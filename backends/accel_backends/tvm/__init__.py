@@ -6,7 +6,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from accel import machine
-from accel.protocol import Availability, Compiler, Settings
+from accel.protocol import Availability, Compiler, Settings, without_collections
 
 from .cuda import nvrtc
 
@@ -40,6 +40,7 @@ class TvmBackend:
             return 10  # On a GPU "auto" times every backend that has a rank.
         return 100 if device.type == "cpu" and machine.system() == X86_LINUX else None
 
+    @without_collections()  # Importing TVM sets off two.
     def compiler(self, settings: Settings) -> Compiler:
         from .target import kind_of
 

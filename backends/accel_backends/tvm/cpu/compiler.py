@@ -20,7 +20,6 @@ from ..graph.state import BuildState
 from ..runtime.kept import RecentBuilds
 from ..runtime.memory import ArenaCache
 from ..runtime.plan import PLAN, Plan
-from ..runtime.weights import PreparedWeights
 from ..tir import objects
 from . import codegen, dispatcher, library_race, loading, loops, open_build
 from .hardware import Processor
@@ -30,6 +29,7 @@ from .passes import choose_kernels, lower_copies, mixed_precision, watch
 from .runtime.kernels import Kernels
 from .runtime.movable import MovableProgram
 from .runtime.program import Program
+from .runtime.stored import StoredWeights
 from .state import CpuState
 
 LIBRARY, OBJECT = "kernels" + objects.SUFFIX, "kernel.o"
@@ -54,7 +54,8 @@ class CpuCompiler(TvmCompiler):
         processor = Processor.of(settings.target)
         self.isa = processor.isa if processor else None
         super().__init__(settings, tune, processor, {"isa": self.isa and self.isa.name})
-        self._weights, self._recent = PreparedWeights(), RecentBuilds()
+        self._weights = StoredWeights(settings, [self._code_key, self.key["source"]])
+        self._recent = RecentBuilds()
         self._arenas = settings.shared.setdefault("arenas", ArenaCache())
         self._undecided = processor if settings.precision != "fp32" else None
         self._libraries: dict[tuple[str, ...], Kernels | None] = {}

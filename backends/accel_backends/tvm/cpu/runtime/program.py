@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -17,11 +17,12 @@ from ...runtime.library import OPERATORS
 from ...runtime.memory import ArenaCache, Memory
 from ...runtime.notes import note
 from ...runtime.plan import Plan, Step
-from ...runtime.weights import Prepared, PreparedWeights
+from ...runtime.weights import Prepared
 from .halves import halving
 from .kernels import Kernels
 from .packing import Packer, Packers
 from .places import Places
+from .stored import StoredWeights, file_tests
 from .streaming import Streams
 from .tallies import MOST_THREADS, Tallies
 from .templates import Templates, is_template, runs
@@ -35,7 +36,7 @@ class Program:
         self,
         plan: Plan,
         library: Kernels | None,
-        shared: PreparedWeights,
+        shared: StoredWeights,
         arenas: ArenaCache,
         recent: RecentBuilds,
         packers: Packers,
@@ -48,6 +49,7 @@ class Program:
         self._scratch_bytes = 4 * max((x.attrs.get("scratch", 0) for x in plan.steps), default=0)
         self._scratch, self._workers = Memory(0), 0
         self._aliases: list[Prepared] = []
+        self._file_tests: Collection[Callable[[], bool]] = ()
         self._generation: int | None = None
         self._calls: list[_Call] = []
         self._single_calls: list[_Call] = []
@@ -91,6 +93,8 @@ class Program:
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         workers = min(torch.get_num_threads(), MOST_THREADS)
+        if not all(test() for test in self._file_tests):
+            self._shared.forget_changed_files()
         self._refresh(weights, workers)
         if workers != self._workers:
             self._bind(workers)
@@ -110,12 +114,14 @@ class Program:
                 for stage, call in self._calls:
                     if stage not in skipped:
                         call() if callable(call) else self._run_alone(call)
-            self._tallies.enforce(outputs)
-            self._kept.end_call()
-            return outputs
+            if all(test() for test in self._file_tests):
+                self._tallies.enforce(outputs)
+                self._kept.end_call()
+                return outputs
         finally:
             self._places.per_call.clear()
             self._arenas.after_call(self._places.arena, self._scratch)
+        return self._run(weights, inputs)  # A file of packed weights changed during the call.
 
     def _recall(self) -> set[int]:
         self._recent.use(self._kept)
@@ -134,10 +140,12 @@ class Program:
                 self._streams.choose(weights, self._call_bytes, self._templates, self._arenas)
                 repacker = Packer(self._library, self._packers, repeated=True)
                 self._streams.follow(repacker, weights, self._templates)
-            kept = [
-                x for number, x in self._prepared.items() if number not in self._streams.buffers
-            ]
-            self._shared.refresh(kept, weights, packer)
+            kept = {n: x for n, x in self._prepared.items() if n not in self._streams.buffers}
+            self._shared.map(kept.values(), weights, packer)
+            self._shared.refresh(kept.values(), weights, packer)
+            self._file_tests = file_tests(kept.values())
+            if self._templates:
+                self._templates.bind_weights(kept)
             self._aliases = [value for value in self._prepared.values() if value.is_alias]
             self._tallies.prepare(workers)
             self._generation = generation

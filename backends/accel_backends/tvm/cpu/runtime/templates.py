@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from accel import kv_cache
 
-from ...runtime.plan import Plan, Step
+from ...runtime.plan import Plan, Step, View
 from ..kernels.cache_append import CACHE
 from .places import Places
 from .table import Operand, Table
@@ -23,6 +23,7 @@ FLOPS_PER_CALL = 2**35
 class Templates:
     def __init__(self, plan: Plan, places: Places, tallies: Tallies, entry: int) -> None:
         self._steps, self._places, self._tallies = plan.steps, places, tallies
+        self._buffers = plan.buffers
         numbers = [number for number, step in enumerate(plan.steps) if is_template(step)]
         self._rows = {number: row for row, number in enumerate(numbers)}
         self._cache_steps: dict[ContextVar[kv_cache.Pool], list[int]] = {}
@@ -32,6 +33,7 @@ class Templates:
         self._pools: dict[object, Callable[[], kv_cache.Pool | None]] = {}  # The bound ones.
         # A per-call buffer's number, the table's cell for it, and an offset into it.
         self._patches: list[tuple[int, int, int]] = []
+        self._weights: list[tuple[View, int]] = []  # Each with its cell.
         self._repacks: dict[int, Callable[[], None]] = {}
         self._fill_table(entry)
 
@@ -44,6 +46,12 @@ class Templates:
             calls += [self._repacks[stop]] if stop < steps.stop else []
             start = stop
         return calls[0] if len(calls) == 1 else functools.partial(_in_turn, calls)
+
+    def bind_weights(self, buffers: Container[int]) -> None:
+        """Point the kernels at these prepared values, which may have moved."""
+        for view, cell in self._weights:
+            if view.buffer in buffers:
+                self._table.cells[cell] = self._places.address(view)
 
     def narrow(self, number: int, weights: Operand | None, sizes: Sequence[int] = ()) -> None:
         """Have a step read other weights, with other first sizes. None stands for its own."""
@@ -100,6 +108,8 @@ class Templates:
             for at, view in enumerate((*steps[number].args, steps[number].out), firsts[number]):
                 if self._places.is_per_call(view):
                     self._patches.append((view.buffer, self._table.cell(row, at), 4 * view.offset))
+                elif self._buffers[view.buffer].recipe:
+                    self._weights.append((view, self._table.cell(row, at)))
 
     def _operands(self, number: int, pool: kv_cache.Pool | None = None) -> list[Operand]:
         step = self._steps[number]
