@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ from accel.store import Store
 
 Model = TypeVar("Model")
 _LARGE_MODEL_WEIGHTS = 30_000_000
+_compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def compile(
@@ -82,8 +84,9 @@ def compile(
         examples = [{}]
     store.require_usable()
     weights = sum(each.numel() for module in runners for each in module.parameters())
-    if weights > _LARGE_MODEL_WEIGHTS:
+    if weights > _LARGE_MODEL_WEIGHTS and any(each not in runners for each in _compiled):
         gc.collect()  # A compiled model refers to itself, so a deleted one waits for this.
+    _compiled.update(runners)
 
     try:
         with swap.intercepting(runners, keep=True):

@@ -136,6 +136,7 @@ class Weight(Protocol):
 
     A quantised one also has `encoded`, an `Encoded`, and `read` decodes it anew each time. For
     values that will be copied, `read_once`, if there is one, leaves no page of a file resident.
+    One that stays in its file may say how large a row is there, as `row_bytes_in_file`.
     """
 
     @property

@@ -13,6 +13,7 @@ from accel.capture.rounding import HALF_DTYPES, Widening
 from accel.dispatch import selection
 from accel.dispatch.contexts import CallContext, without_autocast_or_gradients
 from accel.dispatch.input_statistics import InputStatistics, reaches
+from accel.dispatch.lean_operators import LeanOperators
 from accel.guard.mapped import reading_from_files
 from accel.protocol import Compiler, Executable, Noise, Precision
 from accel.store.journal import Journal
@@ -56,7 +57,7 @@ def in_fp32(
 
 def reference(context: CallContext) -> list[torch.Tensor]:
     from_files = reading_from_files(context.state.snapshot.weights)
-    with from_files, in_fp32(context.device, context.half_dtypes):
+    with LeanOperators(), from_files, in_fp32(context.device, context.half_dtypes):
         return context.run_eagerly()
 
 

@@ -27,6 +27,12 @@ class LiveWeight:
     def encoded(self) -> Encoded | None:
         return self.source.encoding.encoded if self.source.encoding else None
 
+    @property
+    def row_bytes_in_file(self) -> int:
+        tensor = self.source.tensor
+        is_in_file = not self.source.encoding and mapped.stays_in_file(tensor)
+        return tensor.nbytes // len(tensor) if is_in_file else 0
+
     def read(self) -> torch.Tensor:
         return self._values(self.source.tensor)
 

@@ -154,8 +154,12 @@ class _FromFiles(TorchFunctionMode):
 
 def reading_from_files(weights: Iterable[torch.Tensor]) -> AbstractContextManager[object]:
     """For eager code that writes to none of these: it leaves no page of their files resident."""
-    stays = _places and any(map(_place_of, weights))
+    stays = _places and any(map(stays_in_file, weights))
     return _FromFiles() if stays else contextlib.nullcontext()
+
+
+def stays_in_file(tensor: torch.Tensor) -> bool:
+    return _place_of(tensor) is not None
 
 
 def _place_of(tensor: torch.Tensor) -> _Place | None:

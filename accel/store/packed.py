@@ -7,6 +7,7 @@ is named by its recipe and its weights' hashes, so any entry may serve any build
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import mmap
 import os
@@ -14,8 +15,10 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from accel.errors import AccelError
@@ -28,6 +31,7 @@ from accel.support.files import OpenFile
 LEAST_BYTES = 64 * 2**20
 # An entry may take this share of the disk's free space.
 _DISK_SHARE = 1 / 4
+_READERS = 4
 _INDEX = "index.json"
 # The entries that this process has mapped. Evicting one for another would recur at each start.
 _used: set[Path] = set()
@@ -40,15 +44,13 @@ Index = Mapping[str, tuple[int, int, str]]
 class _MappedFile:
     def __init__(self, path: Path, index: Index) -> None:
         self._file, self._index = OpenFile(path), index
-        mapping = mmap.mmap(self._file.descriptor, 0, access=mmap.ACCESS_COPY)
-        with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        whole = memoryview(mapping)
+        whole = _map(self._file.descriptor)
         self.values = {name: whole[at : at + size] for name, (at, size, _) in index.items()}
 
     def is_intact(self) -> bool:
-        hashes = map(xxhash.xxh3_128_hexdigest, self.values.values())
-        return list(hashes) == [hashed for *_, hashed in self._index.values()]
+        with ThreadPoolExecutor(_READERS) as pool:
+            hashes = list(pool.map(xxhash.xxh3_128_hexdigest, self.values.values()))
+        return hashes == [hashed for *_, hashed in self._index.values()]
 
     def is_unchanged(self) -> bool:
         try:
@@ -86,12 +88,7 @@ def add(
 
     def write(folder: Path) -> None:
         _make_room(store, sum(sizes.values()))
-        index = {}
-        with (folder / MAPPED).open("wb") as file:
-            for name, data in zip(sizes, make(), strict=True):
-                index[name] = file.tell(), len(data), xxhash.xxh3_128_hexdigest(data)
-                file.write(data)
-                file.write(bytes(-len(data) % mmap.PAGESIZE))
+        index = _write_values(folder / MAPPED, sizes, make())
         (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
         # A file system's clock is coarse, and a write within this tick must change the time too.
         os.utime(folder / MAPPED, (earlier := time.time() - 60, earlier))
@@ -107,6 +104,29 @@ def add(
     except (OSError, AccelError):
         return {}
     return _mapped(store, index, sizes)
+
+
+def _write_values(path: Path, sizes: Mapping[str, int], values: Iterable[memoryview]) -> Index:
+    """Not through a mapping, where a full disk would end the process."""
+    index, starts = {}, [0, *itertools.accumulate(x + -x % mmap.PAGESIZE for x in sizes.values())]
+    with path.open("w+b") as file, ThreadPoolExecutor(1) as pool:
+        os.posix_fallocate(file.fileno(), 0, starts[-1])
+        # Fresh pages are slow to get, and a file takes one writer at a time. So another thread
+        # gets those of the far end meanwhile.
+        pages = np.frombuffer(_map(file.fileno()), np.uint8)[:: -mmap.PAGESIZE]
+        pool.submit(pages[: len(pages) * 2 // 3].max)
+        for name, start, data in zip(sizes, starts[:-1], values, strict=True):
+            index[name] = start, len(data), xxhash.xxh3_128_hexdigest(data)
+            file.seek(start)
+            file.write(data)
+    return index
+
+
+def _map(descriptor: int) -> memoryview:
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
 
 
 def _make_room(store: Store, size: int) -> None:

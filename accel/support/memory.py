@@ -1,16 +1,22 @@
-"""How much more memory this process can take before the system ends it."""
+"""How much more memory this process can take before the system ends it, and taking it quickly."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
+import mmap
 import platform
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-GIB = 2**30
+if TYPE_CHECKING:
+    import torch
+
+GIB, HUGE_PAGE = 2**30, 2 * 2**20
 # Asking the system takes longer than a small call does.
 ALWAYS_FITS = GIB // 2
 _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -37,6 +43,20 @@ def _free_swap() -> int:
     # macOS adds swap files as it needs them, so little or none is ever free.
     spare = psutil.disk_usage("/") if platform.system() == "Darwin" else psutil.swap_memory()
     return spare.free
+
+
+def resident_file_bytes() -> int:
+    """This process's pages of mapped files. They count as free, but would have to be read again."""
+    return getattr(psutil.Process().memory_info(), "shared", 0)
+
+
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """For a new, dense one. Getting its small pages would take longer than filling them."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % HUGE_PAGE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def _groups() -> Iterator[Path]:

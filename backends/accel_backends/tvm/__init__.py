@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 from accel import machine
@@ -42,6 +43,11 @@ class TvmBackend:
 
     @without_collections()  # Importing TVM sets off two.
     def compiler(self, settings: Settings) -> Compiler:
+        # TVM's hook would end the program's child processes upon an uncaught exception.
+        hook = sys.excepthook
+        importlib.import_module("tvm")
+        sys.excepthook = hook
+
         from .target import kind_of
 
         kind = kind_of(settings.target, settings.device)

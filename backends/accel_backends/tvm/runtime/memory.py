@@ -1,15 +1,13 @@
 """Large buffers, on huge pages where the system has them."""
 
 import contextlib
-import ctypes
 import mmap
 import weakref
 
 import torch
 
-from .layout import round_up
+from accel.support.memory import HUGE_PAGE
 
-HUGE_PAGE = 2 * 2**20
 # One arena over SMALL_BYTES is kept, and lent if it is over MOST_KEPT_BYTES. Smaller ones share
 # that much again.
 SMALL_BYTES, MOST_KEPT_BYTES = 32 * 2**20, 256 * 2**20
@@ -40,15 +38,6 @@ class Memory:
         return False
 
 
-def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """For a new, dense one. Getting its small pages would take longer than filling them."""
-    start = round_up(tensor.data_ptr(), HUGE_PAGE)
-    size = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
-    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
-
-
 class ArenaCache:
     """Fresh pages are slow to get, so a component's latest builds keep theirs between calls."""
 
@@ -66,7 +55,7 @@ class ArenaCache:
     def before_call(self, arena: Memory, scratch: Memory) -> None:
         if self._kept.get(arena) is scratch:
             return
-        self._kept.pop(arena, None)
+        is_fresh = self._kept.pop(arena, None) is None
         small_bytes = 0
         for other, its_scratch in reversed(list(self._kept.items())):
             is_small = other.size <= SMALL_BYTES
@@ -76,6 +65,8 @@ class ArenaCache:
                 if self._kept.pop(other) is not scratch:
                     its_scratch.release()
         self._kept[arena] = scratch
+        if is_fresh and arena.size > SMALL_BYTES:
+            arena.bytes.zero_()  # A kernel's threads would all wait for the same pages.
 
     def after_call(self, arena: Memory, scratch: Memory) -> None:
         if arena.size > MOST_KEPT_BYTES:

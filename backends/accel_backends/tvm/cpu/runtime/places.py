@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from accel.errors import UnsupportedError
+from accel.support.memory import HUGE_PAGE, on_huge_pages
 
 from ...runtime.dtypes import torch_dtype
-from ...runtime.memory import HUGE_PAGE, Memory, on_huge_pages
+from ...runtime.memory import Memory
 from ...runtime.plan import Plan, View
 from ...runtime.weights import Prepared
 

@@ -28,6 +28,8 @@ ALWAYS_KEPT_BYTES = 16 * 2**20
 SPARE_BYTES, LAST_BYTES = 3 * memory.GIB, memory.GIB
 # With this much work for each weight, as from 512 rows, packing anew is a small part of a call.
 BUSY_FLOPS = 1024
+# A packed copy of 16-bit weights is larger than they are by less than this share.
+SLIGHT_GROWTH = 1 / 16
 # A narrow copy takes at most about this much of an int16 one.
 NARROW_SHARE = 0.6
 
@@ -68,7 +70,7 @@ class Streams:
         narrow = set(self._forms)
         narrow -= {view.buffer for step in steps if not can_narrow(step) for view in step.args}
         narrow = {number for number in narrow if is_narrow(buffers[number], weights)}
-        room, streamed = math.inf, set()
+        free, room, streamed = math.inf, math.inf, set()
         if sum(buffers[number].bytes for number in {*sizes, *narrow}) > ALWAYS_KEPT_BYTES:
             free = memory.free_bytes() - working
             room = max(free - SPARE_BYTES, min(free // 3, free - LAST_BYTES))
@@ -79,10 +81,19 @@ class Streams:
             if (size := 0 if value.is_made else buffers[number].bytes * NARROW_SHARE) <= room:
                 self._narrow[number], room = value, room - size
         rest = sizes.keys() - streamed - self._narrow.keys()
-        # Those that are slowest to pack come first.
-        for number in sorted(rest, key=lambda n: (_is_quick(buffers[n], weights), n)):
-            if sizes[number] <= room:
-                room -= sizes[number]
+        # A layer that is packed in each call needs its file's pages instead, which count as free.
+        in_files = {n: _bytes_in_files(buffers[n], weights) for n in rest}
+        pages = free - LAST_BYTES - sum(in_files.values())
+        pages -= memory.resident_file_bytes() if free < math.inf else 0
+
+        def order(number: int) -> tuple[bool, float, int]:
+            """The slowest to pack come first, and then those whose copies add least."""
+            return _is_quick(buffers[number], weights), -in_files[number] / sizes[number], number
+
+        for number in sorted(rest, key=order):
+            added = sizes[number] - in_files[number]
+            if sizes[number] <= room and added <= max(pages, sizes[number] * SLIGHT_GROWTH):
+                room, pages = room - sizes[number], pages - added
             else:
                 streamed.add(number)
         self._staging = arenas.take("staging", max((sizes[n] for n in streamed), default=0))
@@ -129,6 +140,13 @@ def _is_read_as_it_lies(buffer: Buffer, weights: Mapping[str, Weight]) -> bool:
     """Whether it is made of quantised weights alone, which a kernel decodes."""
     pieces, launch = pieces_of(buffer.recipe) or [], buffer.recipe[-1].attrs
     return bool(pieces) and all(readable(weights[piece.name], launch) for piece in pieces)
+
+
+def _bytes_in_files(buffer: Buffer, weights: Mapping[str, Weight]) -> int:
+    return sum(
+        getattr(weights[name], "row_bytes_in_file", 0) * (stop - start)
+        for name, start, stop in pieces_of(buffer.recipe) or ()
+    )
 
 
 def _is_quick(buffer: Buffer, weights: Mapping[str, Weight]) -> bool:
