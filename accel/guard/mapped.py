@@ -21,11 +21,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch.overrides import TorchFunctionMode
 
 from accel.store import Store
-from accel.support.files import OpenFile
+from accel.support.files import OpenFile, hashes_of
 
 # The weights of a smaller file move into memory, where watching them costs nothing.
 LEAST_FILE_BYTES = 256 * 2**20
@@ -185,7 +184,7 @@ def _hash(file: OpenFile, places: Sequence[_Place], store: Store | None) -> None
 
     @functools.cache
     def read() -> list[int]:
-        return [xxhash.xxh3_128_intdigest(missing[span].map_again()) for span in spans]
+        return hashes_of(map(missing.__getitem__, spans), _Place.map_again)
 
     if store and spans:
         with contextlib.suppress(OSError):

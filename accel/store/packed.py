@@ -25,20 +25,19 @@ from accel.errors import AccelError
 from accel.protocol import MappedBytes
 from accel.store import WEIGHTS, Store, most_weight_bytes
 from accel.store.manifest import MAPPED
-from accel.support.files import OpenFile
+from accel.support.files import OpenFile, hashes_of
 
 # Less than this is packed in a moment, and is not worth a file.
 LEAST_BYTES = 64 * 2**20
 # An entry may take this share of the disk's free space.
 _DISK_SHARE = 1 / 4
-_READERS = 4
 _INDEX = "index.json"
 # The entries that this process has mapped. Evicting one for another would recur at each start.
 _used: set[Path] = set()
 
 
 # For each value's name: its offset, its size and its hash.
-Index = Mapping[str, tuple[int, int, str]]
+Index = Mapping[str, tuple[int, int, int]]
 
 
 class _MappedFile:
@@ -48,8 +47,7 @@ class _MappedFile:
         self.values = {name: whole[at : at + size] for name, (at, size, _) in index.items()}
 
     def is_intact(self) -> bool:
-        with ThreadPoolExecutor(_READERS) as pool:
-            hashes = list(pool.map(xxhash.xxh3_128_hexdigest, self.values.values()))
+        hashes = hashes_of(self.values, self.values.__getitem__)
         return hashes == [hashed for *_, hashed in self._index.values()]
 
     def is_unchanged(self) -> bool:
@@ -116,7 +114,7 @@ def _write_values(path: Path, sizes: Mapping[str, int], values: Iterable[memoryv
         pages = np.frombuffer(_map(file.fileno()), np.uint8)[:: -mmap.PAGESIZE]
         pool.submit(pages[: len(pages) * 2 // 3].max)
         for name, start, data in zip(sizes, starts[:-1], values, strict=True):
-            index[name] = start, len(data), xxhash.xxh3_128_hexdigest(data)
+            index[name] = start, len(data), xxhash.xxh3_128_intdigest(data)
             file.seek(start)
             file.write(data)
     return index

@@ -1,10 +1,18 @@
-"""Noticing that a mapped file has changed, without reading it."""
+"""Mapped files: hashing their parts, and noticing a change without reading them."""
 
 from __future__ import annotations
 
 import os
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import xxhash
+
+Item = TypeVar("Item")
+# Hashing is quick, but a disk serves several readers sooner than it does one.
+_READERS = 4
 
 
 class Status(NamedTuple):
@@ -26,3 +34,8 @@ class OpenFile:
     def status_now(self) -> Status:
         now = os.fstat(self.descriptor)
         return Status(now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+
+
+def hashes_of(parts: Iterable[Item], view: Callable[[Item], memoryview]) -> list[int]:
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(lambda part: xxhash.xxh3_128_intdigest(view(part)), parts))

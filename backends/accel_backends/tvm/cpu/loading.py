@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..tir import objects
@@ -17,8 +18,8 @@ from .runtime.kernels import Kernels
 def load(launches: Sequence[Launch], isas: Sequence[InstructionSet]) -> Kernels:
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{launch.symbol}.o") for launch in launches]
-        for launch, isa, path in zip(launches, isas, files, strict=True):
-            codegen.compile_kernel(launch, isa, path)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(codegen.compile_kernel, launches, isas, files))
         files.append(dispatcher.write(launches, Path(folder, "entry.o")))
         return Kernels(objects.archive(files, Path(folder, "kernels")))
 
