@@ -282,6 +282,7 @@ class Compiler(Protocol):
     One whose options ask for lossy arithmetic by name also has a `tolerance`, a relative error. The
     check then allows that much, and never replaces its builds by fp32 ones. Only one that has
     `takes_quantised` is given quantised weights, whose decoded copies might not fit in memory.
+    One that `keeps_within_memory` does without copies of the weights where there is no room.
     """
 
     @property

@@ -16,6 +16,7 @@ SECTIONS = {
     "overhead": "overhead:calls",
     "lora": "lora:measure",
     "quality": "quality:measure",
+    "gguf": "gguf_flux:measure",
     "language": "language:measure",
     "by-hand": "compare:by_hand",
     "gpu": "compare:on_gpu",

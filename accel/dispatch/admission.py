@@ -52,13 +52,15 @@ def require_to_fall_back(context: CallContext) -> None:
     _require(context, _eager_bytes(context))
 
 
-def has_memory_for_weights(weights: Sequence[torch.Tensor], precision: Precision) -> bool:
+def has_memory_for_weights(
+    weights: Sequence[torch.Tensor], precision: Precision, needs_copies: bool
+) -> bool:
     """Regions pack their weights one at a time, so none of them would see the total."""
     # Quantised ones keep copies only as far as there is room.
     plain = (each for each in weights if type(each) is torch.nn.Parameter)
     weights = [each for each in plain if is_matrix(each) and each.is_cpu]
     packed = sum(each.numel() for each in weights) * (4 if precision == "fp32" else 2)
-    needed = packed + bytes_to_move(weights)
+    needed = packed * needs_copies + bytes_to_move(weights)
     return needed <= memory.ALWAYS_FITS or needed + memory.ALWAYS_FITS <= memory.free_bytes()
 
 

@@ -32,7 +32,7 @@ class Contest:
     def __init__(self, config: Configuration, builds: Builds, record: Record) -> None:
         self._config, self._builds, self._record = config, builds, record
         self._first = self._latest = Executor(config, builds, record)
-        self.key = self._first.key
+        self.key, self.keeps_within_memory = self._first.key, self._first.keeps_within_memory
         self._entrants: dict[torch.device, dict[str, Executor]] = {}
         self._winners: LruCache[str] = LruCache(32)
 

@@ -47,7 +47,8 @@ class Executor:
         self._compilers: dict[tuple[torch.device, Precision], Compiler] = {}
         self.resizes = False
         self.missing_hardware: str | None  # For the device that the component was last seen on.
-        self.key = self.compiler(config.device, config.precision).key
+        first = self.compiler(config.device, config.precision)
+        self.key, self.keeps_within_memory = first.key, getattr(first, "keeps_within_memory", False)
 
     def compiler(self, device: torch.device, precision: Precision) -> Compiler:
         compiler = self._compilers.get((device, precision))

@@ -92,8 +92,15 @@ class Regions:
     """One component's. What they do is added to its `record`."""
 
     def __init__(
-        self, module: nn.Module, config: Configuration, lock: CallLock, record: Record
+        self,
+        module: nn.Module,
+        config: Configuration,
+        lock: CallLock,
+        record: Record,
+        needs_copies: bool,
     ) -> None:
+        """`needs_copies` if the backend keeps packed weights whether or not they fit."""
+        self._needs_copies = needs_copies
         self._module, self._config, self._lock = module, config, lock
         self._reporter = Reporter(record)
         self._layers: Layers | None = None
@@ -120,7 +127,7 @@ class Regions:
         if not any(is_matrix(weight) for child in children for weight in child.parameters()):
             return False
         weights = list(self._module.parameters())
-        return admission.has_memory_for_weights(weights, self._config.precision)
+        return admission.has_memory_for_weights(weights, self._config.precision, self._needs_copies)
 
     def note_whole_call(self) -> None:
         self._reporter.note_whole_call()

@@ -25,9 +25,10 @@ from accel.model import swap
 class Runner(ModuleRunner):
     def __init__(self, module: nn.Module, config: Configuration) -> None:
         super().__init__(module, config, CallLock(), Captures())
-        self._regions = Regions(module, config, self._lock, self.record)
+        needs_copies = not self._executor.keeps_within_memory
+        self._regions = Regions(module, config, self._lock, self.record, needs_copies)
         # Apart, since a call that runs whole frees the others.
-        self._parts = Regions(module, config, self._lock, self.record)
+        self._parts = Regions(module, config, self._lock, self.record, needs_copies)
         self._warned: set[str] = set()
 
     def for_copy(self, module: nn.Module) -> Runner:

@@ -15,10 +15,14 @@ from benchmarks.plan import Plan
 def flux(plan: Plan) -> Workload:
     heads, side, text = (1, 4, 8) if plan.tiny else (24, 32, 256)
     config = dict(num_layers=1, num_single_layers=2, num_attention_heads=heads)
+    return seeded(plan, "flux", FluxTransformer2DModel, **config), flux_call(side, text)
+
+
+def flux_call(side: int, text_tokens: int) -> dict[str, Any]:
     places = torch.cartesian_prod(torch.zeros(1), *[torch.arange(side).float()] * 2)
-    call = _step(noise(1, side * side, 64), text, torch.tensor([0.5]))
-    call |= dict(pooled_projections=noise(1, 768), img_ids=places, txt_ids=torch.zeros(text, 3))
-    return seeded(plan, "flux", FluxTransformer2DModel, **config), call
+    call = _step(noise(1, side * side, 64), text_tokens, torch.tensor([0.5]))
+    call |= dict(pooled_projections=noise(1, 768), img_ids=places)
+    return call | dict(txt_ids=torch.zeros(text_tokens, 3))
 
 
 def sd3(plan: Plan) -> Workload:

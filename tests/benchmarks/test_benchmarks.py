@@ -63,6 +63,13 @@ def test_openvino_counts_at_its_fastest_precision(figures, folder):
     assert figures[ERROR, "openvino:f32", "UNet step"] < 1e-4
 
 
+def test_a_gguf_file_is_timed_beside_diffusers(figures):
+    table = "Flux from a Q4_0 GGUF file"
+    ours, theirs = (figures[table, row, "3 blocks"] for row in ("accel", "diffusers"))
+    assert figures[table, "accel over diffusers", "3 blocks"] == pytest.approx(theirs / ours)
+    assert 0 < figures[table, "accel's error", "3 blocks"] < 1e-2
+
+
 def test_the_chart_names_each_contender(figures, folder):
     chart = (folder / "out" / "times.svg").read_text()
     assert all(name in chart for name in ("accel", "openvino:f32", "eager", "unet"))

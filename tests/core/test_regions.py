@@ -181,15 +181,26 @@ def test_regions_are_not_tried_where_their_packed_weights_would_not_fit(monkeypa
     assert not record(model).regions
 
 
+def test_tvms_regions_do_without_copies_that_would_not_fit(monkeypatch):
+    plain, fast = twins(Stack(), "tvm", strict=True)
+    monkeypatch.setattr("accel_backends.tvm.cpu.runtime.streaming.ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda: 6 * 16 * 16)
+    monkeypatch.setattr("accel.dispatch.admission._require", lambda *_: None)
+    assert distance(fast(x := torch.randn(40, 16)), plain(x)) < 1e-2
+    assert len(builds := builds_of_regions(fast)) == 3
+    assert all(build.executable.program._streams.buffers for build in builds)
+
+
+def builds_of_regions(model):
+    regions = swap.handler_of(model)._regions._regions.values()
+    return [build for region in regions for build in region._builds._builds.values()]
+
+
 def test_equal_regions_share_their_working_memory():
     plain, fast = twins(Stack(), "tvm", strict=True)
     assert distance(fast(x := torch.randn(40, 16)), plain(x)) < 1e-2
-    builds = [
-        build
-        for region in swap.handler_of(fast)._regions._regions.values()
-        for build in region._builds._builds.values()
-    ]
-    assert len(builds) == 3
+    assert len(builds := builds_of_regions(fast)) == 3
     assert len({build.executable.program._places.arena for build in builds}) == 1
 
 

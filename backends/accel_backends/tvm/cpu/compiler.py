@@ -53,6 +53,7 @@ class CpuCompiler(TvmCompiler):
             )
         processor = Processor.of(settings.target)
         self.isa = processor.isa if processor else None
+        self.keeps_within_memory = bool(processor)
         super().__init__(settings, tune, processor, {"isa": self.isa and self.isa.name})
         self._weights = StoredWeights(settings, [self._code_key, self.key["source"]])
         self._recent = RecentBuilds()

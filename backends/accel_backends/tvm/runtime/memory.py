@@ -45,6 +45,7 @@ class ArenaCache:
         # Each arena's scratch memory, the oldest first.
         self._kept: weakref.WeakKeyDictionary[Memory, Memory] = weakref.WeakKeyDictionary()
         self._by_size: weakref.WeakValueDictionary[object, Memory] = weakref.WeakValueDictionary()
+        self.weight_bytes = 0  # What the builds have asked to pack, in all of its regions.
 
     def take(self, use: str, size: int) -> Memory:
         """Calls take turns, so builds of one size, as a stack of equal blocks has, share theirs."""

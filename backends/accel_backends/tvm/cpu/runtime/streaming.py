@@ -6,30 +6,24 @@ Each is packed into a shared buffer just before its product, or else keeps a `Na
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Collection, Mapping
 
 import torch
 
 from accel.protocol import Weight
-from accel.support import memory
 
 from ...runtime.memory import ArenaCache, Memory
 from ...runtime.plan import Buffer, Plan
 from ...runtime.weights import Prepared, PreparedWeights
 from .narrow import Narrow, can_narrow, is_narrow
 from .packing import Packer, pieces_of, readable
+from .room import Room
 from .templates import Templates
 
-# Copies up to this size are kept without asking how much memory is free.
+# A component's copies up to this size are kept without asking how much memory is free.
 ALWAYS_KEPT_BYTES = 16 * 2**20
-# Copies leave this much for other components and their checks. Where that is not free, they take
-# a third of what is, but never the last of it.
-SPARE_BYTES, LAST_BYTES = 3 * memory.GIB, memory.GIB
 # With this much work for each weight, as from 512 rows, packing anew is a small part of a call.
 BUSY_FLOPS = 1024
-# A packed copy of 16-bit weights is larger than they are by less than this share.
-SLIGHT_GROWTH = 1 / 16
 # A narrow copy takes at most about this much of an int16 one.
 NARROW_SHARE = 0.6
 
@@ -70,31 +64,22 @@ class Streams:
         narrow = set(self._forms)
         narrow -= {view.buffer for step in steps if not can_narrow(step) for view in step.args}
         narrow = {number for number in narrow if is_narrow(buffers[number], weights)}
-        free, room, streamed = math.inf, math.inf, set()
-        if sum(buffers[number].bytes for number in {*sizes, *narrow}) > ALWAYS_KEPT_BYTES:
-            free = memory.free_bytes() - working
-            room = max(free - SPARE_BYTES, min(free // 3, free - LAST_BYTES))
+        in_files = {number: _bytes_in_files(buffers[number], weights) for number in sizes}
+        room, streamed = Room(), set()
+        arenas.weight_bytes += sum(buffers[number].bytes for number in {*sizes, *narrow})
+        if arenas.weight_bytes > ALWAYS_KEPT_BYTES:
+            room.measure(working, sum(in_files.values()))
             if self._is_busy():
                 streamed = {n for n in sizes if _is_read_as_it_lies(buffers[n], weights)}
         for number in sorted(narrow - streamed):
             value = self._forms[number]
-            if (size := 0 if value.is_made else buffers[number].bytes * NARROW_SHARE) <= room:
-                self._narrow[number], room = value, room - size
+            if room.take(0 if value.is_made else buffers[number].bytes * NARROW_SHARE):
+                self._narrow[number] = value
         rest = sizes.keys() - streamed - self._narrow.keys()
-        # A layer that is packed in each call needs its file's pages instead, which count as free.
-        in_files = {n: _bytes_in_files(buffers[n], weights) for n in rest}
-        pages = free - LAST_BYTES - sum(in_files.values())
-        pages -= memory.resident_file_bytes() if free < math.inf else 0
-
-        def order(number: int) -> tuple[bool, float, int]:
-            """The slowest to pack come first, and then those whose copies add least."""
-            return _is_quick(buffers[number], weights), -in_files[number] / sizes[number], number
-
-        for number in sorted(rest, key=order):
-            added = sizes[number] - in_files[number]
-            if sizes[number] <= room and added <= max(pages, sizes[number] * SLIGHT_GROWTH):
-                room, pages = room - sizes[number], pages - added
-            else:
+        # The slowest to pack come first, and then those whose copies add least.
+        ranks = {n: (_is_quick(buffers[n], weights), -in_files[n] / sizes[n], n) for n in rest}
+        for number in sorted(rest, key=ranks.__getitem__):
+            if not room.take(sizes[number], in_files[number]):
                 streamed.add(number)
         self._staging = arenas.take("staging", max((sizes[n] for n in streamed), default=0))
         for at, number in self._readers(streamed):
