@@ -121,7 +121,7 @@ def merge_projections(
         if (bias := arguments(node)["bias"]) and not is_bias(bias, node):
             continue
         # Joined with a plain one, such as a LoRA's, a quantised weight could not be read as it is.
-        names = (str(each.meta.get("weight")) for each in ancestors(node.args[1]))
+        names = (str(each.meta.get("weight")) for each in ancestors(arguments(node)["weight"]))
         runs = groups[node.args[0], bias is None, any(x.endswith(QUANTISED) for x in names)]
         run = runs[-1] if runs else []
         fits = sum(val(each.args[1]).numel() for each in (*run, node)) <= max_weights

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from accel_backends.tvm.cpu.runtime import streaming
+from accel_backends.tvm.cpu.runtime import narrow, streaming
 from torch import nn
 from torch.nn import functional
 
@@ -140,7 +140,8 @@ def test_few_rows_with_avx2(harness: Harness, other_width: int) -> None:
     check_narrow(harness)
 
 
-def test_few_rows_read_ggufs_integers(harness: Harness) -> None:
+def test_few_rows_read_ggufs_integers(harness: Harness, monkeypatch) -> None:
+    monkeypatch.setattr(narrow, "_VALUES_AT_ONCE", 1)  # As for a large layer.
     (module, name), x = quantised_layer(70, 512), torch.randn(3, 512)
     x[1, ::100] *= 1000  # Outliers, as a language model's activations have.
     x[2] += 3  # The offsets then weigh most.

@@ -14,11 +14,11 @@ from accel.protocol import Affine, Weight
 
 from ....shared.derived import Derived
 from ...runtime.layout import ceil_div
+from ...runtime.memory import Memory
 from ...runtime.plan import Buffer, Step
 from ..formats import LEAST_SCALE, NORM
 from ..kernels.narrow_matvec import NarrowMatVec
 from .packing import rows_of
-from .slabs import Slabs
 from .table import Operand
 
 _LARGEST = 2**15 - 1
@@ -28,7 +28,6 @@ _GROUP_UNIT = 8
 _LONGEST_GROUP = 2**18
 # So that what is worked out on the way stays in the cache.
 _VALUES_AT_ONCE = 2**20
-_slabs = Slabs()
 
 
 def can_narrow(step: Step) -> bool:
@@ -51,7 +50,6 @@ class Narrow(Derived):
 
     def __init__(self, buffer: Buffer) -> None:
         self._pieces, self._launch = rows_of(buffer.recipe) or [], buffer.recipe[-1].attrs
-        self._bytes = torch.empty(0, device="cpu")
         super().__init__([piece.name for piece in self._pieces])
 
     @property
@@ -66,16 +64,15 @@ class Narrow(Derived):
         group_rows = values.shape[1] // groups * bits // 32
         size = width + groups * (width * (group_rows + has_offsets) + width // 2)
         shape = ceil_div(len(values) // parts, width), parts, size
-        if self._bytes.nbytes != 4 * math.prod(shape):
-            self._bytes = _slabs.take(4 * math.prod(shape))
-        panels = self._bytes.view(torch.int32).view(shape)
+        self._memory = Memory(4 * math.prod(shape))
+        panels = self._memory.bytes.view(torch.int32).view(shape)
         at_once = ceil_div(_VALUES_AT_ONCE, width * values.shape[1])
         for part, first in itertools.product(range(parts), range(0, len(panels), at_once)):
             columns = (x.chunk(parts)[part][first * width :][: at_once * width] for x in whole)
             made = _panels(Affine(*columns), bits, has_offsets, width)
             panels[first : first + at_once, part] = made
         # The kernel finds a panel's steps after as many rows as an int16 panel has words.
-        address = self._bytes.data_ptr() - 4 * self._launch["words"] * width
+        address = panels.data_ptr() - 4 * self._launch["words"] * width
         self.operand = address, panels.stride()[:2]
         self.sizes = [bits, groups, group_rows, has_offsets]
 
