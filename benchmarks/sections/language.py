@@ -74,13 +74,13 @@ def _speed(plan: Plan) -> Iterator[Figure]:
 
 def _quantised(plan: Plan, bits: int) -> Iterator[Figure]:
     """Every linear layer is quantised, the output layer too. Eager is too slow to time."""
-    if not importlib.util.find_spec("torchao"):
-        yield Figure("Notes", f"language, {bits} bits", "cause", "torchao is not installed", "text")
+    if not (importlib.util.find_spec("torchao") and accel.backends()["tvm"].available):
+        yield Figure("Notes", f"language, {bits} bits", "cause", "it needs torchao and tvm", "text")
         return
     from torchao import quantization as ao
 
     (plain, text), (model, _) = (trained.language_model(plan, torch.float32) for _ in range(2))
-    narrow = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))
+    narrow = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))  # type: ignore[attr-defined]
     ao.quantize_(model, narrow if bits == 4 else ao.Int8WeightOnlyConfig())
     expected, repeats = _logits(model, text), max(plan.repeats, 3)
     accel.compile(model, "tvm", plan.target, work_dir=plan.store, strict=True)
