@@ -105,6 +105,7 @@ def test_decisions(tmp_path) -> None:
     assert not moved_by(labels, (x,), (x * 1e19,), tmp_path)
 
 
+@pytest.mark.usefixtures("causal_with_a_mask")
 def test_causal_attention_with_a_mask(tmp_path) -> None:
     qkv, mask = torch.randn(3, 1, 2, 256, 64), torch.ones(1, 1, 256, 256, dtype=torch.bool)
     plain = Lambda(lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True))

@@ -11,6 +11,7 @@ from accel.support.memory import HUGE_PAGE
 # One arena over SMALL_BYTES is kept, and lent if it is over MOST_KEPT_BYTES. Smaller ones share
 # that much again.
 SMALL_BYTES, MOST_KEPT_BYTES = 32 * 2**20, 256 * 2**20
+_MADV_FREE = 8  # The `mmap` of conda's Python lacks the name.
 
 
 class Memory:
@@ -20,20 +21,20 @@ class Memory:
         self.size = size
         self._mapping = mmap.mmap(-1, max(size, 8), access=mmap.ACCESS_COPY)
         if huge_pages and size >= HUGE_PAGE:
-            self._advise("MADV_HUGEPAGE")
+            self._advise(mmap.MADV_HUGEPAGE)
         self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
 
     def release(self) -> None:
-        self._advise("MADV_DONTNEED")
+        self._advise(mmap.MADV_DONTNEED)
 
     def lend(self) -> None:
         """The system may take the pages until they are next written, but only if it runs short."""
-        if not self._advise("MADV_FREE"):
+        if not self._advise(_MADV_FREE):
             self.release()
 
-    def _advise(self, advice: str) -> bool:
-        with contextlib.suppress(AttributeError, OSError):
-            self._mapping.madvise(getattr(mmap, advice))
+    def _advise(self, advice: int) -> bool:
+        with contextlib.suppress(OSError):
+            self._mapping.madvise(advice)
             return True
         return False
 
