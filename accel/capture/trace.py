@@ -59,6 +59,7 @@ class _Tracer:
         )
         self.has_strides = False
         self._undone: dict[object, Change] = {}
+        self._outgrown: list[Lessons] = []  # Those of retried attempts that changed something.
         self._symbolic: Attempt | None = None  # The attempt with symbols, if that has failed.
 
     def outcome(self) -> Traced | Refusal:
@@ -73,9 +74,14 @@ class _Tracer:
         # Trace again: a change that repeats is the call's. Any other is another thread's: redo it.
         undone, again = self._undone.copy(), self._last_attempt()
         self._undo(again)
-        for key in undone.keys() - again.changes.keys():
+        repeated = set(again.changes)
+        for lessons in self._outgrown if again.error and undone.keys() - repeated else ():
+            earlier = Attempt(self._snapshot, self._call, lessons)  # It may get further.
+            earlier.undo()
+            repeated.update(earlier.changes)
+        for key in undone.keys() - repeated:
             undone[key].redo()
-        if not again.changes:
+        if not repeated:
             raise ChangedMeanwhileError(_CHANGED_DURING_TRACE)
         reason = "a call changes Python state, such as a list or a counter"
         return self._refusal(again, UnsupportedError(reason))
@@ -115,6 +121,8 @@ class _Tracer:
             if not attempt.observer.memos.has_filled:
                 return False
             lessons.may_fill = False  # The graph stands only for calls that find the entries.
+        if attempt.changes:
+            self._outgrown.append(self._lessons)
         self._lessons = lessons
         self._undo(attempt)
         if isinstance(error, NeedsImportError):

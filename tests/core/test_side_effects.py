@@ -6,6 +6,7 @@ import os
 import queue
 import random
 import sys
+from textwrap import indent
 
 import numpy as np
 import pytest
@@ -91,12 +92,13 @@ IMPURE = [
     "lazy = y + 1 if lazy is None else lazy; y = y + lazy",
     "y = y + table.setdefault('first', y)",
     "array[0] += 1",
+    "total.add_(1); array[0] += 1",  # Only a trace that has yet to find `total` gets past it.
     "total.add_(1)",
     "total.data += y.sum()",
     "y = y + next(ticks)",
     "stream.write('called')",
-    "try: y = y + next(ticks)\n        finally: count += 1",
-    "try: print(file=stream)\n        finally: print(file=stream)",
+    "try: y = y + next(ticks)\nfinally: count += 1",
+    "try: print(file=stream)\nfinally: print(file=stream)",
     "print('called', file=stream)",
     "recent.append(len(x))",
     "local.calls += 1",
@@ -134,7 +136,7 @@ EDITS = [
 def program_of(statements, edits=("", "", "")):
     def program(prepare):
         scope = {"__name__": "script"}
-        exec(SETUP.replace("BODY", "\n".join(" " * 8 + each for each in statements)), scope)
+        exec(SETUP.replace("BODY", indent("\n".join(statements), " " * 8)), scope)
         net, seen = prepare(scope["Net"]().eval()), []
         for edit in edits:
             exec(edit, scope)
@@ -162,9 +164,13 @@ def test_drawn_programs(seed):
     statements = draw.sample(PURE, 3) + draw.sample(IMPURE, draw.randint(0, 2))
     draw.shuffle(statements)
     if draw.random() < 0.5:  # An effect that begins later, and an error that hides one.
-        statements[-1:] = ["if gain > 2:", f"    {statements[-1]}"]
+        statements[-1:] = ["if gain > 2:", indent(statements[-1], "    ")]
     if draw.random() < 0.3:
-        statements = ["try:", *(f"    {each}" for each in statements), "except Exception: pass"]
+        statements = [
+            "try:",
+            *(indent(each, "    ") for each in statements),
+            "except Exception: pass",
+        ]
     same_as_eager(program_of(statements, draw.choices([*EDITS, "", ""], k=5)))
 
 
