@@ -29,7 +29,7 @@ _BOTH_1 = "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"
 
 def free_bytes(with_swap: bool = True) -> int:
     memory, both = psutil.virtual_memory().available, math.inf
-    swap = _free_swap() if with_swap else 0
+    swap: float = _free_swap() if with_swap else 0
     groups = list(_groups())
     for group in groups:
         cached = _cached_bytes(group)  # Cached files count as use, but give way.
