@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
 
 from accel import machine
@@ -18,7 +17,7 @@ X86_LINUX = "Linux on x86_64"
 
 
 class TvmBackend:
-    """The entry point. TVM itself is imported only once something is compiled."""
+    """The entry point. TVM itself is imported only once something is built."""
 
     def availability(self) -> Availability:
         system = machine.system()
@@ -41,16 +40,16 @@ class TvmBackend:
             return 10  # On a GPU "auto" times every backend that has a rank.
         return 100 if device.type == "cpu" and machine.system() == X86_LINUX else None
 
-    @without_collections()  # Importing TVM sets off two.
+    @without_collections()
     def compiler(self, settings: Settings) -> Compiler:
-        # TVM's hook would end the program's child processes upon an uncaught exception.
-        hook = sys.excepthook
-        importlib.import_module("tvm")
-        sys.excepthook = hook
+        kind = "llvm"
+        if settings.target is not None or settings.device.type == "cuda":
+            from .host import import_tvm
 
-        from .target import kind_of
+            import_tvm()
+            from .target import kind_of
 
-        kind = kind_of(settings.target, settings.device)
+            kind = kind_of(settings.target, settings.device)
         if kind == "cuda":
             from .cuda.compiler import CudaCompiler
 
@@ -59,9 +58,9 @@ class TvmBackend:
             from .cuda.rocm import refusal
 
             raise refusal()
-        from .cpu.compiler import CpuCompiler
+        from .cpu.loader import CpuLoader
 
-        return CpuCompiler(settings, _tune)
+        return CpuLoader(settings, _tune)
 
 
 def _tune(*arguments: Any) -> object:

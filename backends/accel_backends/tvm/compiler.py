@@ -1,4 +1,4 @@
-"""What every target's compiler does: check the options, run the passes, compile the kernels."""
+"""What every target's compiler does: run the passes, and compile the kernels."""
 
 import abc
 import dataclasses
@@ -6,13 +6,11 @@ import functools
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
-import tvm
 from torch._dispatch.python import enable_python_dispatcher
 
 from accel.errors import AccelError
@@ -20,77 +18,36 @@ from accel.machine import source_digest, with_imports
 from accel.protocol import (
     Budget,
     Context,
-    Executable,
     Graph,
-    Settings,
     Workload,
     without_collections,
 )
 from accel.sizes import conditions
 
+from .build_setup import Setup, Tune
 from .graph import open_form
 from .graph.frontend import export_module, import_graph, module_of
 from .graph.ir import Module
 from .graph.pipeline import Passes, optimise, run_passes
 from .graph.state import BuildState
 from .runtime.plan import PLAN, Plan
-from .sites import Site, TunedChoices
+from .sites import Site
 
 MAX_COMPILERS = 8
-# The tuner sits above the compilers, so the backend's entry point hands it in.
-Tune = Callable[[Any, Sequence[Workload], Budget], object]
-
-
-class Hardware(Protocol):
-    @property
-    def records_name(self) -> str:
-        """Names the folder of tuning records, and so must never change."""
-
-    @property
-    def target(self) -> tvm.target.Target: ...
-
-    def missing(self) -> str | None:
-        """What this machine lacks to run the builds."""
-
-    def refusal(self, address: str, model: str) -> str | None:
-        """Why a machine's timings would not hold for this hardware, and what to do about it."""
 
 
 class TvmCompiler(abc.ABC):
     # The target's own passes, which follow fusion.
     passes: ClassVar[Passes]
-    options: ClassVar[tuple[str, ...]] = ("dump_ir",)
 
-    def __init__(
-        self, settings: Settings, tune: Tune, hardware: Hardware | None, code: Mapping[str, object]
-    ) -> None:
-        """`code` names the instructions in use. Without `hardware` PyTorch computes everything."""
-        if unknown := sorted(set(settings.options) - set(self.options), key=str):
-            known = ", ".join(self.options)
-            raise AccelError(
-                f"Unknown option {unknown[0]!r} for the tvm backend. It knows: {known}."
-            )
-        if not isinstance(dump := settings.options.get("dump_ir", ""), str | os.PathLike):
-            raise AccelError('The option "dump_ir" takes the path of a folder to write the IR to.')
-        self.settings, self.hardware = settings, hardware
-        self._tune, self._dump = tune, os.fspath(dump)
-        self.missing_hardware = hardware.missing() if hardware else None
-        place = (settings.tuning_dir, hardware.records_name) if hardware else (None, "")
-        self._tuned, here = TunedChoices(*place), Path(__file__).parent
-        self._code_key = {"tvm": [version("apache-tvm"), version("apache-tvm-ffi")], **code}
-        self.key = self._code_key | {
-            "source": source_digest(here, here.with_name("shared")),
-            "precision": settings.precision,
-            "dump_ir": self._dump,
-            "tuning": self._tuned.key,
-        }
+    def __init__(self, setup: Setup, tune: Tune) -> None:
+        self.settings, self.hardware, self.key = setup.settings, setup.hardware, setup.key
+        self.missing_hardware, self._tune = setup.missing_hardware, tune
+        self._tuned, self._dump, self._code_key = setup.tuned, setup.dump, setup.code_key
 
     def build(self, context: Context, folder: Path) -> None:
         state = self.state(tuned=self._tuned.choose, dump=self._dump_folder())
         self._write(context, self._fuse(context, state), state, folder)
-
-    @abc.abstractmethod
-    def load(self, context: Context, folder: Path) -> Executable: ...
 
     def build_open(self, graph: Graph, folder: Path) -> None:
         state = self.state()
@@ -146,10 +103,10 @@ class TvmCompiler(abc.ABC):
             plan = self._plan(self._lower(fused, state), state)
             for place in filter(None, (folder, state.dump)):
                 plan.save(place / PLAN)
-        self._write_kernels(context, state, folder)
+        self.write_kernels(context, state, folder)
         return plan
 
-    def _write_kernels(self, context: Context, state: BuildState, folder: Path) -> None:
+    def write_kernels(self, context: Context, state: BuildState, folder: Path) -> None:
         # Threads suffice, since nearly all the time goes to native code that releases the GIL.
         pool, launches = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS)), state.launches
         try:

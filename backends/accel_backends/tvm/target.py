@@ -9,17 +9,13 @@ from tvm.target import codegen
 
 from accel.errors import AccelError
 
+from .host import host_features
+
 _EXAMPLES = (
     'None for the model\'s device, or a string such as "llvm -mcpu=cascadelake", "cuda" or '
     '"nvidia/geforce-rtx-3070"'
 )
 _ARCHITECTURES = ("x86_64", "aarch64", "arm64", "riscv64")
-
-
-def host_features() -> frozenset[str]:
-    """What this processor has, which in a virtual machine may be less than its name implies."""
-    flags = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    return frozenset(str(name) for name, present in flags.items() if int(present))
 
 
 def kind_of(target: str | Mapping[str, Any] | None, device: torch.device) -> str:
@@ -30,9 +26,7 @@ def kind_of(target: str | Mapping[str, Any] | None, device: torch.device) -> str
     return "rocm" if torch.version.hip else "cuda"
 
 
-def target_features(target: str | Mapping[str, Any] | None) -> frozenset[str]:
-    if target is None:
-        return host_features()
+def target_features(target: str | Mapping[str, Any]) -> frozenset[str]:
     description = describe(target)
     if description["kind"] != "llvm":
         raise AccelError(

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 from accel_backends.tvm.cpu.isa import best_instruction_set
-from accel_backends.tvm.target import host_features
+from accel_backends.tvm.host import host_features
 
 from tests.backends.tuning import jobs
 

@@ -14,8 +14,8 @@ from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS, PAIRED_ROWS, best_instr
 from accel_backends.tvm.cpu.state import CpuState
 from accel_backends.tvm.graph.frontend import import_graph
 from accel_backends.tvm.graph.pipeline import optimise, run_passes
+from accel_backends.tvm.host import host_features
 from accel_backends.tvm.records import Task, canonical
-from accel_backends.tvm.target import host_features
 from accel_backends.tvm.tuning.generated_search import WARM_UP, GeneratedSearch
 from accel_backends.tvm.tuning.history import History
 from accel_backends.tvm.tuning.template_search import TemplateSearch

@@ -12,7 +12,7 @@ import pytest
 import torch
 from accel_backends.tvm import TvmBackend
 from accel_backends.tvm.cpu.isa import INSTRUCTION_SETS
-from accel_backends.tvm.target import host_features
+from accel_backends.tvm.host import host_features
 from accel_backends.tvm.tuning.cpu.platform import CpuPlatform
 from torch import nn
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from accel_backends.tvm import records
 from accel_backends.tvm.records import Task, winners
-from accel_backends.tvm.sites import TunedChoices
+from accel_backends.tvm.tuned import TunedChoices
 
 from tests.backends.tuning import jobs
 

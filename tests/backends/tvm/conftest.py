@@ -5,7 +5,7 @@ import pytest
 import torch
 from accel_backends.tvm.cpu import isa
 from accel_backends.tvm.cpu.kernels import product, thread
-from accel_backends.tvm.target import host_features
+from accel_backends.tvm.host import host_features
 from accel_backends.tvm.tir import builder
 from tvm import tirx
 

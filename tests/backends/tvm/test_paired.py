@@ -13,7 +13,7 @@ import torch
 from accel_backends.tvm.cpu import loops
 from accel_backends.tvm.cpu.hardware import Processor
 from accel_backends.tvm.cpu.isa import PAIRED_ROWS
-from accel_backends.tvm.sites import TunedChoices
+from accel_backends.tvm.tuned import TunedChoices
 from torch import Tensor, nn
 from torch.nn import functional
 

@@ -259,6 +259,21 @@ def test_ctrl_c_while_storing_and_then_again(store, monkeypatch):
     assert len(files(store)) == 1
 
 
+def test_a_warm_start_needs_no_import_of_tvm_and_a_later_build_works(store):
+    program = """
+import sys, torch, accel
+from tests.contract import small
+
+hook = sys.excepthook
+model = accel.compile(small.make(), "tvm", precision="fp32", work_dir=sys.argv[1], strict=True)
+small.run(model)
+assert "tvm" not in sys.modules
+torch.testing.assert_close(small.run(model, 3), small.run(small.make(), 3))
+assert "tvm" in sys.modules and sys.excepthook is hook
+"""
+    subprocess.run([sys.executable, "-c", program, store.work_dir], check=True)
+
+
 def test_a_kill_and_then_two_processes_that_share_one_file(store):
     def start(fate):
         command = [sys.executable, "-c", PROGRAM, store.work_dir, fate]

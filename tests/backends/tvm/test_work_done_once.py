@@ -129,7 +129,9 @@ def test_a_unet_keeps_its_prompts_keys_and_halves_its_first_block(harness):
     unet = diffusers.UNet2DConditionModel(**config, mid_block_type=None)
     module = Lambda(lambda unet, t, text, x: unet(x, t, text).sample, unet)
     inputs = torch.tensor(5.0), torch.randn(2, 77, 2048), torch.randn(2, 4, 32, 32)
-    plan, _ = compiler_for("auto").plan(BuildContext(capture(module, inputs)[0], harness.store))
+    plan, _ = compiler_for("auto").compiler.plan(
+        BuildContext(capture(module, inputs)[0], harness.store)
+    )
     sources = [[plan.buffers[number].at for number in stage.inputs] for stage in plan.stages]
     assert [1] in sources and not any(2 in each for each in sources)
     halvable = [x.attrs["symbol"].partition("_")[0] for x in plan.steps if "halvable" in x.attrs]

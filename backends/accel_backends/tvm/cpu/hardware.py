@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import tvm
+from typing import TYPE_CHECKING, Any
 
 from accel.errors import AccelError
 
-from ..target import describe, host_features, target_features
-from .codegen import llvm_target
+from ..host import host_features, host_model
 from .isa import InstructionSet, best_instruction_set
 
+if TYPE_CHECKING:
+    import tvm
+
+# A neighbour on the same core can be steady too, so no measurement is kept for longer.
+KEPT_SECONDS = 7 * 24 * 3600
 # Only bounds how finely generated schedules divide their work, so it suits any machine.
 CORES = 16
-
-
-def _host_model() -> str:
-    return str(tvm.get_global_func("tvm.codegen.llvm.GetHostCPUName")())
 
 
 @dataclass(frozen=True)
@@ -33,17 +31,17 @@ class Processor:
     @classmethod
     def of(cls, target: str | Mapping[str, Any] | None) -> Processor | None:
         """None stands for one that the templates do not cover."""
-        if not (isa := best_instruction_set(target_features(target))):
+        features, description = (host_features(), {}) if target is None else _named(target)
+        if not (isa := best_instruction_set(features)):
             return None
-        description = {} if target is None else describe(target)
         model = description.get("mcpu", "generic" if "mattr" in description else "native")
         if model != "native":
             return cls(isa, str(model), named=True)
-        return cls(isa, _host_model(), named=False)
+        return cls(isa, host_model(), named=False)
 
     @property
     def is_here(self) -> bool:
-        return self.model == _host_model() and not self.missing()
+        return self.model == host_model() and not self.missing()
 
     @property
     def records_name(self) -> str:
@@ -51,6 +49,8 @@ class Processor:
 
     @property
     def target(self) -> tvm.target.Target:
+        from .codegen import llvm_target
+
         return llvm_target(self.isa, CORES)
 
     def missing(self) -> str | None:
@@ -62,9 +62,16 @@ class Processor:
         if address == "local" or model in ("", self.model):
             return None
         with contextlib.suppress(AccelError):
-            if self.named and self.isa.features <= target_features(f"llvm -mcpu={model}"):
+            if self.named and self.isa.features <= _named(f"llvm -mcpu={model}")[0]:
                 return None
         return (
             f"The worker {address} is a {model}, which cannot measure for a {self.model}. "
             f'Pass target="llvm -mcpu={model}", or use other workers.'
         )
+
+
+def _named(target: str | Mapping[str, Any]) -> tuple[frozenset[str], dict[str, Any]]:
+    """Its features and its description. Only a named target needs TVM to be imported."""
+    from ..target import describe, target_features
+
+    return target_features(target), describe(target)

@@ -20,8 +20,7 @@ from torch import fx
 from accel import machine
 from accel.protocol import Context, Graph, InexactError
 
-from .hardware import Processor
-from .loops import KEPT_SECONDS
+from .hardware import KEPT_SECONDS, Processor
 
 _aten = torch.ops.aten
 # For each of `mixed_precision.library_kind`: an operator, the shapes of its weights and of its

@@ -18,7 +18,7 @@ from accel.protocol import Context
 from ..runtime.memory import Memory
 from ..tir.builder import loop
 from . import loading
-from .hardware import Processor
+from .hardware import KEPT_SECONDS, Processor
 from .isa import PAIRED_ROWS, InstructionSet
 from .kernels.arithmetics import product_in
 from .kernels.blocks import packed_sizes
@@ -34,8 +34,6 @@ PAIRING_GAIN, TILE_GAIN = 1.1, 1.05
 ROUNDS, ROWS, VALUES, REPEATS = 60, 60, 768, 8
 # A machine is steady if its median time is within this of its best.
 STEADY = 1.1
-# A neighbour on the same core can be steady too, so no measurement is kept for longer.
-KEPT_SECONDS = 7 * 24 * 3600
 _FILE = "loop.json"
 
 # The seconds that each run took, for each value of `paired_rows`.

@@ -11,7 +11,8 @@ from accel.errors import AccelError
 from accel.protocol import Context, Settings
 from accel.sizes import Sizes
 
-from ..compiler import Tune, TvmCompiler
+from ..build_setup import Setup, Tune
+from ..compiler import TvmCompiler
 from ..graph.ir import Module
 from ..graph.open_form import OpenModule
 from ..graph.passes import plan_memory
@@ -37,7 +38,6 @@ class CudaCompiler(TvmCompiler):
         ("fuse_norms", fuse_norms.run),
         ("choose_kernels", choose_kernels.run),
     )
-    options = (*TvmCompiler.options, *SWITCHES)
 
     def __init__(self, settings: Settings, tune: Tune) -> None:
         if settings.precision == "int8":
@@ -45,7 +45,8 @@ class CudaCompiler(TvmCompiler):
                 'The tvm backend has int8 kernels only for CPUs. Use precision "auto" or "fp32".'
             )
         self.gpu = gpu_for(settings.target, settings.device)
-        super().__init__(settings, tune, self.gpu, {"gpu": self.gpu.name, "nvrtc": nvrtc.version()})
+        code = {"gpu": self.gpu.name, "nvrtc": nvrtc.version()}
+        super().__init__(Setup(settings, self.gpu, code, tuple(SWITCHES)), tune)
         self.key["multiprocessors"] = self.gpu.multiprocessors
         self._loader = Loader(settings, self.gpu.ordinal)
 

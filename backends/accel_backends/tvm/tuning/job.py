@@ -17,7 +17,8 @@ from accel.errors import AccelError
 from accel.protocol import Budget, Workload
 
 from .. import records
-from ..compiler import Hardware, TvmCompiler
+from ..build_setup import Hardware
+from ..compiler import TvmCompiler
 from .allocation import Allocation
 from .bench import Bench
 from .clock import Clock

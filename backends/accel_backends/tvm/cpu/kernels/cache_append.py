@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...tir.builder import Expr, index, let, loop, when
+from ..conventions import CACHE
 from .functions import sigmoid
 from .launch import Launch
 from .thread import Pointer, Worker, divide
 
-# The runtime passes these before a kernel's other tensors.
-CACHE = ("keys", "values", "mask", "tokens")
 # Stands for no window: the mask's floats could not count more places.
 ENDLESS = 2**24
 

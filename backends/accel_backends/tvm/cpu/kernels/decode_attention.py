@@ -13,9 +13,10 @@ from tvm import tirx
 from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, index, let, loop, when
 from ...tir.formula import LOG2_E
+from ..conventions import CACHE
 from ..isa import InstructionSet
 from .attention import LOWEST
-from .cache_append import CACHE, ENDLESS, capped, place_of, window_start
+from .cache_append import ENDLESS, capped, place_of, window_start
 from .functions import exp2
 from .launch import Launch
 from .thread import (

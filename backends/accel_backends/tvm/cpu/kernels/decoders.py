@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tvm import tirx
 
@@ -140,24 +139,17 @@ def _float32(block: Block, at: int) -> Expr:
     return (weights.start + block.row * weights.row_stride + block.first + at).load(mask)
 
 
-class Decoder(NamedTuple):
-    """A block has so many `values` in so many `bytes`. `vector` gives those from a position on."""
-
-    values: int
-    bytes: int
-    vector: Callable[[Block, int], Expr]
-
-
-DECODERS = {
-    "float32": Decoder(16, 64, _float32),
-    "bfloat16": Decoder(16, 32, _bfloat16),
-    "float16": Decoder(16, 32, lambda block, at: single(block.vector(2 * at, "float16"))),
-    "float8_e4m3fn": Decoder(16, 16, _e4m3),
-    "float8_e5m2": Decoder(16, 16, _e5m2),
-    "int8": Decoder(16, 16, _int8),
-    "Q4_0": Decoder(32, 18, _q4_0),
-    "Q8_0": Decoder(32, 34, _q8_0),
-    "Q4_K": Decoder(256, 144, _q4_k),
-    "Q5_K": Decoder(256, 176, _q5_k),
-    "Q6_K": Decoder(256, 210, _q6_k),
+# For each of `BLOCKS`: the vector of values from a position on.
+DECODERS: dict[str, Callable[[Block, int], Expr]] = {
+    "float32": _float32,
+    "bfloat16": _bfloat16,
+    "float16": lambda block, at: single(block.vector(2 * at, "float16")),
+    "float8_e4m3fn": _e4m3,
+    "float8_e5m2": _e5m2,
+    "int8": _int8,
+    "Q4_0": _q4_0,
+    "Q8_0": _q8_0,
+    "Q4_K": _q4_k,
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
 }

@@ -14,6 +14,7 @@ from tvm import tirx
 from ...runtime.layout import ceil_div, round_up
 from ...tir.builder import Expr, index, let, loop, when
 from ...tir.native import address_of
+from ..conventions import BLOCKS, PER_CALL
 from ..formats import Arithmetic, panel_rows
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
@@ -28,8 +29,6 @@ from .thread import Pointer, Register, Worker, divide, least, opaque, transposed
 
 # So many values of each column are decoded at a time, which stay in the first-level cache.
 RUN = 256
-# The first sizes, which the runtime sets to pack some rows of a tensor. The last four are for int8.
-PER_CALL = ("panels", "parts", "columns", "first_row", "scales", "zeros", "groups", "group_bits")
 
 
 @dataclass(frozen=True)
@@ -74,17 +73,18 @@ class PackWeights:
 
     def _decode(self, worker: Worker, row: Expr, start: Expr, stop: Expr, target: Pointer) -> None:
         """The weights' row stride is in bytes, unless they are fp32."""
-        decoder, weights, lanes = DECODERS[self.source], worker.tensors["weights"], worker.isa.lanes
+        size, weights, lanes = BLOCKS[self.source], worker.tensors["weights"], worker.isa.lanes
         stride = weights.row_stride * (4 if self.source == "float32" else 1)
-        offset = row * stride + divide(start, decoder.values)[0] * decoder.bytes
+        offset = row * stride + divide(start, size.values)[0] * size.bytes
         address = Register(address_of(weights.start.buffer) + offset)
-        with loop(start, stop, decoder.values) as first:
+        with loop(start, stop, size.values) as first:
             block = Block(worker, let(address.value), row, first)
-            block.prefetch(2 * RUN // decoder.values * decoder.bytes, decoder.bytes)
-            vectors = [let(decoder.vector(block, at)) for at in range(0, decoder.values, lanes)]
+            block.prefetch(2 * RUN // size.values * size.bytes, size.bytes)
+            decode = DECODERS[self.source]
+            vectors = [let(decode(block, at)) for at in range(0, size.values, lanes)]
             for i, vector in enumerate(vectors):
                 (target + first + i * lanes).store(vector)
-            address.value = block.address + decoder.bytes
+            address.value = block.address + size.bytes
 
     def _transform(self, worker: Worker, scheme: str, panel: Expr) -> None:
         filters, scratch = SCHEMES[scheme].filter_transform, worker.scratch

@@ -12,6 +12,7 @@ import tvm_ffi
 from ...tir import objects
 from .table import ENTRY
 
+LIBRARY = "kernels" + objects.SUFFIX
 # How often an idle worker yields before it sleeps. TVM's 300,000 would take a core from PyTorch
 # long after each call; this bridges the gap between two kernels.
 SPIN_COUNT = "2000"

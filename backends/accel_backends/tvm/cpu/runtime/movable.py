@@ -11,6 +11,8 @@ from accel.protocol import Context, Weight
 
 from .program import Program
 
+# A build's module before its target's passes, which run on it again when a layer moves.
+FUSED = "fused.json.zlib"
 Replan = Callable[[Context, Mapping[str, str]], Program]
 
 

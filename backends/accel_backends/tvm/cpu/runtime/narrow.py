@@ -16,8 +16,8 @@ from ....shared.derived import Derived
 from ...runtime.layout import ceil_div
 from ...runtime.memory import Memory
 from ...runtime.plan import Buffer, Step
+from ..conventions import NARROW_KERNEL
 from ..formats import LEAST_SCALE, NORM
-from ..kernels.narrow_matvec import NarrowMatVec
 from .packing import rows_of
 from .table import Operand
 
@@ -31,7 +31,7 @@ _VALUES_AT_ONCE = 2**20
 
 
 def can_narrow(step: Step) -> bool:
-    return step.attrs.get("symbol", "").startswith(NarrowMatVec.__name__)
+    return step.attrs.get("symbol", "").startswith(NARROW_KERNEL)
 
 
 def is_narrow(buffer: Buffer, weights: Mapping[str, Weight]) -> bool:

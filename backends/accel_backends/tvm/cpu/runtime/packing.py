@@ -14,8 +14,7 @@ from ...runtime.layout import ceil_div
 from ...runtime.memory import Memory
 from ...runtime.plan import Operation
 from ...runtime.weights import follow, read
-from ..kernels.decoders import DECODERS
-from ..kernels.pack_weights import PER_CALL
+from ..conventions import BLOCKS, PER_CALL
 from .kernels import Kernels
 from .table import Table
 
@@ -54,7 +53,7 @@ class Packer:
 
     def _plain(self, value: torch.Tensor) -> Encoded:
         name = str(value.dtype).removeprefix("torch.")
-        is_whole = name in DECODERS and value[0].numel() % DECODERS[name].values == 0
+        is_whole = name in BLOCKS and value[0].numel() % BLOCKS[name].values == 0
         if (name == "float32" or (self._repeated and is_whole)) and _is_dense(value):
             return Encoded(name, (value,))
         staged = self._buffer("staged", value.numel()).view(value.shape)
@@ -135,20 +134,17 @@ def _rows(recipe: Sequence[Operation], step: Operation) -> list[Piece] | None:
 def readable(weight: Weight, launch: Mapping[str, Any]) -> Encoded | None:
     """A quantised weight's own form, if a kernel can decode it."""
     encoded: Encoded | None = getattr(weight, "encoded", None)
-    if not (encoded and encoded.format in DECODERS and _is_dense(encoded.parts[0])):
+    if not (encoded and encoded.format in BLOCKS and _is_dense(encoded.parts[0])):
         return None
-    decoder, length = DECODERS[encoded.format], launch["length"]
-    if (
-        length % decoder.values
-        or encoded.parts[0][0].nbytes * decoder.values != length * decoder.bytes
-    ):
+    block, length = BLOCKS[encoded.format], launch["length"]
+    if length % block.values or encoded.parts[0][0].nbytes * block.values != length * block.bytes:
         return None
     if encoded.format == "int8":
         data, scales = encoded.parts[:2]
         if scales.ndim != 2 or len(scales) not in (1, len(data)):
             return None
         group = length // scales.shape[1]
-        if group != length and (group < decoder.values or group.bit_count() > 1):
+        if group != length and (group < block.values or group.bit_count() > 1):
             return None
     return encoded
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from accel import kv_cache
 
 from ...runtime.plan import Plan, Step, View
-from ..kernels.cache_append import CACHE
+from ..conventions import CACHE
 from .places import Places
 from .table import Operand, Table
 from .tallies import Tallies
