@@ -28,7 +28,8 @@ STORED = Path(__file__).parent / "stored"
 def test_every_stored_record_is_used(target, name):
     def planned(tuning_dir):
         settings = Settings(target, torch.device("cpu"), "auto", {}, tuning_dir)
-        return TvmBackend().compiler(settings).plan(context)
+        compiler = TvmBackend().compiler(settings)
+        return getattr(compiler, "compiler", compiler).plan(context)
 
     context = BuildContext(capture(Block(32), [picture()])[0], None)
     verdicts, skipped = records.read(STORED, name, records.VERDICTS)
