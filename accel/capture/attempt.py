@@ -228,6 +228,7 @@ class Attempt:
     def _sized_facts(self, graph: Graph, owners: Sequence[Owner]) -> dict[str, Any]:
         return dict(
             memory_levels=graphs.memory_levels(graph),
+            result_sizes=graphs.result_sizes(graph),
             flops=graphs.count_flops(graph),
             structure=self.replay.structure,
             outputs=[

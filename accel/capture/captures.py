@@ -90,6 +90,7 @@ class Capture:
     premises: Premises
     fingerprint: str
     peak_bytes: int  # About what eager needs besides the weights and the inputs.
+    largest_bytes: int  # Of one operator's result.
     flops: int
     inputs: list[int]  # Positions among the call's leaves.
     structure: Any  # `Replay` explains this and `changed`.
@@ -145,6 +146,9 @@ class Capture:
         return cls(**facts)
 
 
-def sized_facts(memory_levels: list[int], placements: list[Any], **others: Any) -> dict[str, Any]:
+def sized_facts(
+    memory_levels: list[int], result_sizes: list[int], placements: list[Any], **others: Any
+) -> dict[str, Any]:
     places = [Placement(*each) for each in placements]
-    return dict(peak_bytes=max(memory_levels), placements=places, **others)
+    most = dict(peak_bytes=max(memory_levels), largest_bytes=max(result_sizes, default=0))
+    return dict(placements=places, **most, **others)

@@ -95,6 +95,13 @@ def memory_levels(graph: Graph) -> list[int]:
     return list({str(level): level for level in itertools.accumulate(changes)}.values())
 
 
+def result_sizes(graph: Graph) -> list[int]:
+    """The bytes of each operator's result, without repeats."""
+    nodes = (node for node in graph.module.graph.nodes if node.op == "call_function")
+    sizes = (_bytes(node) for node in nodes if not _may_alias(node))
+    return list({str(size): size for size in sizes}.values())
+
+
 def count_flops(graph: Graph) -> int:
     counted: dict[Any, int] = {}
     total = 0

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from accel.dispatch.contexts import CallContext
+from accel.dispatch.spilling import has_disk
 from accel.errors import AccelError, UnsupportedError
 from accel.guard.versions import bytes_to_move
 from accel.model.components import is_matrix
@@ -36,16 +37,25 @@ def require_to_run(context: CallContext, executable: Executable) -> None:
     _require(context, _working_bytes(context, executable))
 
 
-def require_to_check(context: CallContext, executable: Executable) -> None:
+def require_to_check(context: CallContext, executable: Executable, may_spill: bool = True) -> None:
     """The reference runs before the build or after it, so only the larger of the two counts."""
-    reference = _eager_bytes(context)
-    if context.half_dtypes:  # It widens all values, and one layer's weights at a time.
-        largest = max((weight.nbytes for weight in context.state.snapshot.weights), default=0)
-        reference = 2 * (reference + largest)
+    reserve = spilling_reserve(context) if may_spill else 0
+    reference = reserve or _widened(context, _eager_bytes(context))
     results = 4 * sum(math.prod(shape) for shape, _ in context.capture.outputs)
     _require(
         context, max(reference, _working_bytes(context, executable) + _COMPARED_COPIES * results)
     )
+
+
+def spilling_reserve(context: CallContext) -> int:
+    """What the reference needs if it spills to disk. 0 if it need not, or cannot."""
+    whole, store = _widened(context, _eager_bytes(context)), context.store
+    if whole <= memory.ALWAYS_FITS or context.device.type != "cpu" or whole <= memory.free_bytes():
+        return 0
+    # An operator's result, and a copy of that or of its input.
+    reserve = _widened(context, 2 * context.capture.largest_bytes)
+    may_spill = reserve < whole and not store.is_read_only and has_disk(store.cache_dir, whole)
+    return reserve if may_spill else 0
 
 
 def require_to_fall_back(context: CallContext) -> None:
@@ -66,6 +76,14 @@ def has_memory_for_weights(
 
 def _eager_bytes(context: CallContext) -> int:
     return int(context.capture.peak_bytes * _EAGER_MARGIN)
+
+
+def _widened(context: CallContext, needed: int) -> int:
+    """The reference of a 16-bit model widens all values, and one layer's weights at a time."""
+    if not context.half_dtypes:
+        return needed
+    weights = context.state.snapshot.weights
+    return 2 * (needed + max((weight.nbytes for weight in weights), default=0))
 
 
 def _working_bytes(context: CallContext, executable: Executable) -> int:

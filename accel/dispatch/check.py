@@ -10,10 +10,11 @@ from typing import TypedDict
 import torch
 
 from accel.capture.rounding import HALF_DTYPES, Widening
-from accel.dispatch import selection
+from accel.dispatch import admission, selection
 from accel.dispatch.contexts import CallContext, without_autocast_or_gradients
 from accel.dispatch.input_statistics import InputStatistics, reaches
 from accel.dispatch.lean_operators import LeanOperators
+from accel.dispatch.spilling import Spilling
 from accel.guard.mapped import reading_from_files
 from accel.protocol import Compiler, Executable, Noise, Precision
 from accel.store.journal import Journal
@@ -57,7 +58,9 @@ def in_fp32(
 
 def reference(context: CallContext) -> list[torch.Tensor]:
     from_files = reading_from_files(context.state.snapshot.weights)
-    with LeanOperators(), from_files, in_fp32(context.device, context.half_dtypes):
+    reserve = admission.spilling_reserve(context)
+    spilling = Spilling(context.store.cache_dir, reserve) if reserve else contextlib.nullcontext()
+    with LeanOperators(), from_files, in_fp32(context.device, context.half_dtypes), spilling:
         return context.run_eagerly()
 
 

@@ -220,7 +220,7 @@ class _CheckedCall:
         if not (is_movable(executable) and (has_moved or self.verdict.knows(executable))):
             return False
         try:
-            admission.require_to_check(context, executable)
+            admission.require_to_check(context, executable, may_spill=False)
         except AccelError:
             return True
         return False

@@ -16,11 +16,12 @@ from torch.overrides import TorchFunctionMode
 
 from accel.support.memory import on_huge_pages
 
-# malloc reuses blocks of this size, and takes fresh pages for those over 32 MiB.
+# malloc takes fresh pages for blocks from this size on, and reuses smaller ones.
+FRESH_BYTES = 32 * 2**20
 STRIP_BYTES = 4 * 2**20
-LEAST_STRIPS = 8
 LEAST_PRODUCTS = 2**28
 _ROWS = -2
+_PLAIN_KEYWORDS = (None, {}, {"inplace": False})
 
 
 class LeanOperators(TorchFunctionMode):
@@ -28,7 +29,7 @@ class LeanOperators(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = None
-        if function in _FORMS and not kwargs and _are_plain(args):
+        if function in _FORMS and kwargs in _PLAIN_KEYWORDS and _are_plain(args):
             result = _FORMS[function](function, *args)
         return function(*args, **kwargs or {}) if result is None else result
 
@@ -65,7 +66,7 @@ def _convolution(function: Any, x: Tensor, weight: Tensor, *others: Any) -> Tens
     height = (x.shape[_ROWS] + 2 * padding - window) // stride + 1
     picture = x.nbytes * max(len(weight), x.shape[1]) // max(x.shape[1], 1)
     strips = picture // max(STRIP_BYTES, weight.nbytes)  # Each strip copies the weights.
-    if strips < LEAST_STRIPS or padding >= window or height < 2 * window:
+    if picture < FRESH_BYTES or strips < 2 or padding >= window or height < 2 * window:
         return None
     rows, result = max(height // strips, 2), None
     for first in range(0, height, rows):
@@ -84,7 +85,26 @@ def _convolution(function: Any, x: Tensor, weight: Tensor, *others: Any) -> Tens
     return result
 
 
+def _pointwise(function: Any, x: Tensor, *others: Any) -> Tensor | None:
+    """Into huge pages, for operands of one shape and layout."""
+    if not (isinstance(x, Tensor) and x.nbytes >= FRESH_BYTES and x.is_contiguous()):
+        return None
+    for each in others:
+        is_alike = isinstance(each, Tensor) and (each.shape, each.stride()) == (x.shape, x.stride())
+        if not (is_alike or type(each) in (int, float)):
+            return None
+    return _INTO[function](x, *others, out=on_huge_pages(torch.empty_like(x)))
+
+
+_INTO: dict[Any, Any] = {
+    functional.silu: torch.ops.aten.silu.out,
+    functional.gelu: torch.ops.aten.gelu.out,
+    Tensor.add: torch.add,
+    Tensor.mul: torch.mul,
+    Tensor.div: torch.div,
+}
 _FORMS: dict[Any, Any] = {
+    **dict.fromkeys(_INTO, _pointwise),
     functional.linear: _linear,
     functional.conv2d: _convolution,
     functional.conv3d: _convolution,

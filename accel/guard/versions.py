@@ -161,7 +161,7 @@ class Reading:
 def _hash_and_mark(tensor: torch.Tensor, mappings: Mappings) -> int:
     require_plain(tensor, "a weight")
     if _may_be_external(tensor):
-        if _has_aliases(tensor):
+        if has_aliases(tensor):
             return _hash_values(tensor)
         if _is_mapped(tensor, mappings):
             take_over(tensor)
@@ -177,7 +177,7 @@ def _hash_and_mark(tensor: torch.Tensor, mappings: Mappings) -> int:
 
 def take_over(tensor: torch.Tensor) -> None:
     """Move it into PyTorch's own memory, which can be marked, unless another tensor shares it."""
-    if _may_be_external(tensor) and not _has_aliases(tensor):
+    if _may_be_external(tensor) and not has_aliases(tensor):
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.detach().clone()
 
@@ -191,7 +191,7 @@ def bytes_to_move(tensors: Sequence[torch.Tensor]) -> int:
 
 def _bytes_to_move(tensors: Iterable[torch.Tensor], mappings: Mappings) -> int:
     unmarked = itertools.filterfalse(_is_marked, tensors)  # Taking an address clears a mark.
-    movable = (each for each in unmarked if _may_be_external(each) and not _has_aliases(each))
+    movable = (each for each in unmarked if _may_be_external(each) and not has_aliases(each))
     return sum(each.nbytes for each in movable if _is_mapped(each, mappings))
 
 
@@ -213,7 +213,7 @@ def _mark(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _has_aliases(tensor: torch.Tensor) -> bool:
+def has_aliases(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()  # Held, or torch 2.8 would not count it.
     # transformers loads a buffer as a view of a tensor that nothing else refers to.
     has_own_base = tensor._base is not None and _base_references(tensor) == _REFERENCES_OF_SOLE_VIEW

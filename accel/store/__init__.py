@@ -67,7 +67,7 @@ class Store:
             raise AccelError(f"work_dir must be the path of a folder, not {work_dir!r}.")
         self.work_dir = Path(work_dir or default_work_dir()).expanduser().absolute()
         self.tuning_dir = self.work_dir / "tuning"
-        self._cache = self.work_dir / _CACHE
+        self.cache_dir = self.work_dir / _CACHE
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Store) and other.work_dir == self.work_dir
@@ -78,21 +78,21 @@ class Store:
         try:
             self._create()
             if not self.is_read_only:
-                tempfile.TemporaryFile(dir=self._cache).close()
+                tempfile.TemporaryFile(dir=self.cache_dir).close()
         except OSError as error:
             raise AccelError(self.cannot_write(error)) from error
-        if not os.access(self._cache, os.R_OK | os.X_OK):
+        if not os.access(self.cache_dir, os.R_OK | os.X_OK):
             raise AccelError(
-                f"Cannot read {self._cache}, which another user has made. As that user, run "
+                f"Cannot read {self.cache_dir}, which another user has made. As that user, run "
                 "`chmod -R a+rX` on the work folder."
             )
 
     @functools.cached_property
     def is_read_only(self) -> bool:
         try:
-            tempfile.TemporaryFile(dir=self._cache).close()
+            tempfile.TemporaryFile(dir=self.cache_dir).close()
         except OSError as error:
-            return error.errno in _READ_ONLY and os.path.isdir(self._cache)
+            return error.errno in _READ_ONLY and os.path.isdir(self.cache_dir)
         return False
 
     def cannot_write(self, error: OSError) -> str:
@@ -130,7 +130,7 @@ class Store:
         found = self._shipped(kind, key)
         if found and not self.is_read_only:
             _note_use(found)
-        if not found and (spare := _spares.get(self._cache)):
+        if not found and (spare := _spares.get(self.cache_dir)):
             return folder if manifest.is_intact(folder := spare / kind / digest(key)) else None
         return found
 
@@ -172,12 +172,12 @@ class Store:
 
     def folders(self, kind: str) -> list[Path]:
         """The entries of one kind that are whole."""
-        return sorted(filter(manifest.is_intact, self._cache.glob(f"{kind}/*/")))
+        return sorted(filter(manifest.is_intact, self.cache_dir.glob(f"{kind}/*/")))
 
     def entries(self, kind: str = "*") -> list[Entry]:
         """List the entries, least recently used first, with what killed builds left behind."""
         entries = []
-        for folder in self._cache.glob(f"{kind}/*"):
+        for folder in self.cache_dir.glob(f"{kind}/*"):
             with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
                 if manifest.is_entry(folder):
                     size = sum(path.stat().st_size for path in manifest.files(folder))
@@ -207,12 +207,12 @@ class Store:
         return removed
 
     def _folder(self, kind: str, key: object) -> Path:
-        return self._cache / kind / digest(key)
+        return self.cache_dir / kind / digest(key)
 
     def _prune_once(self) -> None:
         """Before a process's first build, since listing the entries is slow."""
-        if not (self.is_read_only or self._cache in _pruned):
-            _pruned.add(self._cache)
+        if not (self.is_read_only or self.cache_dir in _pruned):
+            _pruned.add(self.cache_dir)
             limit = _most_bytes()
             with contextlib.suppress(AccelError, OSError):  # Another user's entries stay.
                 self.prune(limit, [each for each in self.entries() if each.kind != WEIGHTS])
@@ -223,17 +223,17 @@ class Store:
         return folder if folder not in _discarded and manifest.is_intact(folder) else None
 
     def _writable(self, kind: str, key: object) -> Path:
-        parent = (_spare(self._cache) if self.is_read_only else self._cache) / kind
+        parent = (_spare(self.cache_dir) if self.is_read_only else self.cache_dir) / kind
         parent.mkdir(exist_ok=True)
         return parent / digest(key)
 
     def _create(self) -> None:
         # Private, because whoever can write here chooses the machine code that we run.
-        for folder in (self.work_dir, self._cache):
+        for folder in (self.work_dir, self.cache_dir):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.name == "posix" and self._cache.stat().st_mode & stat.S_IWOTH:
+        if os.name == "posix" and self.cache_dir.stat().st_mode & stat.S_IWOTH:
             raise AccelError(
-                f"Anyone can write to {self._cache}, so its builds cannot be trusted. Delete it, "
+                f"Anyone can write to {self.cache_dir}, so its builds cannot be trusted. Delete it, "
                 "or run `chmod o-w` on it if you trust what is there."
             )
 

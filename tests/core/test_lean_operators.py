@@ -14,7 +14,7 @@ from accel.dispatch.lean_operators import LeanOperators
 @pytest.fixture(autouse=True, scope="module")
 def every_layer_is_large():
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        for name in ("STRIP_BYTES", "LEAST_STRIPS", "LEAST_PRODUCTS"):
+        for name in ("STRIP_BYTES", "FRESH_BYTES", "LEAST_PRODUCTS"):
             patch.setattr(lean_operators, name, 1)
         yield
 
@@ -61,6 +61,20 @@ def test_dense_layers(shape, bias):
     agrees(layer, x)
     agrees(lambda x: functional.linear(x, layer.weight.T.contiguous().T, torch.tensor(2.0)), x)
     agrees(layer.double(), x.double())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(nn.SiLU(), nn.GELU(), nn.GELU("tanh"), lambda x: nn.SiLU(inplace=True)(x.clone())),
+        *(lambda x: x + x, lambda x: x / 2, lambda x: 2 / x, lambda x: x * x[0], lambda x: x * 1j),
+        *(lambda x: x.add(x, alpha=3), lambda x: x.div(0.3, rounding_mode="floor")),
+        *(lambda x: x + x.mT, lambda x: x * True, lambda x: x.add(other=x)),
+    ],
+)
+def test_pointwise_operators(function):
+    for x in (torch.randn(3, 6, 6), torch.randn(3, 6, 6).mT, torch.randn(1, 6, 6)):
+        agrees(function, x)
 
 
 def test_a_wrong_call_fails_as_it_does_eagerly():
