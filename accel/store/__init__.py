@@ -233,8 +233,8 @@ class Store:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.name == "posix" and self.cache_dir.stat().st_mode & stat.S_IWOTH:
             raise AccelError(
-                f"Anyone can write to {self.cache_dir}, so its builds cannot be trusted. Delete it, "
-                "or run `chmod o-w` on it if you trust what is there."
+                f"Anyone can write to {self.cache_dir}, so its builds cannot be trusted. Delete "
+                "it, or run `chmod o-w` on it if you trust what is there."
             )
 
 

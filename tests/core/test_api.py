@@ -145,7 +145,7 @@ def test_a_warm_store_neither_traces_nor_checks(tmp_path, monkeypatch):
 
 
 def test_a_store_from_another_processor_or_tvm_is_not_loaded(tmp_path, monkeypatch):
-    from accel_backends.tvm import compiler
+    from accel_backends.tvm import build_setup
 
     def builds(**settings):
         model = accel.compile(small.make(), "tvm", work_dir=tmp_path, strict=True, **settings)
@@ -154,7 +154,7 @@ def test_a_store_from_another_processor_or_tvm_is_not_loaded(tmp_path, monkeypat
 
     assert builds(target="llvm -mcpu=x86-64") == 1
     assert [builds(), builds()] == [1, 0]
-    monkeypatch.setattr(compiler, "version", lambda package: "0.0")
+    monkeypatch.setattr(build_setup, "version", lambda package: "0.0")
     assert builds() == 1
 
 
