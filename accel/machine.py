@@ -8,6 +8,8 @@ import hashlib
 import os
 import platform
 import re
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,7 +57,7 @@ def emulates(dtype: torch.dtype, device: torch.device) -> bool:
 def processor() -> str:
     info = _cpuinfo()
     if "model name" not in info:
-        return platform.processor() or platform.machine()
+        return _mac_processor() or platform.processor() or platform.machine()
     flags = [flag for flag in _NOTABLE_FLAGS if flag in info.get("flags", "").split()]
     # Virtual machines hide the product's name, so the family and model identify it.
     details = [f"family {info.get('cpu family')}", f"model {info.get('model')}", *flags]
@@ -105,6 +107,15 @@ def instructions() -> list[str]:
 def _code(path: Path) -> str:
     text = "\n" + path.read_text(encoding="utf-8")
     return _PROSE.sub(lambda match: match[2] or f"{match[1] or ''}\n", text)
+
+
+@functools.cache
+def _mac_processor() -> str:
+    """Such as "Apple M3", where `platform` says "arm". One Mac's builds may not suit another."""
+    if sys.platform != "darwin":
+        return ""
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 def _has_any(*flags: str) -> bool:

@@ -24,7 +24,10 @@ _NAMING = frozenset(dis.opname[opcode] for opcode in dis.hasname)
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "RETURN_CONST")
 _SCAFFOLDING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
-_WHOLE_NAMESPACE = frozenset({"vars", "dir", "__dict__", "attrgetter", "getmembers"})
+_WHOLE_NAMESPACE = frozenset(
+    {"vars", "dir", "__dict__", "attrgetter", "methodcaller", "getmembers"}
+)
+_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^}:!]*\.")
 _NUMBERS = frozenset({"int", "float", "bool", "Number", "Real", "Integral"})
 _CLASS_TESTS = frozenset({"isinstance", "isscalar", "__class__"})
 _IMPORTERS = frozenset({"modules", "import_module", "__import__"})
@@ -119,6 +122,9 @@ def _asks_class(instruction: _Instruction, previous: _Instruction) -> bool:
 
 def _computes_names(name: str, instructions: list[_Instruction], at: int) -> bool:
     """Whether it looks up a computed name, as `getattr(x, name)` and `vars(x)` do."""
+    if name in ("format", "format_map") and instructions[at].operation not in _GLOBALS:
+        operation, template, _ = instructions[at - 1]
+        return operation != "LOAD_CONST" or bool(_FIELD_WITH_ATTRIBUTE.search(str(template)))
     if name not in _BY_NAME:
         return name in _WHOLE_NAMESPACE
     rest = itertools.dropwhile(lambda each: each.operation == "LOAD_ATTR", instructions[at + 2 :])

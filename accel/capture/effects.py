@@ -38,6 +38,13 @@ _IMPURE_LINES = {
     **{name: f"it calls torch.{name}" for name in ambient.SETTERS},
     **dict.fromkeys(["current_thread", "get_ident", "get_native_id"], "it asks for its thread"),
 }
+# No hook sees one native function call another, as in `map(random.getrandbits, sizes)`.
+_NATIVE_CALLERS = frozenset({"map", "starmap", "iter", "call", "filter", "reduce", "defaultdict"})
+_IMPURE_ARGUMENTS = {
+    **dict.fromkeys(["random", "getrandbits", "urandom"], _RANDOM),
+    **dict.fromkeys(["perf_counter", "monotonic", "time_ns"], _IMPURE["time"]),
+    "print": _IMPURE_NAMES["print"],
+}
 _PURE_NAMES = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex"})
 _FAKES = frozenset({"FakeTensor", "is_fake"})
 _SEEDING = ("torch.random", "torch.cuda.random")
@@ -58,6 +65,8 @@ def require_pure_builtin(function: Any) -> None:
 def require_pure_line(line: Line) -> None:
     if names := _IMPURE_LINES.keys() & line.names:
         raise UnsupportedError(_IMPURE_LINES[min(names)])
+    if line.names & _NATIVE_CALLERS and (names := _IMPURE_ARGUMENTS.keys() & line.names):
+        raise UnsupportedError(_IMPURE_ARGUMENTS[min(names)])
 
 
 def require_blind_to_fakes(line: Line) -> None:

@@ -21,7 +21,6 @@ FRESH_BYTES = 32 * 2**20
 STRIP_BYTES = 4 * 2**20
 LEAST_PRODUCTS = 2**28
 _ROWS = -2
-_PLAIN_KEYWORDS = (None, {}, {"inplace": False})
 
 
 class LeanOperators(TorchFunctionMode):
@@ -29,7 +28,7 @@ class LeanOperators(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = None
-        if function in _FORMS and kwargs in _PLAIN_KEYWORDS and _are_plain(args):
+        if function in _FORMS and not kwargs and _are_plain(args):
             result = _FORMS[function](function, *args)
         return function(*args, **kwargs or {}) if result is None else result
 
@@ -61,6 +60,11 @@ def _convolution(function: Any, x: Tensor, weight: Tensor, *others: Any) -> Tens
     bias, strides, paddings, dilations, groups = others
     if not all(type(each) is tuple and len(each) == x.ndim - 2 for each in others[1:4]):
         return None
+    if weight.nbytes > max(FRESH_BYTES, 4 * x.nbytes) and groups == 1:  # They are copied too.
+        pieces = weight.nbytes // (2 * STRIP_BYTES)
+        biases = [None] * pieces if bias is None else bias.chunk(pieces)
+        pairs = zip(weight.chunk(pieces), biases, strict=False)
+        return torch.cat([function(x, *pair, *others[1:]) for pair in pairs], 1)
     stride, padding = strides[_ROWS], paddings[_ROWS]
     window = dilations[_ROWS] * (weight.shape[_ROWS] - 1) + 1
     height = (x.shape[_ROWS] + 2 * padding - window) // stride + 1
@@ -85,26 +89,7 @@ def _convolution(function: Any, x: Tensor, weight: Tensor, *others: Any) -> Tens
     return result
 
 
-def _pointwise(function: Any, x: Tensor, *others: Any) -> Tensor | None:
-    """Into huge pages, for operands of one shape and layout."""
-    if not (isinstance(x, Tensor) and x.nbytes >= FRESH_BYTES and x.is_contiguous()):
-        return None
-    for each in others:
-        is_alike = isinstance(each, Tensor) and (each.shape, each.stride()) == (x.shape, x.stride())
-        if not (is_alike or type(each) in (int, float)):
-            return None
-    return _INTO[function](x, *others, out=on_huge_pages(torch.empty_like(x)))
-
-
-_INTO: dict[Any, Any] = {
-    functional.silu: torch.ops.aten.silu.out,
-    functional.gelu: torch.ops.aten.gelu.out,
-    Tensor.add: torch.add,
-    Tensor.mul: torch.mul,
-    Tensor.div: torch.div,
-}
 _FORMS: dict[Any, Any] = {
-    **dict.fromkeys(_INTO, _pointwise),
     functional.linear: _linear,
     functional.conv2d: _convolution,
     functional.conv3d: _convolution,

@@ -94,8 +94,14 @@ def rehashed(tensor: torch.Tensor, storages: dict[int, int]) -> Version:
 
 
 def _version(tensor: torch.Tensor, hashed: int) -> Version:
+    hashed ^= _signs(tensor)
     offset = tensor.storage_offset()
     return Version(hashed, offset, tensor.stride(), tensor.shape, tensor.dtype, tensor.device)
+
+
+def _signs(tensor: torch.Tensor) -> int:
+    """With these flags, the same bytes stand for other values."""
+    return tensor.is_conj() + 2 * tensor.is_neg()
 
 
 def known_hash(tensor: torch.Tensor) -> int | None:
@@ -135,7 +141,7 @@ class Reading:
             for x in self._tensors
         ]
         self._versions = dict(zip(map(id, self._tensors), versions, strict=True))
-        self._hashes = [self.of(tensor).hashed for tensor in self._marked]
+        self._hashes = [self.of(tensor).hashed ^ _signs(tensor) for tensor in self._marked]
         self._offsets = [each.offset for each in versions]
         # It compares types, dtypes and devices too.
         self._layouts = TensorGuards(

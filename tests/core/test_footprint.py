@@ -93,6 +93,8 @@ def install(request, tmp_path, monkeypatch):
         ("return x * getattr(helpers, self.key + '_2', 1.0)", "GAIN_2 = 3.0"),
         ("return x * globals().get(self.key, 1.0)", "sys.modules['gains.net'].GAIN = 3.0"),
         ("return x * getattr(helpers.finish, 'gain', 1)", "vars(finish).update({'gain': 3.0})"),
+        ("return x * float('{0.gain}'.format(Settings))", "Settings.gain = 3.0"),
+        ("text = '{0.gain}'; return x * float(text.format(Settings))", "Settings.gain = 3.0"),
         ("return x * vars(helpers)[self.key]", "GAIN = 3.0"),
         ("return x * sys.modules['gains.helpers'].GAIN", "GAIN = 3.0"),
         ("return x * importlib.import_module('gains.helpers').GAIN", "GAIN = 3.0"),

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import accel
+from accel.guard import versions
 from tests import models
 from tests.contract.pairs import VISIBLE, denoise, distance
 from tests.models import Applying
@@ -144,3 +145,15 @@ def test_a_class_that_is_defined_again_does_not_reuse_the_old_build():
         exec(f"class Net(nn.Module):\n def forward(self, x): return x {operator} 3", cell)
         model = accel.compile(cell["Net"](), "eager", strict=True)
         assert model(torch.full([1], 2.0)) == eval(f"2 {operator} 3")
+
+
+@pytest.mark.parametrize("view", [torch.conj, torch._neg_view])
+@torch.no_grad()
+def test_the_same_bytes_read_with_another_sign_are_another_weight(view):
+    weight = torch.tensor([1 + 2j, 3j])
+    reading = versions.Reading([weight])
+    before = reading.of(weight)
+    assert reading.holds()
+    weight.data = view(weight)
+    assert not reading.holds()
+    assert (again := versions.Reading([weight])).of(weight) != before and again.holds()

@@ -47,6 +47,14 @@ def test_convolutions_in_strips(data):
     agrees(layer.to(memory_format=layout) if pick(True, False) else layer, x)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_large_weights_go_some_channels_at_a_time(bias, monkeypatch):
+    monkeypatch.setattr(lean_operators, "STRIP_BYTES", 1000)
+    layer, x = nn.Conv2d(16, 23, 3, bias=bias), torch.randn(2, 16, 4, 5)
+    agrees(layer, x)
+    agrees(layer, x.to(memory_format=torch.channels_last))
+
+
 def test_a_large_picture_is_never_convolved_whole():
     with torch.profiler.profile(record_shapes=True) as profile, LeanOperators():
         nn.Conv2d(4, 4, 3, padding=1)(torch.randn(1, 4, 64, 64))
@@ -61,20 +69,6 @@ def test_dense_layers(shape, bias):
     agrees(layer, x)
     agrees(lambda x: functional.linear(x, layer.weight.T.contiguous().T, torch.tensor(2.0)), x)
     agrees(layer.double(), x.double())
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        *(nn.SiLU(), nn.GELU(), nn.GELU("tanh"), lambda x: nn.SiLU(inplace=True)(x.clone())),
-        *(lambda x: x + x, lambda x: x / 2, lambda x: 2 / x, lambda x: x * x[0], lambda x: x * 1j),
-        *(lambda x: x.add(x, alpha=3), lambda x: x.div(0.3, rounding_mode="floor")),
-        *(lambda x: x + x.mT, lambda x: x * True, lambda x: x.add(other=x)),
-    ],
-)
-def test_pointwise_operators(function):
-    for x in (torch.randn(3, 6, 6), torch.randn(3, 6, 6).mT, torch.randn(1, 6, 6)):
-        agrees(function, x)
 
 
 def test_a_wrong_call_fails_as_it_does_eagerly():

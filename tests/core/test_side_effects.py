@@ -97,6 +97,7 @@ IMPURE = [
     "total.data += y.sum()",
     "y = y + next(ticks)",
     "stream.write('called')",
+    "import random; y = y + sum(map(random.getrandbits, [2]))",
     "try: y = y + next(ticks)\nfinally: count += 1",
     "try: print(file=stream)\nfinally: print(file=stream)",
     "print('called', file=stream)",
