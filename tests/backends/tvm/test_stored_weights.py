@@ -165,6 +165,12 @@ def test_damage_harms_neither_a_running_model_nor_a_new_one(store, damage, monke
     assert len(files(store)) == 1
 
 
+def test_a_new_build_does_not_read_a_file_that_was_cut_short(store):
+    model = agrees(compiled(store))
+    cut(*files(store), 0)
+    torch.testing.assert_close(small.run(model, 41), small.run(small.make(), 41))
+
+
 def test_a_call_during_which_the_file_changes_is_redone(store, monkeypatch):
     model, pending = agrees(compiled(store)), files(store)
 

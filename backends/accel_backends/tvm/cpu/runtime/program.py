@@ -93,6 +93,9 @@ class Program:
         self, weights: Mapping[str, Weight], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         workers = min(torch.get_num_threads(), MOST_THREADS)
+        if self._shared.generation_of(weights) != self._generation:
+            # Another build may have mapped them, and reading a file cut short ends the process.
+            self._file_tests = file_tests(self._prepared.values())
         if not all(test() for test in self._file_tests):
             self._shared.forget_changed_files()
         self._refresh(weights, workers)
