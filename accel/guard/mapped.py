@@ -184,7 +184,7 @@ def _hash(file: OpenFile, places: Sequence[_Place], store: Store | None) -> None
 
     @functools.cache
     def read() -> list[int]:
-        return hashes_of(map(missing.__getitem__, spans), _Place.map_again)
+        return hashes_of([missing[span] for span in spans], _Place.map_again)
 
     if store and spans:
         with contextlib.suppress(OSError):

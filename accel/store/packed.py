@@ -112,7 +112,8 @@ def _write_values(path: Path, sizes: Mapping[str, int], values: Iterable[memoryv
         # Fresh pages are slow to get, and a file takes one writer at a time. So another thread
         # gets those of the far end meanwhile.
         pages = np.frombuffer(_map(file.fileno()), np.uint8)[:: -mmap.PAGESIZE]
-        pool.submit(pages[: len(pages) * 2 // 3].max)
+        with contextlib.suppress(RuntimeError):  # The main thread has ended.
+            pool.submit(pages[: len(pages) * 2 // 3].max)
         for name, start, data in zip(sizes, starts[:-1], values, strict=True):
             index[name] = start, len(data), xxhash.xxh3_128_intdigest(data)
             file.seek(start)

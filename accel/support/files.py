@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -36,6 +36,12 @@ class OpenFile:
         return Status(now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
 
 
-def hashes_of(parts: Iterable[Item], view: Callable[[Item], memoryview]) -> list[int]:
-    with ThreadPoolExecutor(_READERS) as pool:
-        return list(pool.map(lambda part: xxhash.xxh3_128_intdigest(view(part)), parts))
+def hashes_of(parts: Collection[Item], view: Callable[[Item], memoryview]) -> list[int]:
+    def hashed(part: Item) -> int:
+        return xxhash.xxh3_128_intdigest(view(part))
+
+    try:
+        with ThreadPoolExecutor(_READERS) as pool:
+            return list(pool.map(hashed, parts))
+    except RuntimeError:  # No pool takes work once the main thread has ended, though others go on.
+        return list(map(hashed, parts))

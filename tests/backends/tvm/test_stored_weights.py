@@ -280,6 +280,24 @@ assert "tvm" in sys.modules and sys.excepthook is hook
     subprocess.run([sys.executable, "-c", program, store.work_dir], check=True)
 
 
+def test_a_thread_that_outlives_the_main_one_stores_and_maps(store):
+    program = """
+import sys, threading, accel
+from accel.store import packed
+from tests.contract import small
+
+def serve():
+    threading.main_thread().join()
+    small.run(model)
+    print(packed.MAPPED in open("/proc/self/maps").read())
+
+packed.LEAST_BYTES = 1
+model = accel.compile(small.make(), "tvm", precision="fp32", work_dir=sys.argv[1], strict=True)
+threading.Thread(target=serve).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, store.work_dir]) == b"True\n"
+
+
 def test_a_kill_and_then_two_processes_that_share_one_file(store):
     def start(fate):
         command = [sys.executable, "-c", PROGRAM, store.work_dir, fate]
