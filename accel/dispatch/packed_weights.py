@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from accel.errors import AccelError
 from accel.guard.current import LiveWeight, are_unchanged
+from accel.machine import source_digest
 from accel.protocol import MappedBytes, Packing
 from accel.store import Store, digest, packed
 
@@ -31,4 +32,5 @@ def _name(packing: Packing) -> str:
     """Empty with a LoRA folded in, since each of its scales would need another copy."""
     if not all(isinstance(x, LiveWeight) and not x.source.adapters for x in packing.weights):
         return ""
-    return digest([packing.recipe, repr([weight.version for weight in packing.weights])])
+    versions = repr([weight.version for weight in packing.weights])
+    return digest([source_digest(), packing.recipe, versions])  # Our code decodes quantised ones.

@@ -121,6 +121,13 @@ def test_another_checkpoint_gets_its_own_values(store):
     assert len(files(store)) == 2
 
 
+def test_another_release_gets_its_own_values(store, monkeypatch):
+    agrees(compiled(store))
+    monkeypatch.setattr("accel.dispatch.packed_weights.source_digest", lambda: "another")
+    agrees(compiled(store))
+    assert len(files(store)) == 2
+
+
 def test_weights_that_change_are_not_stored_again_and_return_to_the_file(store, monkeypatch):
     model = agrees(compiled(store))
     for factor in (2, 3):
