@@ -87,7 +87,7 @@ def test_a_call_with_more_noise_is_checked_though_its_inputs_look_alike(tmp_path
 
 @needs_tvm
 def test_a_noisier_call_with_no_memory_for_its_check_loses_int8(tmp_path, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise UnsupportedError("there is too little free memory")
 
     plain = Branches(1)
