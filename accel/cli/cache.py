@@ -46,7 +46,7 @@ def run_list(args: Namespace) -> None:
 
 
 def run_prune(args: Namespace) -> None:
-    """Remove the least recently used builds until the rest fit. Tuning records are kept."""
+    """Remove packed weights, then the oldest builds, until the rest fit. Tuning records stay."""
     from accel.store import Store
 
     work_dir = flags.work_dir(args)
