@@ -16,6 +16,7 @@ from accel.guard.snapshot import Snapshot, Source
 from accel.guard.versions import Reading, Version, rehashed, unusual_strides
 from accel.protocol import Encoded, Weight
 from accel.store import Store, digest
+from accel.support.files import in_threads
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,13 @@ class Guard:
 def are_unchanged(weights: Iterable[Weight]) -> bool:
     """Whether they still have their versions, by reading every byte again."""
     version_of = functools.partial(rehashed, storages={})
-    return all(
-        isinstance(each, LiveWeight) and _version(each.source, version_of) == each.version
-        for each in {id(each): each for each in weights}.values()
-    )
+
+    def holds(weight: Weight) -> bool:
+        if not isinstance(weight, LiveWeight):
+            return False
+        return _version(weight.source, version_of) == weight.version
+
+    return all(in_threads(holds, {id(each): each for each in weights}.values()))
 
 
 def _version(source: Source, version_of: Callable[[torch.Tensor], Version]) -> tuple:

@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch.overrides import TorchFunctionMode
 
 from accel.store import Store
-from accel.support.files import OpenFile, hashes_of
+from accel.support.files import OpenFile, in_threads
 
 # The weights of a smaller file move into memory, where watching them costs nothing.
 LEAST_FILE_BYTES = 256 * 2**20
@@ -184,7 +185,7 @@ def _hash(file: OpenFile, places: Sequence[_Place], store: Store | None) -> None
 
     @functools.cache
     def read() -> list[int]:
-        return hashes_of([missing[span] for span in spans], _Place.map_again)
+        return in_threads(lambda span: xxhash.xxh3_128_intdigest(missing[span].map_again()), spans)
 
     if store and spans:
         with contextlib.suppress(OSError):

@@ -15,7 +15,6 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ from accel.errors import AccelError
 from accel.protocol import MappedBytes
 from accel.store import WEIGHTS, Store, most_weight_bytes
 from accel.store.manifest import MAPPED
-from accel.support.files import OpenFile, hashes_of
+from accel.support.files import READERS, OpenFile, in_threads
 
 # Less than this is packed in a moment, and is not worth a file.
 LEAST_BYTES = 64 * 2**20
@@ -47,7 +46,7 @@ class _MappedFile:
         self.values = {name: whole[at : at + size] for name, (at, size, _) in index.items()}
 
     def is_intact(self) -> bool:
-        hashes = hashes_of(self.values, self.values.__getitem__)
+        hashes = in_threads(xxhash.xxh3_128_intdigest, self.values.values())
         return hashes == [hashed for *_, hashed in self._index.values()]
 
     def is_unchanged(self) -> bool:
@@ -107,13 +106,11 @@ def add(
 def _write_values(path: Path, sizes: Mapping[str, int], values: Iterable[memoryview]) -> Index:
     """Not through a mapping, where a full disk would end the process."""
     index, starts = {}, [0, *itertools.accumulate(x + -x % mmap.PAGESIZE for x in sizes.values())]
-    with path.open("w+b") as file, ThreadPoolExecutor(1) as pool:
+    with path.open("w+b") as file:
         os.posix_fallocate(file.fileno(), 0, starts[-1])
-        # Fresh pages are slow to get, and a file takes one writer at a time. So another thread
-        # gets those of the far end meanwhile.
-        pages = np.frombuffer(_map(file.fileno()), np.uint8)[:: -mmap.PAGESIZE]
-        with contextlib.suppress(RuntimeError):  # The main thread has ended.
-            pool.submit(pages[: len(pages) * 2 // 3].max)
+        # Fresh pages are slow to get, and a file takes one writer at a time but many readers.
+        pages = np.frombuffer(_map(file.fileno()), np.uint8)[:: mmap.PAGESIZE]
+        in_threads(np.sum, np.array_split(pages, READERS))
         for name, start, data in zip(sizes, starts[:-1], values, strict=True):
             index[name] = start, len(data), xxhash.xxh3_128_intdigest(data)
             file.seek(start)

@@ -1,4 +1,4 @@
-"""Mapped files: hashing their parts, and noticing a change without reading them."""
+"""Mapped files: reading their parts, and noticing a change without reading them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-import xxhash
-
-Item = TypeVar("Item")
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 # Hashing is quick, but a disk serves several readers sooner than it does one.
-_READERS = 4
+READERS = 4
 
 
 class Status(NamedTuple):
@@ -36,12 +35,9 @@ class OpenFile:
         return Status(now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
 
 
-def hashes_of(parts: Collection[Item], view: Callable[[Item], memoryview]) -> list[int]:
-    def hashed(part: Item) -> int:
-        return xxhash.xxh3_128_intdigest(view(part))
-
+def in_threads(read: Callable[[Part], Result], parts: Collection[Part]) -> list[Result]:
     try:
-        with ThreadPoolExecutor(_READERS) as pool:
-            return list(pool.map(hashed, parts))
+        with ThreadPoolExecutor(READERS) as pool:
+            return list(pool.map(read, parts))
     except RuntimeError:  # No pool takes work once the main thread has ended, though others go on.
-        return list(map(hashed, parts))
+        return list(map(read, parts))

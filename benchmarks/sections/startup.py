@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from torch._inductor.utils import fresh_cache
 
 from accel.store import Store
+from accel.store.manifest import MAPPED
 from benchmarks import peers
 from benchmarks.measure import benchmark, compiled, median, peak_gib
-from benchmarks.models import sd15
+from benchmarks.models import Workload, sd15
 from benchmarks.peers import inductor, openvino
 from benchmarks.plan import Plan
 from benchmarks.summary import Figure
@@ -29,13 +31,22 @@ def measure(plan: Plan) -> Iterator[Figure]:
         cold.append(openvino.contender(openvino.PRECISIONS[0]))
     if "inductor" in plan.contenders:
         cold.append(peers.contender("inductor", inductor.frozen))
-    warm = [dict(backend=None, name="warm store, new process", prepare=partial(compiled, plan))]
 
-    run = partial(benchmark, plan, "startup", load=partial(sd15.picture, plan), repeats=1)
+    def run(name: str, in_memory: bool = True, **more: Any) -> Any:
+        load = partial(_pipeline, plan, in_memory)
+        return benchmark(plan, "startup", name, load, repeats=1, **more)
+
+    def warm(name: str) -> list[dict[str, Any]]:
+        return [dict(backend=None, name=name, prepare=partial(compiled, plan))]
+
     with fresh_cache():
         first = yield from run("cold", rivals=cold, example=calls[0])
-    later = yield from run("warm", rivals=warm, example=calls, labels=["first", second])
-    for row in [*first.rows, *(row for row in later.rows if row.contender != "eager")]:
+    rivals = warm("warm store, new process")
+    later = yield from run("warm", rivals=rivals, example=calls, labels=["first", second])
+    rivals = warm("warm store, files read from disk")
+    uncached = yield from run("from disk", in_memory=False, rivals=rivals, example=calls[0])
+    warm_rows = (row for row in (*later.rows, *uncached.rows) if row.contender != "eager")
+    for row in [*first.rows, *warm_rows]:
         name = row.case if row.case == second else row.contender
         seconds = (row.build_seconds or 0) + (row.warmup_seconds or 0)
         yield Figure(_TABLE, name, "first", seconds, "s")
@@ -44,6 +55,21 @@ def measure(plan: Plan) -> Iterator[Figure]:
         yield Figure(_TABLE, name, "peak memory", peak_gib(row), "GiB")
         if row.compiled_calls:
             yield Figure(_TABLE, name, "builds", row.builds, "count")
+
+
+def _pipeline(plan: Plan, in_memory: bool) -> Workload:
+    """With the checkpoint and the packed weights in the system's file cache, or out of it."""
+    workload = sd15.picture(plan)
+    checkpoint = (plan.model_dir / "pipeline").rglob("*.safetensors")
+    for path in (*checkpoint, *plan.store.rglob(MAPPED)):
+        with path.open("rb", buffering=0) as file:
+            if in_memory:
+                while file.read(2**22):
+                    pass
+            else:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return workload
 
 
 def from_an_empty_store(plan: Plan, pipe: Any) -> None:

@@ -101,6 +101,7 @@ def test_threads_and_growth_are_measured(figures):
 def test_a_warm_store_builds_nothing_and_a_second_size_does(figures):
     assert figures["First picture (2 steps)", "empty store", "builds"] == 3
     assert figures["First picture (2 steps)", "warm store, new process", "builds"] == 0
+    assert figures["First picture (2 steps)", "warm store, files read from disk", "builds"] == 0
     assert figures["First picture (2 steps)", "then at 40x56", "builds"] > 0
 
 

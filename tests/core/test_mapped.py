@@ -49,7 +49,7 @@ def stays(tensor):
 def test_a_warm_start_neither_copies_nor_hashes(file, monkeypatch):
     agrees(load(file))
     monkeypatch.setattr(mapped, "_hashes", {})
-    monkeypatch.delattr(mapped, "hashes_of")
+    monkeypatch.delattr(mapped, "xxhash")
     agrees(model := load(file))
     assert all(map(stays, model.parameters()))
 
