@@ -19,7 +19,7 @@ import numpy as np
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, let, loop, when
+from ...tir.builder import Expr, loop, when
 from ...tir.formula import LOG2_E
 from ..formats import LEAST_SCALE, NORM, NOTES, Arithmetic, panel_rows
 from ..isa import InstructionSet
@@ -30,7 +30,7 @@ from .functions import at_least, exp2
 from .launch import TALLY, Launch
 from .pack_keys import Layout, PackKeys
 from .product import Product
-from .thread import Pointer, Register, Worker, chunks, divide, least, single, transposed
+from .thread import Pointer, Register, Worker, chunks, divide, least, let, single, transposed
 
 KEY_BLOCK = 192
 # Queries that share each block of keys while it is in the cache.

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.cancellation import QUANTILE
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ...tir.formula import LOG2_E
 from ..formats import FULL_GROUP_WORDS, NORM
 from .functions import exp2
 from .judge import Tally
 from .pack_keys import Layout
-from .thread import Pointer, Register, Worker, double, least, single
+from .thread import Pointer, Register, Worker, double, least, let, single
 
 # A rounded score is taken to be off by at most this many standard deviations.
 _DEVIATIONS = 3

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.layout import ceil_div
-from ...tir.builder import Expr, index, let, loop
+from ...tir.builder import Expr, index, loop
 from ..isa import InstructionSet
 from .launch import Launch
-from .thread import Register, Worker, chunks, divide, least, transposed
+from .thread import Register, Worker, chunks, divide, least, let, transposed
 
 # The rows that share one copy of a slice, and the terms of the sum that a slice has.
 BLOCK, SLICE = 192, 128

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words, panel_rows
 from ..isa import InstructionSet
 from .claims import claimed
-from .thread import CACHE_LINE_WORDS, Register, Worker, chunks, divide, least
+from .thread import CACHE_LINE_WORDS, Register, Worker, chunks, divide, least, let
 
 # The paired product adds up so many words of a panel at a time, which fit the first-level cache.
 # They are whole vectors and whole steps.

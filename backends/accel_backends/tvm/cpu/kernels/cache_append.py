@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..conventions import CACHE
 from .functions import sigmoid
 from .launch import Launch
-from .thread import Pointer, Worker, divide
+from .thread import Pointer, Worker, divide, let
 
 # Stands for no window: the mask's floats could not count more places.
 ENDLESS = 2**24

@@ -12,8 +12,8 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
-from ...tir.builder import Expr, index, let, loop, when
-from .thread import Pointer, Register, Worker, divide, least
+from ...tir.builder import Expr, index, loop, when
+from .thread import Pointer, Register, Worker, divide, least, let
 
 # More threads than this keep to their own shares.
 COUNTERS = 32

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ...tir.formula import LOG2_E
 from ..conventions import CACHE
 from ..isa import InstructionSet
@@ -29,6 +29,7 @@ from .thread import (
     lane_sum,
     lane_sums,
     least,
+    let,
 )
 
 # Slots whose keys and values stay in the first-level cache while a group's heads read them.

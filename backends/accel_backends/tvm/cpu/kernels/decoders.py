@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...tir import native
-from ...tir.builder import Expr, index, let
-from .thread import CACHE_LINE_WORDS, Pointer, Worker, as_float, single
+from ...tir.builder import Expr, index
+from .thread import CACHE_LINE_WORDS, Pointer, Worker, as_float, let, single
 
 
 @dataclass(frozen=True)

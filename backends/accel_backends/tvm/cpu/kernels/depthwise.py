@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop
+from ...tir.builder import Expr, index, loop
 from ...tir.geometry import PAIRS, Geometry
 from ..isa import InstructionSet
 from .launch import Launch
-from .thread import Register, Worker, chunks, divide, least
+from .thread import Register, Worker, chunks, divide, least, let
 
 BAND = 256
 # Sums that are under way at once.

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..bound import TALLY_SIZE
 from .launch import TALLY, Kernel, Launch
-from .thread import Register, Worker, double, least
+from .thread import Register, Worker, double, least, let
 
 
 @dataclass(frozen=True)

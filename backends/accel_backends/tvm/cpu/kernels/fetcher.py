@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let
+from ...tir.builder import Expr, index
 from ..formats import STEP_WORDS
-from .thread import CACHE_LINE_WORDS, Pointer, Register, Worker, chunks
+from .thread import CACHE_LINE_WORDS, Pointer, Register, Worker, chunks, let
 
 TILES_AHEAD = 2
 

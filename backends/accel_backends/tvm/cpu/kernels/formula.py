@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from ...tir import formula
-from ...tir.builder import Expr, let
+from ...tir.builder import Expr
 from ...tir.formula import ARITHMETIC, OPERATORS, SWAP_PAIRS
 from .functions import ACTIVATIONS
-from .thread import Worker
+from .thread import Worker, let
 
 _LINEAR = ("add", "subtract", "multiply")
 

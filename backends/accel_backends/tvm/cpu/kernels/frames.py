@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop
-from .thread import Worker, least
+from ...tir.builder import Expr, index, loop
+from .thread import Worker, least, let
 
 
 class Frames(NamedTuple):

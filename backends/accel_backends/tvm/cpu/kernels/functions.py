@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from ...tir.builder import Expr, let, when
+from ...tir.builder import Expr, when
 from ...tir.formula import LOG2_E
-from .thread import Register, Worker, as_float, as_int, intrinsic, lane_count
+from .thread import Register, Worker, as_float, as_int, intrinsic, lane_count, let
 
 # Adding this rounds a float to an integer, which is then in the sum's low bits.
 ROUNDER = 1.5 * 2**23

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..formats import Arithmetic
 from ..isa import InstructionSet
 from .arithmetics import product_in
@@ -23,7 +23,7 @@ from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
 from .rotation import rotate_row
-from .thread import Pointer, Register, Worker, chunks, divide
+from .thread import Pointer, Register, Worker, chunks, divide, let
 
 BLOCK_WORDS, STREAMED_WORDS = 48 * 1024, 640 * 1024
 WIDE = 1024

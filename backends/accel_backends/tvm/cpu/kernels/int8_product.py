@@ -15,7 +15,7 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..formats import (
     COLUMN_BOUNDS,
     FULL_BOUNDS,
@@ -42,6 +42,7 @@ from .thread import (
     lane_sum,
     lanes_of,
     least,
+    let,
     single,
 )
 

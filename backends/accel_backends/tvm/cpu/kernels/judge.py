@@ -17,13 +17,13 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from ...runtime.cancellation import DROWNED_EIGHTHS, ONE_IN, QUANTILE
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..bound import EXCESS, FAINT, NOISE, SIZE
 from ..formats import NORM
 from .formula import Formula
 from .launch import TALLY
 from .product import Product
-from .thread import Pointer, Register, Worker, double, lane_count, lane_sum, least, single
+from .thread import Pointer, Register, Worker, double, lane_count, lane_sum, least, let, single
 
 # A span needs this many extra faint results to count as drowned, or short ones would by chance.
 _BEYOND_CHANCE = 3

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 from tvm.script.ir_builder import tirx as ir
 
 from ...runtime.layout import round_up
-from ...tir.builder import Tensor, index, let
+from ...tir.builder import Tensor, index
 from ...tir.launch import BaseLaunch
 from ...tir.native import Library
 from ..isa import InstructionSet
 from .claims import COUNTERS
-from .thread import CACHE_LINE_WORDS, Pointer, Worker
+from .thread import CACHE_LINE_WORDS, Pointer, Worker, let
 
 # A kernel that enforces the error bound takes this tensor first. The runtime passes it.
 TALLY = "tally"

@@ -8,14 +8,14 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...tir.builder import Expr, let, loop
+from ...tir.builder import Expr, loop
 from ..isa import InstructionSet
 from .fetcher import Stream
 from .gemm import Gemm, gemm
 from .launch import Launch
 from .layer import Layer
 from .product import Product
-from .thread import CACHE_LINE_WORDS, Pointer, Worker, divide
+from .thread import CACHE_LINE_WORDS, Pointer, Worker, divide, let
 
 # A core streams at its full rate only with about 8 KiB on their way.
 WORDS_AHEAD = 2048

@@ -17,12 +17,12 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from .fetcher import Stream
 from .launch import Launch
 from .matvec import MatVec, fetch_ahead
 from .product import Product, Sums
-from .thread import Pointer, Register, Worker, as_float, as_int
+from .thread import Pointer, Register, Worker, as_float, as_int, let
 
 # The first sizes, which the runtime sets. `group_rows` counts a group's rows of q.
 FORM = {"bits": 16, "groups": 0, "group_rows": 0, "has_offsets": 0}

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, let, loop
+from ...tir.builder import Expr, loop
 from ..formats import NOTES, VALUES_PER_WORD, Arithmetic, extra_words
 from ..isa import InstructionSet
 from .arithmetics import product_in
 from .blocks import row_words
-from .thread import Pointer, Register, Worker, chunks, divide, least, single
+from .thread import Pointer, Register, Worker, chunks, divide, least, let, single
 
 SAMPLED_KEYS = 32
 # A head's rows lie too far apart for the processor to fetch them by itself.

@@ -12,7 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ...tir.native import address_of
 from ..conventions import BLOCKS, PER_CALL
 from ..formats import Arithmetic, panel_rows
@@ -25,7 +25,7 @@ from .launch import Launch
 from .layer import Layer
 from .paired_product import PairedProduct
 from .rotation import RUN_VECTORS, rotate_columns
-from .thread import Pointer, Register, Worker, divide, least, opaque, transposed
+from .thread import Pointer, Register, Worker, divide, least, let, opaque, transposed
 
 # So many values of each column are decoded at a time, which stay in the first-level cache.
 RUN = 256

@@ -21,7 +21,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..formats import NOTES, PEAK, STEP_WORDS, TERM
 from .fetcher import Fetcher, Stream
 from .functions import ROUNDER
@@ -37,6 +37,7 @@ from .thread import (
     lane_sum,
     lanes_of,
     least,
+    let,
 )
 
 _LARGEST = 2**15 - 1

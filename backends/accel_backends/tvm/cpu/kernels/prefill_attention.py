@@ -11,14 +11,14 @@ from typing import Any
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..conventions import CACHE
 from ..isa import InstructionSet
 from .attention import LOWEST, Attention, attention_scratch
 from .cache_append import ENDLESS, capped, place_of, window_start
 from .launch import Launch
 from .pack_keys import Layout
-from .thread import Pointer, Register, Worker, chunks, divide, least
+from .thread import Pointer, Register, Worker, chunks, divide, least, let
 
 
 class _CacheLayout(Layout):

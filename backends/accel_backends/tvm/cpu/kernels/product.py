@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop, when
+from ...tir.builder import Expr, index, loop, when
 from ..formats import LEAST_SCALE, NORM, VALUES_PER_WORD, Arithmetic
 from .fetcher import Stream
 from .functions import ROUNDER
@@ -28,6 +28,7 @@ from .thread import (
     double,
     intrinsic,
     lane_sum,
+    let,
     like,
     single,
 )

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 
-from ...tir.builder import Expr, index, let, loop
-from .thread import Pointer, Worker, divide
+from ...tir.builder import Expr, index, loop
+from .thread import Pointer, Worker, divide, let
 
 RUN_VECTORS = (16, 8, 4, 1)
 _SIGNS = int.from_bytes(hashlib.sha256().digest())

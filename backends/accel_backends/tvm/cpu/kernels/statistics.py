@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, let, loop
+from ...tir.builder import Expr, loop
 from ..isa import InstructionSet
 from .judge import Tally
 from .launch import TALLY, Launch
-from .thread import Register, Worker, divide, double, lane_sum, least, single
+from .thread import Register, Worker, divide, double, lane_sum, least, let, single
 
 MAX_PARTS = 64
 MIN_PART_ROWS = 32

@@ -16,10 +16,16 @@ from typing import Any
 from tvm import tirx
 from tvm.script.ir_builder import tirx as ir
 
-from ...tir.builder import Expr, Tensor, index, let, loop
+from ...tir.builder import Expr, Tensor, index, loop
 from ..isa import InstructionSet
 
 CACHE_LINE_WORDS = 16
+
+
+def let(value: Expr) -> Expr:
+    """Compute it here, once. TVM's time grows faster than its bindings, so vectors get none."""
+    is_vector = not isinstance(value, int | float) and lanes_of(value) > 1
+    return Register(value).value if is_vector else ir.Bind(value)
 
 
 def least(a: Expr, b: Expr) -> Expr:
@@ -131,7 +137,7 @@ class Register:
 
 def opaque(value: Expr) -> Expr:
     """TVM takes seconds to reason about long chains of indices, which LLVM does again anyway."""
-    return let(Register(value).value)
+    return Register(value).value
 
 
 @dataclass(frozen=True)

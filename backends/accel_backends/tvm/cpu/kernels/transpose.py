@@ -6,9 +6,9 @@ registers. Both sides must be at least a vector long: the last tile overlaps the
 
 from dataclasses import dataclass
 
-from ...tir.builder import let, loop
+from ...tir.builder import loop
 from .launch import Launch
-from .thread import Worker, chunks, divide, least, transposed
+from .thread import Worker, chunks, divide, least, let, transposed
 
 # How far a thread goes along the longer side before it turns to the next tiles of the shorter one.
 BLOCK = 256

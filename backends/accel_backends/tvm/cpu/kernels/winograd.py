@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...runtime.layout import ceil_div, round_up
-from ...tir.builder import Expr, index, let, loop
+from ...tir.builder import Expr, index, loop
 from ..formats import Arithmetic
 from ..isa import InstructionSet
 from ..schemes import SCHEMES
@@ -25,7 +25,7 @@ from .judge import Judge, judge_scratch
 from .launch import TALLY, Launch
 from .layer import Layer
 from .product import Product
-from .thread import Pointer, Register, Worker, as_float, as_int, divide, double, least, single
+from .thread import Pointer, Register, Worker, as_float, as_int, divide, double, least, let, single
 
 # Neighbouring tiles overlap, so their transformed columns are kept in a ring.
 RING = 8
