@@ -108,13 +108,15 @@ class TvmCompiler(abc.ABC):
 
     def write_kernels(self, context: Context, state: BuildState, folder: Path) -> None:
         # Threads suffice, since nearly all the time goes to native code that releases the GIL.
-        pool, launches = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS)), state.launches
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILERS))
+        # Products take longest to compile, and one that came last would leave the other cores idle.
+        launches = sorted(state.launches.values(), key=lambda launch: not launch.flops)
         try:
-            pending = [pool.submit(self.kernel, context, each) for each in launches.values()]
+            pending = [pool.submit(self.kernel, context, each) for each in launches]
             built = [each.result() for each in context.progress(pending, "kernels")]
         finally:
             pool.shutdown(cancel_futures=True)
-        self._link(list(zip(launches.values(), built, strict=True)), folder)
+        self._link(list(zip(launches, built, strict=True)), folder)
 
     def _dump_folder(self) -> Path | None:
         if not self._dump:
