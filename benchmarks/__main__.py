@@ -10,6 +10,7 @@ sections:
   overhead  what accel adds to a tiny module's call, and to a language model's token
   lora      loading and switching a LoRA, and a step with one against a step without
   quality   error on trained weights beside eager bf16's, with the pictures saved
+  gguf      Flux from a Q4_0 file beside diffusers, with 3 blocks and with all 57
   language  SmolLM2-135M on each backend and at 8 and 4 bits, beside eager and any llama-bench
   by-hand   inductor beside torch.compile or, in IPEX's environment, ipex beside ipex.optimize
   gpu       on a GPU, if there is one: time and error beside eager fp16 and torch.compile
