@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from accel.dispatch.contexts import CallContext
-from accel.dispatch.spilling import has_disk
 from accel.errors import AccelError, UnsupportedError
 from accel.guard.versions import bytes_to_move
 from accel.model.components import is_matrix
 from accel.protocol import Executable, Precision
 from accel.support import memory
+from accel.support.files import free_disk_bytes
 from accel.support.memory import GIB
 
 # A build needs at least eager's memory over this factor. If even that is not free, none is made.
@@ -54,8 +54,8 @@ def spilling_reserve(context: CallContext) -> int:
         return 0
     # An operator's result, and a copy of that or of its input.
     reserve = _widened(context, 2 * context.capture.largest_bytes)
-    may_spill = reserve < whole and not store.is_read_only and has_disk(store.cache_dir, whole)
-    return reserve if may_spill else 0
+    has_disk = not store.is_read_only and 2 * whole <= free_disk_bytes(store.cache_dir)
+    return reserve if reserve < whole and has_disk else 0
 
 
 def require_to_fall_back(context: CallContext) -> None:

@@ -8,12 +8,10 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -24,15 +22,6 @@ from accel.support import memory
 
 # Asking how much memory is free takes longer than making a smaller tensor does.
 LEAST_BYTES = 2**20
-_IN_MEMORY = ("tmpfs", "ramfs")
-
-
-def has_disk(folder: Path, size: int) -> bool:
-    """Whether files of twice this size fit there, and would not take memory themselves."""
-    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-    path = folder.resolve()
-    kind = next((mounts[each] for each in (path, *path.parents) if each in mounts), None)
-    return kind not in (None, *_IN_MEMORY) and 2 * size <= shutil.disk_usage(path).free
 
 
 class Spilling(TorchFunctionMode):

@@ -11,7 +11,6 @@ import itertools
 import json
 import mmap
 import os
-import shutil
 import stat
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -24,7 +23,7 @@ from accel.errors import AccelError
 from accel.protocol import MappedBytes
 from accel.store import WEIGHTS, Store, most_weight_bytes
 from accel.store.manifest import MAPPED
-from accel.support.files import READERS, OpenFile, in_threads
+from accel.support.files import READERS, OpenFile, free_disk_bytes, in_threads
 
 # Less than this is packed in a moment, and is not worth a file.
 LEAST_BYTES = 64 * 2**20
@@ -131,8 +130,8 @@ def _make_room(store: Store, size: int) -> None:
     if room < 0:
         raise AccelError("This process's other weights fill the cache.")
     store.prune(room, [entry for entry in entries if entry.path not in _used])
-    if size > shutil.disk_usage(store.work_dir).free * _DISK_SHARE:
-        raise AccelError("The disk is nearly full.")
+    if size > free_disk_bytes(store.cache_dir) * _DISK_SHARE:
+        raise AccelError("The folder is in memory, or its disk is nearly full.")
 
 
 def _mapped(store: Store, index: Index, names: Container[str]) -> dict[str, MappedBytes]:

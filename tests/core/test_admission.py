@@ -22,7 +22,7 @@ def test_a_huge_picture_is_refused_before_its_build():
 @pytest.fixture
 def leave_free(monkeypatch):
     monkeypatch.setattr(memory, "ALWAYS_FITS", 0)
-    monkeypatch.setattr("accel.dispatch.admission.has_disk", lambda *_: False)
+    monkeypatch.setattr("accel.dispatch.admission.free_disk_bytes", lambda folder: 0)
     return lambda count: monkeypatch.setattr(memory, "free_bytes", lambda: count)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import accel
 from accel.dispatch import spilling
-from accel.support import memory
+from accel.support import files, memory
 from tests import models
 
 
@@ -18,7 +18,7 @@ def spilled(monkeypatch):
     """The sizes of the tensors that went to disk."""
     sizes, real = [], spilling.Spilling._spill
     monkeypatch.setattr(spilling, "LEAST_BYTES", 1)
-    monkeypatch.setattr(spilling, "_IN_MEMORY", ())
+    monkeypatch.setattr(files, "IN_MEMORY", ())
     monkeypatch.setattr(
         spilling.Spilling, "_spill", lambda self, x: (sizes.append(x.nbytes), real(self, x))
     )
@@ -65,13 +65,13 @@ def test_nothing_is_spilled_while_there_is_room(spilled, tmp_path):
     assert not spilled
 
 
-def test_a_folder_in_memory_or_on_a_full_disk_is_no_place_for_it(monkeypatch, tmp_path):
+def test_a_folder_in_memory_is_no_place_for_it(monkeypatch, tmp_path):
     def mount(kind):
         mounts = [("/", "ext4"), (str(tmp_path.resolve()), kind)]
         found = [SimpleNamespace(mountpoint=path, fstype=each) for path, each in mounts]
         monkeypatch.setattr(psutil, "disk_partitions", lambda all: found)
 
     mount("xfs")
-    assert spilling.has_disk(tmp_path, 1) and not spilling.has_disk(tmp_path, 2**62)
+    assert files.free_disk_bytes(tmp_path) > 0
     mount("tmpfs")
-    assert not spilling.has_disk(tmp_path, 1)
+    assert files.free_disk_bytes(tmp_path) == 0

@@ -29,7 +29,7 @@ def die(event, arguments):
     if event == "os.chmod" and sys.argv[2] == "die" and str(arguments[0]).endswith(packed.MAPPED):
         os.kill(os.getpid(), signal.SIGKILL)
 
-packed.LEAST_BYTES = 1
+packed.LEAST_BYTES, accel.support.files.IN_MEMORY = 1, ()
 sys.addaudithook(die)
 model = accel.compile(small.make(), "tvm", precision="fp32", work_dir=sys.argv[1], strict=True)
 torch.testing.assert_close(small.run(model), small.run(small.make()), atol=1e-5, rtol=0)
@@ -42,6 +42,7 @@ def store(tmp_path, tmp_path_factory, monkeypatch):
     """It starts with the builds and checks that earlier tests have made, and with no weights."""
     monkeypatch.setattr(packed, "LEAST_BYTES", 1)
     monkeypatch.setattr(packed, "_used", set())
+    monkeypatch.setattr("accel.support.files.IN_MEMORY", ())
     if not (filled := tmp_path_factory.getbasetemp() / "with-builds").exists():
         agrees(compiled(Store(filled)))
     shutil.copytree(filled, tmp_path / "work", ignore=shutil.ignore_patterns(WEIGHTS))
@@ -145,6 +146,20 @@ def test_each_build_follows_weights_that_move(store):
         model.load_state_dict(scaled(factor).state_dict())
         for rows in sizes:
             torch.testing.assert_close(small.run(model, rows), small.run(scaled(factor), rows))
+
+
+def test_a_product_of_weights_is_stored_with_the_precision_that_made_it(store):
+    class Factored(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self[2].weight @ self[0].weight)
+
+    try:
+        for count, precision in enumerate(["medium", "highest"], 1):
+            torch.set_float32_matmul_precision(precision)
+            small.run(accel.compile(Factored(*small.make()), "tvm", work_dir=store.work_dir))
+            assert len(files(store)) == count
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_a_folded_lora_is_never_stored(store, monkeypatch):
@@ -298,7 +313,7 @@ def serve():
     small.run(model)
     print(packed.MAPPED in open("/proc/self/maps").read())
 
-packed.LEAST_BYTES = 1
+packed.LEAST_BYTES, accel.support.files.IN_MEMORY = 1, ()
 model = accel.compile(small.make(), "tvm", precision="fp32", work_dir=sys.argv[1], strict=True)
 threading.Thread(target=serve).start()
 """

@@ -13,6 +13,9 @@ from ...runtime.memory import Memory
 from ...runtime.plan import Buffer
 from ...runtime.weights import Pack, Prepared, PreparedWeights
 
+# No setting of PyTorch's changes what these give.
+_EXACT = {"weight", "pack", "astype", "concat", "reshape", "strided_slice", "permute_dims"}
+
 
 class Storable(Prepared):
     """Its address changes when it moves between a file and memory."""
@@ -33,7 +36,8 @@ class Storable(Prepared):
             return data.numpy().data
 
         size, sources = self._buffer.bytes, [weights[name] for name in self._names]
-        recipe = json.dumps([code, self._buffer], default=vars)
+        computes = any(step.op not in _EXACT for step in self._recipe)
+        recipe = json.dumps([code, self._buffer, computes and _matmul_precision()], default=vars)
         return Packing(recipe, sources, size, make, self._is_first)
 
     def adopt(self, mapped: MappedBytes, weights: Mapping[str, Weight]) -> None:
@@ -85,6 +89,12 @@ class StoredWeights(PreparedWeights):
 def file_tests(values: Iterable[Prepared]) -> set[Callable[[], bool]]:
     """One for each file that holds some of these."""
     return {x.mapped.is_unchanged for x in _storables(values) if x.mapped}
+
+
+def _matmul_precision() -> str:
+    """torch 2.8 has only the older switch, which later ones refuse to mix with the newer."""
+    matmul = getattr(torch.backends.mkldnn, "matmul", None)
+    return matmul.fp32_precision if matmul else torch.get_float32_matmul_precision()
 
 
 def _storables(values: Iterable[Prepared]) -> list[Storable]:
