@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import pytest
 import torch
+from accel_backends.tvm.cpu.bound import LIMITS
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -126,6 +127,49 @@ def test_hard_inputs_at_the_other_vector_width(
     harness: Harness, other_width: int, name: str
 ) -> None:
     check_hard_inputs(harness, name, ("carried channel", "token's channel", "offset", "scale"))
+
+
+ACTIVATED = {
+    "relu": (nn.ReLU, "linear"),
+    "sigmoid": (nn.Sigmoid, "linear"),
+    "scaled gelu": (lambda: Lambda(lambda x: functional.gelu(x * 0.5)), "linear"),
+    "silu": (nn.SiLU, "decode"),
+    "relu after a convolution": (nn.ReLU, "3x3"),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATED)
+def test_an_activation_that_passes_only_the_faint_results(harness: Harness, name: str) -> None:
+    """An outlier takes most results far below zero, and drowns the few that do not depend on it."""
+    activation, layer = ACTIVATED[name]
+    kernel, make, shape = LAYERS[layer]
+    module = nn.Sequential(make(), activation())
+    weight = next(module.parameters()).data
+    weight[:, 0] = -weight[:, 0].abs() - 0.02
+    weight[::24, 0] = 0
+    built = harness.check(module, x := torch.randn(shape), precision="auto")
+    assert kernel in built.steps and not built.moved
+    for size in (1e2, 1e3, 1e4):
+        x[..., 0] = size
+        assert error(afresh(built)(x)[0], exact(module, x)) < LIMITS["auto"], size
+        assert not built.doubted
+
+
+def test_a_gate_that_passes_only_its_faint_results(harness: Harness) -> None:
+    module, x = LAYERS["geglu"][1](), torch.randn(LAYERS["geglu"][2])
+    built = harness.check(module, x, precision="auto")
+    gates = next(module.parameters()).data[160:, 0]
+    gates[:], gates[::24], x[..., 0] = -0.05, 0, 1e4
+    assert_bounded(built, "Gemm", afresh(built)(x)[0], exact(module, x), "gate")
+
+
+def test_a_sparse_relu_does_not_move(harness: Harness) -> None:
+    module = nn.Sequential(nn.Linear(256, 2048), nn.ReLU())
+    module[0].bias.data -= 1.2  # About one result in fifty passes.
+    built = harness.check(module, torch.randn(1, 1, 256), precision="auto")
+    for _ in range(200):
+        built(torch.randn(1, 1, 256))
+    assert not built.moved
 
 
 def harden_attention(kind: str, rng: random.Random, q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -32,8 +32,8 @@ _LEAST_MAGNIFIED = 3
 # A tally is these float64 values for each thread, which are summed over the threads. The last two
 # are the squares of the noise and of the results, negated so that they ask for no move. For a norm
 # or a difference, their ratio is the square of how much it magnifies the noise before it.
-TALLY_SIZE = 4
-FAINT, EXCESS, NOISE, SIZE = range(TALLY_SIZE)
+TALLY_SIZE = 5
+FAINT, EXCESS, PASSED_EXCESS, NOISE, SIZE = range(TALLY_SIZE)
 
 
 def _limit(precision: Precision, form: Form) -> float:

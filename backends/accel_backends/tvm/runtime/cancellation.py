@@ -20,7 +20,7 @@ def tally(faint: Tensor | float, noise: Tensor | float = 0.0, size: Tensor | flo
     """In the order of a kernel's. What is not finite measures nothing."""
     squares = [-float(x) * float(x) for x in (noise, size)]
     squares = squares if math.isfinite(sum(squares)) else [0.0, 0.0]
-    return torch.tensor([float(faint), 0.0, *squares], dtype=torch.float64, device="cpu")
+    return torch.tensor([float(faint), 0.0, 0.0, *squares], dtype=torch.float64, device="cpu")
 
 
 def difference(a: Tensor, b: Tensor, most_magnified: int, **_: object) -> Tensor:

@@ -11,7 +11,7 @@ from tvm import tirx
 from ...tir import formula
 from ...tir.builder import Expr
 from ...tir.formula import ARITHMETIC, OPERATORS, SWAP_PAIRS
-from .functions import ACTIVATIONS
+from .functions import ACTIVATIONS, PASSED_RANGES
 from .thread import Worker, let
 
 _LINEAR = ("add", "subtract", "multiply")
@@ -29,9 +29,10 @@ class Formula(formula.Formula):
         return sum(step[0] == "product" for step in self.steps)
 
     def linear_run(self, part: int) -> list[int]:
-        """A product's step, and those that then only scale and shift it, up to the last shift.
+        """A product's step, and those that then only scale and shift it.
 
         A bias or a residual may cancel a product, or hide its noise, so it is judged after them.
+        The run ends at its last shift, or at an activation.
         """
         noisy: set[int] = set()
         for at, (kind, *args) in enumerate(self.steps):
@@ -44,7 +45,15 @@ class Formula(formula.Formula):
                 break
             run += users
             length = length if kind == "multiply" else len(run)
-        return run[:length]
+        return run if self._ranges_after(run[-1]) else run[:length]
+
+    def passed_range(self, part: int) -> tuple[float, float] | None:
+        """That of an activation at the end of the part's linear run."""
+        return next(iter(self._ranges_after(self.linear_run(part)[-1])), None)
+
+    def _ranges_after(self, step: int) -> list[tuple[float, float]]:
+        kinds = (self.steps[at][0] for at in self._users(step))
+        return [PASSED_RANGES[kind] for kind in kinds if kind in PASSED_RANGES]
 
     def _users(self, of: int) -> list[int]:
         return [at for at, step in enumerate(self.steps) if step[0] in OPERATORS and of in step[1:]]

@@ -110,3 +110,11 @@ ACTIVATIONS = {
     "nn.gelu_tanh": gelu_tanh,
     "nn.relu": lambda worker, x: at_least(worker, 0.0, x),
 }
+# Under the first value an activation gives about 0, and over the second it grows no more.
+PASSED_RANGES = {
+    "sigmoid": (-8.0, 8.0),
+    "nn.silu": (-8.0, math.inf),
+    "nn.gelu": (-4.0, math.inf),
+    "nn.gelu_tanh": (-4.0, math.inf),
+    "nn.relu": (0.0, math.inf),
+}

@@ -3,7 +3,8 @@
 The first number counts faint results, less the share that is allowed. It is infinite if most of
 one span of results is faint, and NaN if a value may not be finite. The second holds the sum of
 the squared noise against that of the squared results, which finds what is too rare to count.
-An int8 step also sums those two on their own, after any bias, scale and residual.
+The third does that for the results that an activation passes, which may be only the faint ones.
+An int8 step also sums noise and results on their own, after any bias, scale and residual.
 
 A span is a row's part of one panel, so the count does not depend on how threads share the work.
 """
@@ -18,7 +19,7 @@ from tvm import tirx
 
 from ...runtime.cancellation import DROWNED_EIGHTHS, ONE_IN, QUANTILE
 from ...tir.builder import Expr, index, loop, when
-from ..bound import EXCESS, FAINT, NOISE, SIZE
+from ..bound import EXCESS, FAINT, NOISE, PASSED_EXCESS, SIZE
 from ..formats import NORM
 from .formula import Formula
 from .launch import TALLY
@@ -39,7 +40,8 @@ class Tally:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._faint, self._worst = Register(index(0)), Register(index(0))
-        self._doubt, self._noise = Register(double(0)), Register(double(0))
+        self._doubt = Register(double(0))
+        self._excesses = {at: Register(double(0)) for at in (EXCESS, PASSED_EXCESS)}
         self._measures = Register(double(0)), Register(double(0))
 
     def count(self, faint: Expr, among: Expr) -> None:
@@ -59,9 +61,9 @@ class Tally:
         self.count(share * _NORM_SPAN, index(_NORM_SPAN))
         self.require(deviation < math.inf)
 
-    def weigh(self, squared_limit: Expr, squared_size: Expr) -> None:
+    def weigh(self, squared_limit: Expr, squared_size: Expr, at: int = EXCESS) -> None:
         """Add the squares of some results, and of the size under which they would be faint."""
-        self._noise.value += squared_limit * double(QUANTILE**-2) - squared_size
+        self._excesses[at].value += squared_limit * double(QUANTILE**-2) - squared_size
 
     def measure(self, squared_limit: Expr, squared_size: Expr) -> None:
         """The same, for the step's noise."""
@@ -77,8 +79,8 @@ class Tally:
         drowned = self._worst.value >= _BEYOND_CHANCE * 8
         faint = tirx.Select(drowned, double(math.inf), double(self._faint.value))
         (cells + FAINT).store(faint + self._doubt.value)
-        (cells + EXCESS).store(self._noise.value)
-        for at, total in zip((NOISE, SIZE), self._measures, strict=True):
+        measures = zip((NOISE, SIZE), self._measures, strict=True)
+        for at, total in (*self._excesses.items(), *measures):
             (cells + at).store(total.value)
 
 
@@ -135,6 +137,7 @@ class Judge(Finisher):
         self._tally, self._parts = Tally(product.worker), range(epilogue.parts)
         self._faint_below = let(single(product.worker.sizes.margin) * product.noise)
         self._is_lossy = product.arithmetic == "int8"
+        self._ranges = [epilogue.passed_range(part) for part in self._parts]
 
     def note_row(self, row: Expr, step: Expr) -> None:
         (self.worker.scratch["row_steps"] + row).store(step)
@@ -147,7 +150,12 @@ class Judge(Finisher):
         columns = self._note_columns(steps)
         self._rows, self._squares = Register(double(0)), Register(self.worker.splat(0.0))
         self._measures = [Register(self.worker.splat(0.0)) for _ in range(2 * self._is_lossy)]
+        self._passed = [Register(self.worker.splat(0.0)) for _ in range(2 * any(self._ranges))]
         yield
+        if self._passed:
+            limit, size = (let(double(lane_sum(each.value))) for each in self._passed)
+            with when(tirx.all(limit > double(_LEAST_SQUARE), limit < double(math.inf))):
+                self._tally.weigh(limit, size, PASSED_EXCESS)
         if self._is_lossy:
             self._tally.measure(*(double(lane_sum(each.value)) for each in self._measures))
         rows, squares = self._rows.value, double(lane_sum(self._squares.value))
@@ -197,11 +205,21 @@ class Judge(Finisher):
                     self._squares.value = product * product + self._squares.value
                     for total, value in zip(self._measures, (limit, result), strict=False):
                         total.value = value * value + total.value
+                    if passed_range := self._ranges[part]:
+                        self._add_passed(limit, result, *passed_range)
 
                 yield column, mask, inspect
             for part in self._parts:
                 live = tirx.reinterpret("int32", self._noted("live", part, first).scalar())
                 self._tally.count(faint[part].value, tirx.Select(step > 0.0, live, 0))
+
+    def _add_passed(self, limit: Expr, result: Expr, low: float, high: float) -> None:
+        splat = self.worker.splat
+        passes = result + limit > splat(low)
+        size = tirx.min(result, splat(high)) if high < math.inf else result
+        for total, value in zip(self._passed, (limit, size), strict=True):
+            value = let(tirx.Select(passes, value, splat(0.0)))
+            total.value = value * value + total.value
 
 
 def judge_scratch(block: int, columns: int) -> dict[str, int]:

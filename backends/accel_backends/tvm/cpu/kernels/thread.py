@@ -123,7 +123,9 @@ class Register:
     """A variable. Each has a buffer of its own, or LLVM would store every update to memory."""
 
     def __init__(self, initial: Expr) -> None:
-        self._cell = ir.alloc_buffer((1,), str(initial.ty.dtype))
+        dtype = str(initial.ty.dtype)
+        assert not dtype.startswith("boolx"), "TVM reads a vector of booleans back wrongly."
+        self._cell = ir.alloc_buffer((1,), dtype)
         self.value = initial
 
     @property
