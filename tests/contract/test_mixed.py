@@ -110,6 +110,8 @@ class Magnified(Branches):
 @needs_tvm
 @pytest.mark.parametrize("after", ["softmax", "difference", "norm"])
 def test_a_call_whose_noise_is_magnified_later_is_checked(tmp_path, checks, after):
+    from accel_backends.tvm.host import host_features
+
     def alike(seed, scale):
         return rows(seed, scale)[:20].repeat(2, 1) + rows(seed + 1, scale * 0.3)
 
@@ -123,10 +125,13 @@ def test_a_call_whose_noise_is_magnified_later_is_checked(tmp_path, checks, afte
         "norm": (centred, easy, (rows(2), rows(3, 0.2) + 2)),
     }[after]
     plain = Magnified(function)
+    is_coarse = not host_features() & {"avx512vnni", "avxvnni"}  # int8 has twice the noise.
     if after == "norm":  # The layer adds the offset, so the inputs look alike.
-        plain.layers[0].weight += 0.25
+        plain.layers[0].weight += 0.1 if is_coarse else 0.25
         flat = rows(0) - rows(0).mean(1, keepdim=True)
-        easy, hard = (flat, rows(1, 5)), (rows(2), rows(3, 1.5))
+        easy, hard = (flat, rows(1, 5)), (rows(2) + 0.25 * is_coarse, rows(3, 1.5))
+    elif is_coarse:
+        plain.layers[0].weight /= 2
     fast = mixed(plain, tmp_path)
     assert run(fast, plain, *easy).lossy
     run(fast, plain, *hard)
