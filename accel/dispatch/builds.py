@@ -6,7 +6,6 @@ trace to the same graph share one.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import time
@@ -54,8 +53,8 @@ class Builds:
     def __init__(self, record: Record, captures: Captures) -> None:
         self._record, self.captures = record, captures
         self._builds: LruCache[Build | _FailedBuild] = LruCache(LOADED_BUILDS)
-        # What a thread has built without the lock, until it is back and has put it in `_builds`.
-        self._fresh: dict[object, Executable] = {}
+        # The builds that threads are making without the lock, and each one's result once made.
+        self._under_way: dict[object, list[Any]] = {}
         self._open_builds: LruCache[OpenBuild | _FailedBuild] = LruCache(LOADED_BUILDS)
 
     def find_build(self, context: CallContext, compiler: Compiler) -> Executable:
@@ -87,10 +86,7 @@ class Builds:
 
     def _build(self, context: CallContext, compiler: Compiler) -> Executable:
         key = context.capture.fingerprint, compiler
-        build = _fetch_or_raise(self._builds, key, context, self._load, compiler)
-        if self._fresh:
-            self._fresh.pop(key, None)
-        return build.executable
+        return _fetch_or_raise(self._builds, key, context, self._load, compiler).executable
 
     def _load(self, context: CallContext, compiler: Compiler) -> Build:
         # After `.to(dtype)`, the earlier builds' packed weights would be a second copy.
@@ -102,18 +98,15 @@ class Builds:
         return Build(executable, compiler, context.state.dtypes)
 
     def _of_one_size(self, context: CallContext, compiler: Compiler) -> Executable:
+        key: Any = context.fingerprint, compiler
+        if isinstance(kept := self._builds.get(key), Build):  # Made while resizing was tried.
+            return kept.executable
         is_stored = context.store.find(_KIND, _key(self._record, compiler, context.fingerprint))
         if not is_stored:
             context.graph()  # Tracing needs the model, which building does not.
-        with contextlib.nullcontext() if is_stored else context.unlocked():
-            key: Any = context.fingerprint, compiler
-            if fresh := self._fresh.get(key):  # Another thread has asked for the same.
-                return fresh
-            if isinstance(kept := self._builds.get(key), Build):
-                return kept.executable
-            load = functools.partial(compiler.load, context)
-            executable = self._fresh[key] = stored_build(context, compiler, self._record, load)
-            return executable
+        load = functools.partial(compiler.load, context)
+        stored = functools.partial(stored_build, context, compiler, self._record, load)
+        return self._once(context, key, stored, must_build=not is_stored)
 
     def _resized(self, context: CallContext, compiler: Any, opening: Opening) -> Executable | None:
         """None if this size needs a build of its own."""
@@ -134,8 +127,23 @@ class Builds:
         def build(folder: Path) -> None:
             compiler.build_open(graph or context.open_graph(opening), folder)
 
-        with context.unlocked() if graph else contextlib.nullcontext():
-            return _stored(context, key, self._record, build, compiler.load_open)
+        stored = functools.partial(_stored, context, key, self._record, build, compiler.load_open)
+        return self._once(context, (opening.fingerprint, compiler), stored, must_build=bool(graph))
+
+    def _once(
+        self, context: CallContext, key: object, load: Callable[[], Item], must_build: bool
+    ) -> Item:
+        """A build lets other calls by. Those that need the same one wait for it, and share it."""
+        if not (must_build or key in self._under_way):
+            return load()
+        made = self._under_way.setdefault(key, [])
+        try:
+            with context.unlocked():  # Builds take turns.
+                if not made:
+                    made.append(load())
+                return made[0]
+        finally:
+            self._under_way.pop(key, None)
 
 
 def stored_build(

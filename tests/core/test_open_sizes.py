@@ -4,11 +4,13 @@ import copy
 import math
 import random
 import threading
+import time
 from argparse import Namespace
 
 import pytest
 import torch
 from accel_backends.eager import EagerCompiler
+from accel_backends.tvm.cpu.loader import CpuLoader
 from torch import nn
 from torch.nn import functional
 
@@ -201,3 +203,31 @@ def test_a_warm_call_does_not_wait_for_another_threads_build(monkeypatch, tmp_pa
     answered.set()
     cold.join()
     assert seen == [True] and accel.report(model)["model"].compiled_calls == 3
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "method", "earlier"),
+    [("eager", EagerCompiler, "load", []), ("tvm", CpuLoader, "load_open", [(2, 9), (5, 7)])],
+)
+def test_a_build_that_is_stored_but_not_yet_loaded_is_shared(
+    backend, kind, method, earlier, monkeypatch, tmp_path
+):
+    model = accel.compile(Text(), backend, strict=True, work_dir=tmp_path)
+    for size in earlier:
+        model(*text(*size))
+    load, started, loaded = getattr(kind, method), threading.Event(), []
+
+    def slow_load(*args):
+        loaded.append(args)
+        started.set()
+        time.sleep(1)
+        return load(*args)
+
+    monkeypatch.setattr(kind, method, slow_load)
+    first = threading.Thread(target=torch.no_grad()(model), args=text(3, 20))
+    first.start()
+    assert started.wait(120)
+    model(*text(3, 20))
+    first.join()
+    assert len(loaded) == 1
+    assert accel.report(model)["model"].compiled_calls == len(earlier) + 2
